@@ -1,0 +1,1 @@
+"""A bridge from MCP over SSE or Streamable HTTP to stdio."""

@@ -1,0 +1,1 @@
+"""A sandboxed runner for agent plugins."""

@@ -1,0 +1,1 @@
+"""One adapter per agent client: its config, its command line, its events."""

@@ -1,0 +1,1 @@
+"""The HTTP worker: thin routes over the library."""

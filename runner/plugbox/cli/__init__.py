@@ -1,0 +1,1 @@
+"""The `plugbox` command: parse, call the library, print."""

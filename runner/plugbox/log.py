@@ -1,0 +1,70 @@
+"""Structured logs on stderr. structlog costs more to import than a sandbox to start, so it loads late."""
+
+import sys
+from functools import cache
+from typing import Any, Literal
+
+Level = Literal["debug", "info", "warning", "error"]
+_RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
+_threshold = _RANKS["warning"]
+_as_json = False
+
+
+def configure(level: Level = "warning", *, json: bool = False) -> None:
+    """Set what Plugbox logs, and how. A program that configures structlog itself keeps its own output."""
+    global _threshold, _as_json
+    _threshold, _as_json = _RANKS[level], json
+
+
+class _Stderr:
+    """Looks stderr up for each line, since a progress display replaces it while it runs."""
+
+    def msg(self, line: str) -> None:
+        sys.stderr.write(line + "\n")
+
+    debug = info = warning = error = msg
+
+
+@cache
+def _backend(as_json: bool) -> Any:
+    import structlog
+    from structlog import dev, processors
+
+    if structlog.is_configured():
+        return structlog.get_logger("plugbox")
+    render: list[Any] = (
+        [processors.format_exc_info, processors.JSONRenderer()]
+        if as_json
+        else [dev.ConsoleRenderer(colors=False, repr_native_str=True, exception_formatter=dev.plain_traceback)]
+    )
+    stamps: list[Any] = [processors.add_log_level, processors.TimeStamper(fmt="iso")]
+    return structlog.wrap_logger(_Stderr(), processors=[*stamps, *render]).bind()
+
+
+class Log:
+    """A logger with bound fields, such as the session's id."""
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def bind(self, **fields: Any) -> "Log":
+        return Log(**self._fields | fields)
+
+    def debug(self, event: str, **fields: Any) -> None:
+        self._emit("debug", event, fields)
+
+    def info(self, event: str, **fields: Any) -> None:
+        self._emit("info", event, fields)
+
+    def warning(self, event: str, **fields: Any) -> None:
+        self._emit("warning", event, fields)
+
+    def error(self, event: str, **fields: Any) -> None:
+        self._emit("error", event, fields)
+
+    def _emit(self, level: Level, event: str, fields: dict[str, Any]) -> None:
+        if _RANKS[level] >= _threshold:
+            getattr(_backend(_as_json), level)(event, **self._fields | fields)
+
+
+log = Log()

@@ -1,0 +1,1 @@
+"""Packages: sources, formats, validation, composition, export and the store."""

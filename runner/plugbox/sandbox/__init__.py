@@ -1,0 +1,1 @@
+"""Sandboxes: the back ends that start one, and the guest that runs inside."""

@@ -1,0 +1,113 @@
+"""What a back end does: it starts the guest in isolation, and hands over one byte stream to it.
+
+Every back end gives the guest:
+- `layout.WORKSPACE` and `layout.STATE`, writable and lasting, and a writable `/tmp` that allows execution;
+- a PID namespace in which the guest is process 1, so that its exit ends every process;
+- no network but its own loopback, where any port may be bound, and `layout.RESOLVER` as name server;
+- no root, no capabilities, no new privileges, and a read-only root file system.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from importlib import import_module
+from pathlib import Path
+
+from msgspec import Struct
+
+from plugbox.settings import Settings
+
+#: The guest's command line, after the name of a Python 3.9 or later. It reads its program from stdin.
+GUEST_ARGUMENTS = (
+    "-I",
+    "-S",
+    "-c",
+    "import sys;r=sys.stdin.buffer;exec(r.read(int(r.readline() or 0)))",
+)
+
+
+class Workspace(Struct, frozen=True):
+    """A folder of the user's own, shown as `/workspace`."""
+
+    path: Path
+    read_only: bool = False
+
+
+class Check(Struct, frozen=True):
+    """One line of `plugbox doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+
+
+class Instance(ABC):
+    """One started guest, and the stream to its stdin and from its stdout."""
+
+    #: Added to the environment of every program in the sandbox, such as a `PATH`.
+    environment: dict[str, str]
+    #: Which of `memory`, `processes`, `cpu` and `disk` the back end holds itself. A watchdog holds the rest.
+    enforced: frozenset[str]
+
+    @abstractmethod
+    async def read(self) -> bytes:
+        """The next bytes from the guest, or none once the stream has ended for any reason."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None:
+        """Queue bytes for the guest. After the stream's end they are dropped."""
+
+    @abstractmethod
+    async def drain(self) -> None:
+        """Wait until the queue is short, or the stream has ended."""
+
+    @abstractmethod
+    async def explain(self) -> str:
+        """Why the stream ended, as a clause: "it ran out of memory". Called before `stop`; bounded in time."""
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """End every process and release all but the storage. Bounded in time; it does not raise."""
+
+    async def memory_kills(self) -> int:
+        """How many of the sandbox's processes the kernel has killed for lack of memory, where that is known."""
+        return 0
+
+
+class Backend(ABC):
+    """Starts sandboxes on storage: the pair of lasting folders, under a name that the caller picks.
+
+    Storage is not named for its session, because a warm sandbox starts before its session is known.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
+        """Start a guest, making the storage if it is new. Raises `SandboxError` with the cause."""
+
+    @abstractmethod
+    async def remove(self, storage: str) -> None:
+        """Delete a storage that no sandbox uses. One that does not exist is no error."""
+
+    @abstractmethod
+    async def collect(self) -> None:
+        """Remove what dead runners of this state folder left behind. It never removes storage."""
+
+    @abstractmethod
+    async def diagnose(self) -> list[Check]:
+        """What this back end needs of the machine, and whether it has it."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release connections to the engine."""
+
+
+def new_storage() -> str:
+    return os.urandom(12).hex()
+
+
+def open_backend(settings: Settings) -> Backend:
+    """The back end that the settings name. Only its own module is imported."""
+    backend: Backend = import_module(f"plugbox.sandbox.{settings.sandbox}").create(settings)
+    return backend

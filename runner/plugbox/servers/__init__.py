@@ -1,0 +1,1 @@
+"""MCP servers: launch plans, supervision and the relay."""

@@ -1,0 +1,1 @@
+"""Runner and Session: lifecycle, turns, files and checkpoints."""
