@@ -1,0 +1,53 @@
+"""Run benchmarks beside their peers, and print each ratio against its target."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import Result, Unavailable
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def row(result: Result) -> str:
+    verdict = "" if result.target is None else "met" if result.ratio >= result.target else "MISSED"
+    target = "" if result.target is None else f"{result.target:.2g}x, {verdict}"
+    ours, theirs = f"{figure(result.ours)} {result.unit}", f"{figure(result.theirs)} {result.unit}"
+    return f"| {result.name} | {ours} | {result.peer} | {theirs} | {figure(result.ratio)}x | {target} |"
+
+
+def main() -> int:
+    files = sorted(Path(__file__).parent.glob("[a-z]*.py"))
+    known = [file.stem for file in files if "\ndef measure(" in file.read_text()]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
+
+    print("| Case | Plugbox | Beside | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    results: list[Result] = []
+    complete = True
+    for name in options.names or known:
+        try:
+            measured = import_module(f"benchmarks.{name}").measure(options.rounds)
+        except Unavailable as lack:
+            print(f"skipped {name}: {lack}", file=sys.stderr)
+            complete = False
+            continue
+        results += measured
+        print("\n".join(map(row, measured)), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
+    return 0 if complete and all(r.target is None or r.ratio >= r.target for r in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
