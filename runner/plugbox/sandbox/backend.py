@@ -9,8 +9,10 @@ Every back end gives the guest:
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
+from types import MappingProxyType
 
 from msgspec import Struct
 
@@ -46,8 +48,12 @@ class Instance(ABC):
 
     #: Added to the environment of every program in the sandbox, such as a `PATH`.
     environment: dict[str, str]
-    #: Which of `memory`, `processes`, `cpu` and `disk` the back end holds itself. A watchdog holds the rest.
-    enforced: frozenset[str]
+    #: The command that starts the guest's Python, whatever `PATH` a program has.
+    python: str
+    #: Limits that the guest sets on itself, by their names in `resource`.
+    rlimits: Mapping[str, int] = MappingProxyType({})
+    #: Whether the watchdog must hold the memory limit, by `memory_used`, because no cgroup does.
+    needs_memory_watch = False
 
     @abstractmethod
     async def read(self) -> bytes:
@@ -72,6 +78,10 @@ class Instance(ABC):
     async def memory_kills(self) -> int:
         """How many of the sandbox's processes the kernel has killed for lack of memory, where that is known."""
         return 0
+
+    def memory_used(self) -> int:
+        """The bytes that the sandbox holds, measured from outside. This blocks."""
+        raise NotImplementedError
 
 
 class Backend(ABC):

@@ -1,0 +1,121 @@
+"""Runs the guest under bubblewrap, with its storage in the state folder."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property
+
+from plugbox.errors import SandboxError
+from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
+from plugbox.sandbox.bubblewrap import arguments, toolchains
+from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
+from plugbox.sandbox.bubblewrap.launch import Launch
+from plugbox.sandbox.guest.wire import WINDOW
+from plugbox.settings import Limits
+from plugbox.tasks import uninterrupted
+
+
+class Bubblewrap(Backend):
+    @cached_property
+    def tools(self) -> toolchains.Toolchains:
+        return toolchains.discover(os.environ.get("PATH", ""), self.settings.toolchains)
+
+    @cached_property
+    def hierarchy(self) -> Hierarchy:
+        return Hierarchy()
+
+    async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
+        launch = Launch(self.settings, self.tools, self.hierarchy)
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                launch.run(self.settings.home / "storage" / storage, workspace)
+                done.set_result(None)
+            except OSError as error:
+                done.set_exception(SandboxError(f"The sandbox did not start: {error}."))
+            except Exception as error:
+                done.set_exception(error)
+
+        thread = threading.Thread(target=run, name="plugbox-launch")
+        thread.start()
+        try:
+            await asyncio.wrap_future(done)
+            reader, writer = await asyncio.open_unix_connection(sock=launch.stream, limit=WINDOW)
+        except BaseException:
+            await uninterrupted(asyncio.to_thread(_abandon, thread, launch))
+            raise
+        return _Instance(launch, reader, writer, self)
+
+    async def remove(self, storage: str) -> None:
+        from plugbox.sandbox.guest.trees import remove
+
+        try:
+            await asyncio.to_thread(remove, str(self.settings.home / "storage" / storage))
+        except OSError as error:
+            raise SandboxError(f"The session's data could not be removed: {error}.") from None
+
+    async def collect(self) -> None:
+        await asyncio.to_thread(self.hierarchy.collect)
+
+    async def diagnose(self) -> list[Check]:
+        from plugbox.sandbox.bubblewrap.diagnosis import diagnose
+
+        return await asyncio.to_thread(diagnose, self.settings.limits, self.hierarchy)
+
+
+def _abandon(thread: threading.Thread, launch: Launch) -> None:
+    thread.join()
+    launch.release()
+    launch.stream.close()
+
+
+class _Instance(Instance):
+    def __init__(
+        self, launch: Launch, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, backend: Bubblewrap
+    ) -> None:
+        self._launch, self._reader, self._writer = launch, reader, writer
+        self._limits: Limits = backend.settings.limits
+        self.python = backend.tools.python
+        self.environment = {"PATH": ":".join([arguments.BIN, *backend.tools.search, *toolchains.SYSTEM_PATH])}
+        self.needs_memory_watch = "memory" not in backend.hierarchy.parents
+        if "pids" not in backend.hierarchy.parents:
+            # Since Linux 5.14 this counts within the sandbox's user namespace alone.
+            self.rlimits = {"RLIMIT_NPROC": self._limits.processes}
+
+    async def read(self) -> bytes:
+        try:
+            return await self._reader.read(WINDOW)
+        except ConnectionError:
+            return b""
+
+    def write(self, data: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    async def drain(self) -> None:
+        with suppress(ConnectionError):
+            await self._writer.drain()
+
+    async def explain(self) -> str:
+        status = await asyncio.to_thread(self._launch.wait, 1)
+        if words := self._launch.last_words():
+            return words
+        if await self.memory_kills():
+            return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB)"
+        return "it was killed" if status in (None, -9, 128 + 9) else f"its guest ended with status {status}"
+
+    async def stop(self) -> None:
+        self._writer.transport.abort()
+        await asyncio.to_thread(self._launch.release)
+
+    async def memory_kills(self) -> int:
+        return self._launch.cgroup.memory_kills()
+
+    def memory_used(self) -> int:
+        from plugbox.sandbox.bubblewrap.memory import used
+
+        return used(self._launch.guest, self._limits.memory_bytes)

@@ -1,0 +1,144 @@
+"""Starts one bubblewrap process."""
+
+import os
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from math import ceil
+from pathlib import Path
+
+import msgspec
+
+from plugbox.errors import SandboxError
+from plugbox.sandbox import layout
+from plugbox.sandbox.backend import GUEST_ARGUMENTS, Workspace
+from plugbox.sandbox.bubblewrap import arguments, seccomp
+from plugbox.sandbox.bubblewrap.cgroups import Cgroup, Hierarchy
+from plugbox.sandbox.bubblewrap.toolchains import Toolchains
+from plugbox.settings import Settings
+
+INSTALL = "install it (`sudo apt-get install bubblewrap`, or `dnf`, `pacman` or `zypper`), or use --sandbox docker"
+
+
+def find_bwrap() -> str:
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        if os.access(file := f"{folder}/bwrap", os.X_OK):
+            return os.path.realpath(file)
+    raise SandboxError(f"bubblewrap is not installed; {INSTALL}.")
+
+
+class Launch:
+    """One sandbox's processes and cgroup. `run` and `release` block."""
+
+    def __init__(self, settings: Settings, tools: Toolchains, hierarchy: Hierarchy) -> None:
+        self._settings, self._tools, self._hierarchy = settings, tools, hierarchy
+        self.cgroup = Cgroup(hierarchy)
+        self.stream, self._guest_end = socket.socketpair()
+        self._stderr = os.memfd_create("stderr")
+        self.process: subprocess.Popen[bytes] | None = None
+        #: The guest's pid as the host sees it, or 0 if bubblewrap failed before there was one.
+        self.guest = 0
+
+    def run(self, storage: Path, workspace: Workspace | None) -> None:
+        """Call this on a thread that ends afterwards: its mounts, cgroup and affinity are changed for the child."""
+        with ExitStack() as stack, self._guest_end:
+            passed: list[int] = []
+
+            def keep(fd: int) -> str:
+                stack.callback(os.close, fd)
+                passed.append(fd)
+                return str(fd)
+
+            def data(content: bytes) -> str:
+                os.pwrite(fd := os.memfd_create("data"), content, 0)
+                return keep(fd)
+
+            bwrap = find_bwrap()
+            state, work = self._make_storage(storage)
+            shared = str(workspace.path) if workspace else None
+            prefix, sources = self._leave_root([bwrap, state, work, *self._tools.paths], shared)
+            home = self._settings.home.resolve()
+            command = [*prefix, sources.get(bwrap, bwrap), *arguments.ISOLATION]
+            command += arguments.file_system(self._tools, sources, str(home), data)
+            command += ["--bind", sources.get(state, state), layout.STATE]
+            if workspace and shared:
+                from plugbox.sandbox.bubblewrap.workspace import mounts
+
+                command += mounts(workspace, sources.get(shared, shared), home, keep)
+            else:
+                command += ["--bind", sources.get(work, work), layout.WORKSPACE]
+            rules = seccomp.program(os.uname().machine, shares_files=bool(workspace), pins_cpus=self._pin_cpus())
+            command += ["--remount-ro", "/", "--seccomp", data(rules)]
+            self.cgroup.create(self._settings.limits)
+            self.cgroup.enter_thread()
+            self._spawn(command, passed)
+
+    def _spawn(self, command: list[str], passed: list[int]) -> None:
+        reader, writer = os.pipe()
+        with open(reader, "rb") as info:
+            try:
+                self.process = subprocess.Popen(
+                    [*command, "--info-fd", str(writer), self._tools.python, *GUEST_ARGUMENTS],
+                    stdin=self._guest_end.fileno(),
+                    stdout=self._guest_end.fileno(),
+                    stderr=self._stderr,
+                    pass_fds=[*passed, writer],
+                    env={"LC_ALL": "C.UTF-8", "PATH": "/usr/bin:/bin:/run/current-system/sw/bin"},
+                    cwd="/",
+                    start_new_session=True,  # Ctrl-C is the worker's to handle.
+                )
+            finally:
+                os.close(writer)
+            if report := info.read():
+                self.guest = msgspec.json.decode(report)["child-pid"]
+                with suppress(ProcessLookupError):
+                    self.cgroup.admit(self.guest)
+
+    def _make_storage(self, storage: Path) -> tuple[str, str]:
+        self._settings.home.mkdir(0o700, parents=True, exist_ok=True)
+        storage.parent.mkdir(0o700, exist_ok=True)
+        folders = str(storage / "state"), str(storage / "workspace")
+        for folder in folders:
+            os.makedirs(folder, exist_ok=True)
+            if not os.geteuid() and not os.stat(folder).st_uid:
+                os.chown(folder, self._settings.sandbox_uid, self._settings.sandbox_uid)
+        return folders
+
+    def _leave_root(self, paths: list[str], workspace: str | None) -> tuple[list[str], dict[str, str]]:
+        """The words that go before bubblewrap, and where it then finds each path."""
+        if os.geteuid():
+            return [], {}
+        from plugbox.sandbox.bubblewrap.staging import stage
+
+        uid = self._settings.sandbox_uid
+        # `setpriv`, since Popen's own `user` would fork the whole worker.
+        return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"], stage(paths, workspace, uid)
+
+    def _pin_cpus(self) -> bool:
+        """Without a cgroup, hold the CPU limit by giving the sandbox only so many cores."""
+        cores, allowed = sorted(os.sched_getaffinity(0)), ceil(self._settings.limits.cpus)
+        if "cpu" in self._hierarchy.parents or allowed >= len(cores):
+            return False
+        first = int.from_bytes(os.urandom(2))
+        os.sched_setaffinity(0, {cores[(first + step) % len(cores)] for step in range(allowed)})
+        return True
+
+    def last_words(self) -> str:
+        """The last line that bubblewrap or the guest wrote to stderr."""
+        tail = os.pread(self._stderr, 500, max(0, os.fstat(self._stderr).st_size - 500))
+        return tail.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")
+
+    def wait(self, seconds: float) -> int | None:
+        """bubblewrap's exit status, if it ends in time. It outlives every process of its sandbox."""
+        with suppress(subprocess.TimeoutExpired):
+            return self.process.wait(seconds) if self.process else None
+        return None
+
+    def release(self) -> None:
+        """End the sandbox, and remove its cgroup."""
+        if self.process and self.process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.guest or self.process.pid, 9)
+            self.wait(10)
+        self.cgroup.remove()
+        os.close(self._stderr)

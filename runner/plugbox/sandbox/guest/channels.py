@@ -1,0 +1,102 @@
+"""Carries a pipe or a socket of the sandbox over a channel, with flow control both ways."""
+
+from __future__ import annotations
+
+import os
+import select
+
+from plugbox.sandbox.guest.loop import Loop
+from plugbox.sandbox.guest.wire import CHUNK, CLOSE, CREDIT, DATA, END, NUMBER, WINDOW
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class Endpoint:
+    """Whatever a channel's number stands for in the guest."""
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        raise NotImplementedError
+
+
+class Channel(Endpoint):
+    """Sends what `source` yields, and writes what arrives to `sink`. It owns both; -1 stands for none."""
+
+    def __init__(
+        self, loop: Loop, number: int, source: int, sink: int, half_close: Callable[[int], None] | None = None
+    ) -> None:
+        self._loop, self._number, self.source, self._sink = loop, number, source, sink
+        self._half_close = half_close
+        self._credit = WINDOW
+        self._consumed = 0
+        self._pending = bytearray()
+        self._ending = False
+        for fd in {source, sink} - {-1}:
+            os.set_blocking(fd, False)
+        loop.watch(source, self._read)
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if kind == CREDIT:
+            self._credit += NUMBER.unpack(payload)[0]
+            if self.source >= 0:
+                self._loop.watch(self.source, self._read)
+            return
+        if kind == CLOSE:
+            self._close_source()
+        if self._sink >= 0:
+            self._pending += payload
+            self._ending = kind != DATA
+            self._write()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self.source, min(CHUNK, self._credit))
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._close_source()
+            self._loop.send(END, self._number)
+            return
+        self._credit -= len(data)
+        if not self._credit:
+            self._loop.unwatch(self.source)
+        self._loop.send(DATA, self._number, data)
+
+    def _write(self) -> None:
+        try:
+            written = os.write(self._sink, self._pending) if self._pending else 0
+        except BlockingIOError:
+            written = 0
+        except OSError:
+            self._close_sink()
+            self._loop.send(CLOSE, self._number)
+            return
+        del self._pending[:written]
+        self._consumed += written
+        if self._consumed >= WINDOW // 4:
+            self._loop.send(CREDIT, self._number, NUMBER.pack(self._consumed))
+            self._consumed = 0
+        if self._pending:
+            self._loop.watch(self._sink, self._write, select.POLLOUT)
+        elif self._ending:
+            if self._half_close:
+                self._half_close(self._sink)
+            self._close_sink()
+        else:
+            self._loop.unwatch(self._sink)
+
+    def _close_source(self) -> None:
+        self.source = self._release(self.source)
+
+    def _close_sink(self) -> None:
+        self._pending.clear()
+        self._sink = self._release(self._sink)
+
+    def _release(self, fd: int) -> int:
+        if fd >= 0:
+            self._loop.unwatch(fd)
+            os.close(fd)
+        return -1

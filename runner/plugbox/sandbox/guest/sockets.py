@@ -1,0 +1,118 @@
+"""Listens inside the sandbox on the worker's behalf."""
+
+from __future__ import annotations
+
+import _socket  # `socket` imports `enum` and more, which would add a third to the guest's start.
+import os
+
+from plugbox.sandbox.guest.channels import Channel, Endpoint
+from plugbox.sandbox.guest.loop import Loop
+from plugbox.sandbox.guest.wire import ACCEPTED, ADDRESS, CLOSE, DATAGRAM, FIRST_ACCEPTED, MAX_ACCEPTED, NUMBER
+
+
+def _half_close(fd: int) -> None:
+    sock = _socket.socket(fileno=fd)
+    try:
+        sock.shutdown(_socket.SHUT_WR)
+    except OSError:
+        return  # The peer has gone already.
+    finally:
+        sock.detach()
+
+
+def _bind(address: str | tuple[str, int], kind: int) -> _socket.socket:
+    if isinstance(address, str):
+        os.makedirs(os.path.dirname(address), exist_ok=True)
+        if os.path.lexists(address):
+            os.unlink(address)
+        family = _socket.AF_UNIX
+    else:
+        family = _socket.AF_INET6 if ":" in address[0] else _socket.AF_INET
+    sock = _socket.socket(family, kind)
+    sock.setblocking(False)
+    if kind == _socket.SOCK_STREAM and family != _socket.AF_UNIX:
+        sock.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        sock.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)  # Accepted sockets inherit it.
+    # A host given as text would import the IDNA codec.
+    sock.bind(address if isinstance(address, str) else (address[0].encode(), address[1]))
+    return sock
+
+
+class Sockets:
+    """All listeners. With too many connections open they stop accepting, and new ones wait in the backlog."""
+
+    def __init__(self, loop: Loop, endpoints: dict[int, Endpoint]) -> None:
+        self.loop, self._endpoints = loop, endpoints
+        self.listeners: set[Listener] = set()
+        self._next = FIRST_ACCEPTED
+        self._open = 0
+
+    def listen(self, number: int, address: str | tuple[str, int], datagrams: bool) -> int:
+        sock = _bind(address, _socket.SOCK_DGRAM if datagrams else _socket.SOCK_STREAM)
+        self._endpoints[number] = Mailbox(self.loop, number, sock) if datagrams else Listener(self, number, sock)
+        self.count(0)
+        return 0 if isinstance(address, str) else int(sock.getsockname()[1])
+
+    def adopt(self, listener: int, fd: int) -> None:
+        self._next += 1
+        self._endpoints[self._next] = Channel(self.loop, self._next, fd, os.dup(fd), _half_close)
+        self.loop.send(ACCEPTED, listener, NUMBER.pack(self._next))
+        self.count(+1)
+
+    def count(self, change: int) -> None:
+        self._open += change
+        if not change or MAX_ACCEPTED in (self._open, self._open - change):
+            for listener in self.listeners:
+                listener.watch(self._open < MAX_ACCEPTED)
+
+
+class Listener(Endpoint):
+    def __init__(self, sockets: Sockets, number: int, sock: _socket.socket) -> None:
+        self._sockets, self._number, self._sock = sockets, number, sock
+        sock.listen(1024)
+        sockets.listeners.add(self)
+
+    def watch(self, accepting: bool) -> None:
+        if accepting:
+            self._sockets.loop.watch(self._sock.fileno(), self._accept)
+        else:
+            self._sockets.loop.unwatch(self._sock.fileno())
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if kind == CLOSE:
+            self._sockets.listeners.remove(self)
+            self.watch(False)
+            self._sock.close()
+
+    def _accept(self) -> None:
+        try:
+            fd, _ = self._sock._accept()  # type: ignore[attr-defined]
+        except (BlockingIOError, ConnectionError):
+            return
+        self._sockets.adopt(self._number, fd)
+
+
+class Mailbox(Endpoint):
+    """A UDP socket on IPv4. A datagram that cannot be passed on is dropped, as on any network."""
+
+    def __init__(self, loop: Loop, number: int, sock: _socket.socket) -> None:
+        self._loop, self._number, self._sock = loop, number, sock
+        loop.watch(sock.fileno(), self._read)
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if kind == CLOSE:
+            self._loop.unwatch(self._sock.fileno())
+            self._sock.close()
+            return
+        host, port = ADDRESS.unpack_from(payload)
+        try:
+            self._sock.sendto(payload[ADDRESS.size :], (_socket.inet_ntoa(host).encode(), port))
+        except OSError:
+            return
+
+    def _read(self) -> None:
+        try:
+            data, (host, port) = self._sock.recvfrom(4096)
+        except OSError:
+            return
+        self._loop.send(DATAGRAM, self._number, ADDRESS.pack(_socket.inet_aton(host), port) + data)

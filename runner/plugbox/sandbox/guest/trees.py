@@ -1,0 +1,91 @@
+"""Walks over folder trees that a plugin may have made: any depth, any mode, any symlink."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from io import BufferedReader, BufferedWriter
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def walk(path: str) -> Iterator[tuple[int, str, os.stat_result]]:
+    """Yield `path` and all below it, children first, as (folder's descriptor, name, status).
+
+    It follows no symlink, holds one descriptor however deep the tree is, and opens up folders whose owner has
+    locked itself out. It stops with an error if a folder is moved while it is inside.
+    """
+    parent, name = os.path.split(path)
+    here = os.open(parent or ".", os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        stack = [("", os.fstat(here), [name])]
+        while len(stack) > 1 or stack[0][2]:
+            if not stack[-1][2]:
+                name, status, _ = stack.pop()
+                here = _move(here, "..")
+                if not os.path.samestat(os.fstat(here), stack[-1][1]):
+                    raise OSError(f"{name} was moved while it was read")
+                yield here, name, status
+                continue
+            name = stack[-1][2].pop()
+            try:
+                status = os.stat(name, dir_fd=here, follow_symlinks=False)
+                if stat.S_ISDIR(status.st_mode):
+                    if status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+                        os.chmod(name, status.st_mode & 0o777 | stat.S_IRWXU, dir_fd=here)
+                    here = _move(here, name)
+                    stack.append((name, status, os.listdir(here)))
+                    continue
+            except FileNotFoundError:
+                continue
+            yield here, name, status
+    finally:
+        os.close(here)
+
+
+def _move(folder: int, name: str) -> int:
+    there = os.open(name, _FOLDER, dir_fd=folder)
+    os.close(folder)
+    return there
+
+
+def remove(path: str) -> None:
+    if os.path.lexists(path):
+        for folder, name, status in walk(path):
+            (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
+
+
+def delete(source: BufferedReader, sink: BufferedWriter, paths: list[str]) -> None:
+    """A job: remove each path, with all below it."""
+    for path in paths:
+        remove(path)
+
+
+def usage(source: BufferedReader, sink: BufferedWriter, paths: list[str]) -> None:
+    """A job: print the bytes that the trees take on disk, with their deleted files that are still open."""
+    devices = {os.stat(path).st_dev for path in paths}
+    total = 0
+    shared = {}  # Files that may be met twice, by inode.
+    for path in paths:
+        for _, _, status in walk(path):
+            if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+                shared[status.st_dev, status.st_ino] = status.st_blocks
+            else:
+                total += max(status.st_blocks, 8)  # An empty file still takes an inode.
+    for status in _open_files():
+        if not status.st_nlink and status.st_dev in devices:
+            shared[status.st_dev, status.st_ino] = status.st_blocks
+    sink.write(b"%d" % ((total + sum(shared.values())) * 512))
+
+
+def _open_files() -> Iterator[os.stat_result]:
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                yield os.stat(f"/proc/{pid}/fd/{fd}")
+        except OSError:
+            continue

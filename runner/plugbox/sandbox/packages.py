@@ -1,0 +1,63 @@
+"""Writes packages into a sandbox."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+
+from plugbox.plugins.package import Package
+from plugbox.sandbox import shipping
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.guest import packages
+from plugbox.sandbox.process import JobFailed
+from plugbox.sandbox.sandbox import Sandbox
+
+_BATCH_BYTES = 1 << 20
+_STALL_SECONDS = 120
+
+
+async def write_packages(sandbox: Sandbox, wanted: Mapping[str, Package], folders: Sequence[str] = ()) -> list[str]:
+    """Make `folders`, and write each package to its root unless it is there. Returns the roots that were written."""
+    roots = list(wanted)
+    try:
+        async with asyncio.timeout(_STALL_SECONDS) as deadline:
+            with await sandbox.job(packages.write, roots, list(folders)) as job:
+                flags = b""
+                while len(flags) < len(roots) and (data := await job.stdio.read()):
+                    flags += data
+                missing = [root for root, flag in zip(roots, flags, strict=False) if flag]
+                if missing:
+                    await _send(job.stdio, _batches([wanted[root] for root in missing]), deadline)
+                await job.succeeded()
+    except TimeoutError:
+        raise JobFailed(f"The sandbox took no part of a package for {_STALL_SECONDS} s.") from None
+    return missing
+
+
+async def _send(channel: Channel, batches: Iterator[tuple[bytes, bool]], deadline: asyncio.Timeout) -> None:
+    more = True
+    try:
+        while more:
+            # The next batch is read while the guest writes the last.
+            batch, more = await asyncio.to_thread(next, batches)
+            await channel.drain()
+            channel.write(batch)
+            deadline.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
+    except BrokenPipeError:
+        return  # The job has failed, and says why.
+
+
+def _batches(missing: Sequence[Package]) -> Iterator[tuple[bytes, bool]]:
+    """The bytes that `guest.packages.write` reads, each batch with whether another follows."""
+    batch: list[bytes] = []
+    size = 0
+    for package in missing:
+        batch.append(shipping.counted(shipping.dumps([(f.path, f.size, f.executable, f.link) for f in package.files])))
+        for file in package.files:
+            for piece in () if file.link else package.read(file):
+                # A full batch goes only when more follows, so the guest never has the last byte of a package
+                # before `read` has vouched for all of it.
+                if size >= _BATCH_BYTES:
+                    yield b"".join(batch), True
+                    batch, size = [], 0
+                batch.append(piece)
+                size += len(piece) + 1024
+    yield b"".join(batch), False

@@ -1,0 +1,91 @@
+"""A process in a sandbox."""
+
+import asyncio
+import errno
+import signal
+from typing import Self
+
+from plugbox.errors import SandboxError
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.connection import Connection
+
+_ERROR_BYTES = 4096
+
+
+class SpawnFailed(SandboxError):
+    """A program could not be started. The sandbox lives on."""
+
+    code, status = "plugbox_spawn_failed", 422
+
+
+class JobFailed(SandboxError):
+    """A job raised an error. `errno` is that of an `OSError`, else 0."""
+
+    def __init__(self, message: str, errno: int = 0) -> None:
+        super().__init__(message)
+        self.errno = errno
+
+
+class Process:
+    """Close it when done, or use it with `with`: that ends its whole tree, and releases its channels."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.number = connection.reserve()
+        #: Writing feeds stdin; reading yields stdout.
+        self.stdio: Channel = connection.channel(self.number)
+        self.stderr: Channel = connection.channel(self.number + 1)
+        #: The exit status once it has ended, negative for a signal.
+        self.status: int | None = None
+        self._exited = asyncio.Event()
+        self._closed = False
+        connection.exits[self.number] = self._exit
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def wait(self) -> int:
+        """The exit status. A process that went down with its sandbox was killed."""
+        await self._exited.wait()
+        assert self.status is not None
+        return self.status
+
+    def signal(self, number: int) -> None:
+        """Signal the process and its group."""
+        self._connection.tell(self.number, "signal", int(number))
+
+    def kill(self) -> None:
+        """End the process and all that it started, daemons included. This also works after its own exit."""
+        self.signal(signal.SIGKILL)
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._connection.tell(self.number, "resize", rows, columns)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.kill()
+            self.stdio.close()
+            self.stderr.close()
+
+    def abandon(self) -> None:
+        """For a process that never started, and so will never be reported as ended."""
+        self._connection.exits.pop(self.number, None)
+        self.close()
+
+    async def succeeded(self) -> None:
+        """Wait for a job's end, and raise its error if it had one."""
+        text = b""
+        async for data in self.stderr:
+            text = (text + data)[-_ERROR_BYTES:]
+        if status := await self.wait():
+            self._connection.check()
+            reason = text.decode(errors="replace") or f"it ended with status {status}"
+            raise JobFailed(f"File work in the sandbox failed: {reason}.", status if status in errno.errorcode else 0)
+
+    def _exit(self, status: int | None) -> None:
+        self.status = -signal.SIGKILL if status is None else status
+        self._exited.set()

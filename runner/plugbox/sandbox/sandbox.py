@@ -1,0 +1,184 @@
+"""A running sandbox, the same on every back end."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+from plugbox.errors import SandboxError
+from plugbox.sandbox import layout, shipping
+from plugbox.sandbox.backend import Backend, Instance, Workspace
+from plugbox.sandbox.connection import Connection, Refused
+from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
+from plugbox.sandbox.process import JobFailed, Process, SpawnFailed
+from plugbox.settings import Limits
+from plugbox.tasks import Tasks, uninterrupted
+
+#: A function of a module in `guest/`, called in the sandbox as `job(stdin, stdout, *arguments)`.
+Job = Callable[..., None]
+L = TypeVar("L", bound=Listener)
+
+_ENVIRONMENT = {
+    "HOME": layout.HOME,
+    "USER": "plugbox",
+    "LOGNAME": "plugbox",
+    "LANG": "C.UTF-8",
+    "PLUGBOX_WORKSPACE": layout.WORKSPACE,
+    # Downloads go to one folder, which can be cleared without touching anything else.
+    "XDG_CACHE_HOME": layout.CACHE,
+    "npm_config_cache": f"{layout.CACHE}/npm",
+    "npm_config_update_notifier": "false",
+    "BUN_INSTALL_CACHE_DIR": f"{layout.CACHE}/bun",
+}
+
+
+class Sandbox:
+    def __init__(self, instance: Instance, storage: str, limits: Limits, workspace: Workspace | None) -> None:
+        self.instance, self.storage, self.limits, self.workspace = instance, storage, limits, workspace
+        #: What every program starts with. The gate adds to it.
+        self.environment = _ENVIRONMENT | instance.environment
+        #: The Python that the guest runs on, as a command for `spawn`.
+        self.python = instance.python
+        self._connection = Connection(instance)
+        self._handlers = Tasks()
+        self._memory_kills = 0
+        instance.write(shipping.program())
+        self._life = asyncio.create_task(self._live())
+
+    @classmethod
+    async def start(cls, backend: Backend, storage: str, workspace: Workspace | None = None) -> Self:
+        limits = backend.settings.limits
+        sandbox = cls(await backend.start(storage, workspace), storage, limits, workspace)
+        try:
+            await sandbox._connection.answer(0)
+            await sandbox._prepare()
+        except BaseException as error:
+            cause = sandbox.cause or error
+            await sandbox.aclose()
+            if isinstance(error, SandboxError):
+                raise SandboxError(f"The sandbox did not start: {cause}. Run `plugbox doctor`.") from None
+            raise
+        return sandbox
+
+    async def _prepare(self) -> None:
+        rlimits = {"RLIMIT_CORE": 0, "RLIMIT_NOFILE": 16384, **self.instance.rlimits}
+        if not self.workspace:
+            rlimits["RLIMIT_FSIZE"] = self.limits.disk_bytes
+        folders = [layout.HOME, layout.CACHE, layout.DATA, layout.RUN]
+        await self._connection.request(self._connection.reserve(), "prepare", folders, rlimits)
+
+    @property
+    def cause(self) -> str | None:
+        """Why the sandbox ended, as a clause; None while it runs."""
+        return self._connection.cause
+
+    @property
+    def activity(self) -> int:
+        """A count that rises whenever the guest says anything."""
+        return self._connection.frames_read
+
+    def check(self) -> None:
+        """Raise `SandboxError`, with the cause, if the sandbox has ended."""
+        self._connection.check()
+
+    async def ended(self) -> None:
+        """Wait until the sandbox has ended and its processes are gone."""
+        await asyncio.shield(self._life)
+
+    def abort(self, cause: str) -> None:
+        self._connection.end(cause)
+
+    async def aclose(self) -> None:
+        self.abort("it was stopped")
+        await uninterrupted(self.ended())
+
+    async def _live(self) -> None:
+        try:
+            self._handlers.start(self._connection.run())
+            await self._connection.ended.wait()
+        finally:
+            self.abort("it was stopped")
+            await self._handlers.aclose()
+            await self.instance.stop()
+
+    async def spawn(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str = layout.WORKSPACE,
+        within: str | None = None,
+        terminal: bool = False,
+    ) -> Process:
+        """Start a program, without a shell. With `within`, `cwd` must resolve inside that folder, and is made."""
+        try:
+            return await self._start("spawn", list(argv), self.environment | dict(env or {}), cwd, within, terminal)
+        except Refused as refusal:
+            raise SpawnFailed(f"Cannot start {argv[0]}: {refusal}.") from None
+
+    async def job(self, job: Job, *arguments: object) -> Process:
+        """Start a job. Its arguments are plain values; `Process.succeeded` raises its error."""
+        try:
+            return await self._start("job", shipping.modules(job.__module__), job.__name__, arguments)
+        except Refused as refusal:
+            raise JobFailed(f"The sandbox cannot start a process: {refusal}.") from None
+
+    async def ask(self, job: Job, *arguments: object, max_bytes: int = 1 << 20, seconds: float = 120) -> bytes:
+        """Run a job that takes no input, and return its output."""
+        output = bytearray()
+        try:
+            async with asyncio.timeout(seconds):
+                with await self.job(job, *arguments) as process:
+                    async for data in process.stdio:
+                        output += data
+                        if len(output) > max_bytes:
+                            raise JobFailed(f"The sandbox answered with more than {max_bytes} bytes.")
+                    await process.succeeded()
+        except TimeoutError:
+            raise JobFailed(f"File work in the sandbox did not end within {seconds:g} s.") from None
+        return bytes(output)
+
+    async def _start(self, operation: str, *arguments: Any) -> Process:
+        self.check()
+        process = Process(self._connection)
+        try:
+            await self._connection.request(process.number, operation, *arguments)
+        except BaseException:
+            process.abandon()
+            raise
+        return process
+
+    def signal_all(self, number: int) -> None:
+        """Signal every process but the guest, such as with SIGSTOP and SIGCONT."""
+        self._connection.tell(0, "signal", int(number))
+
+    async def listen(self, address: str | tuple[str, int], handler: ConnectionHandler) -> Listener:
+        """Serve a unix socket's path, or an address of the sandbox's loopback. Raises `Refused` if it is taken."""
+        return await self._listen(StreamListener(self._connection, self._handlers, handler), address)
+
+    async def listen_datagrams(self, address: tuple[str, int], handler: DatagramHandler) -> Listener:
+        """Serve UDP on IPv4. What the handler returns is sent back."""
+        return await self._listen(DatagramListener(self._connection, self._handlers, handler), address)
+
+    async def _listen(self, listener: L, address: str | tuple[str, int]) -> L:
+        datagrams = isinstance(listener, DatagramListener)
+        try:
+            listener.port = await self._connection.request(listener.number, "listen", address, datagrams)
+        except BaseException:
+            listener.close()
+            raise
+        return listener
+
+    async def explain_exit(self, status: int) -> str:
+        """How a process ended, as a phrase that follows its name: "exited with status 1"."""
+        if status == -signal.SIGKILL and self.cause is not None:
+            return f"ended with its sandbox: {self.cause}"
+        # A launcher passes its child's death on as 128 plus the signal.
+        if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            seen, self._memory_kills = self._memory_kills, await self.instance.memory_kills()
+            if self._memory_kills > seen:
+                return f"was killed (SIGKILL) when the sandbox ran out of memory ({self.limits.memory_bytes >> 20} MiB)"
+        if status >= 0:
+            return f"exited with status {status}"
+        names = {each.value: each.name for each in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
