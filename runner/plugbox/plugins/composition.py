@@ -1,9 +1,13 @@
 """The effective configuration: what a session runs with (UHP Plugins §4)."""
 
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from plugbox.errors import PluginConflict
+from plugbox.plugins.findings import quoted
 from plugbox.plugins.model import Finding, Plugin, RemoteServer, Skill, StdioServer
 
 
@@ -12,6 +16,16 @@ class NetworkRequest(Struct, frozen=True, rename="camel", forbid_unknown_fields=
 
     policy: Literal["public", "allowlist", "none"] = "public"
     allow_hosts: tuple[str, ...] = ()
+
+
+class Configuration(Struct, frozen=True, kw_only=True):
+    """What a harness carries: plugins, and remote servers and skills of its own. Disabled ones included."""
+
+    plugins: Sequence[Plugin] = ()
+    mcp_servers: Sequence[RemoteServer] = ()
+    skills: Sequence[Skill] = ()
+    disabled_tools: Sequence[str] = ()
+    network: NetworkRequest | None = None
 
 
 class EffectiveServer(Struct, frozen=True):
@@ -31,3 +45,41 @@ class Composition(Struct, frozen=True, kw_only=True):
     network: NetworkRequest | None = None
     skipped: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
+
+
+def compose(configuration: Configuration) -> Composition:
+    """The union of all that is enabled. Raises `PluginConflict` where two parts share a name (UHP Plugins §4.2)."""
+    _require_unique("plugin", ((plugin.name, plugin.name) for plugin in configuration.plugins))
+    plugins = tuple(plugin for plugin in configuration.plugins if plugin.enabled)
+    own_skills = [skill for skill in configuration.skills if skill.enabled]
+    servers = [EffectiveServer(server) for server in configuration.mcp_servers if server.enabled]
+    servers += [EffectiveServer(server, plugin) for plugin in plugins for server in plugin.mcp_servers]
+    skills = [(skill, "harness") for skill in own_skills]
+    skills += [(skill, plugin.name) for plugin in plugins for skill in plugin.skills]
+    _require_unique("mcp_server", ((it.spec.name, it.plugin.name if it.plugin else "harness") for it in servers))
+    _require_unique("skill", ((skill.name, owner) for skill, owner in skills))
+    return Composition(
+        plugins=plugins,
+        servers=tuple(servers),
+        skills=tuple(skill for skill, _ in skills),
+        disabled_tools=frozenset(configuration.disabled_tools),
+        network=configuration.network,
+        skipped=tuple(replace(found, plugin=plugin.name) for plugin in plugins for found in plugin.skipped),
+        warnings=(
+            *(found for skill in own_skills for found in skill.warnings),
+            *(replace(found, plugin=plugin.name) for plugin in plugins for found in plugin.warnings),
+        ),
+    )
+
+
+def _require_unique(component: str, owned: Iterable[tuple[str, str]]) -> None:
+    owners: dict[str, str] = {}
+    for name, owner in owned:
+        if name in owners:
+            if component == "plugin":
+                message = f"Two plugins are named {quoted(name)}; remove one of them."
+            else:
+                kind = "MCP server" if component == "mcp_server" else component
+                message = f"The {kind} {quoted(name)} is in both {owners[name]} and {owner}; disable or rename one."
+            raise PluginConflict(message, component=component, name=name, between=[owners[name], owner])
+        owners[name] = owner

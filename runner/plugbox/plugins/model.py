@@ -48,6 +48,8 @@ class Skill(Struct, frozen=True, kw_only=True):
     package: Package
     folder: str = ""
     enabled: bool = True
+    #: Only for a skill outside any plugin. Those of a plugin's skills are on the plugin.
+    warnings: tuple[Finding, ...] = ()
 
 
 class Plugin(Struct, frozen=True, kw_only=True):

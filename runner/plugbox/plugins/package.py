@@ -15,6 +15,8 @@ class File(Struct, frozen=True):
     #: The path of another file of the package, if this one was a symlink to it. A sandbox gets the link
     #: back, since a program such as `node_modules/.bin/x` finds its neighbours through it.
     link: str | None = None
+    #: The SHA-256 of each piece in turn, so that a piece can be checked before it is handed on.
+    checksums: bytes = b""
 
 
 class Package(ABC):

@@ -1,0 +1,39 @@
+"""How the loader says what is wrong with a package."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from plugbox.errors import PluginInvalid
+from plugbox.plugins.model import Finding
+
+
+class Violation(PluginInvalid):
+    """A broken rule. It refuses the package, unless it arises within `Findings.isolating`."""
+
+    def __init__(self, finding: Finding) -> None:
+        line = f", line {finding.line}" if finding.line else ""
+        super().__init__(f"{finding.path}{line}: {finding.reason}", **msgspec.to_builtins(finding))
+        self.finding = finding
+
+
+class Findings:
+    """What one load has found so far."""
+
+    def __init__(self) -> None:
+        self.skipped: list[Finding] = []
+        self.warnings: list[Finding] = []
+
+    @contextmanager
+    def isolating(self) -> Iterator[None]:
+        """A violation in this block costs only its own component (Agent Plugins §11.3)."""
+        try:
+            yield
+        except Violation as violation:
+            self.skipped.append(violation.finding)
+
+
+def quoted(text: str) -> str:
+    """A stranger's text, made short and printable for a message."""
+    return repr(text if len(text) <= 80 else text[:80] + "…")

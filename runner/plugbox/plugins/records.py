@@ -1,0 +1,55 @@
+"""The file that lists the installed plugins."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from plugbox.plugins.state import StateError, replacing, state_folder, using_state
+
+_FOLDER, _FILE = "installed", "plugins.json"
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    #: In canonical form. An update loads it again, and grants follow it.
+    source: str
+    digest: str
+    enabled: bool = True
+
+
+class _Contents(Struct, frozen=True):
+    version: Literal[1]
+    plugins: dict[str, Record]
+
+
+def read_records(home: Path) -> dict[str, Record]:
+    """The installed plugins by name."""
+    with using_state():
+        try:
+            return msgspec.json.decode((home / _FOLDER / _FILE).read_bytes(), type=_Contents).plugins
+        except FileNotFoundError:
+            return {}
+        except msgspec.DecodeError as error:
+            message = f"{_FOLDER}/{_FILE} in the state folder is damaged, or from a newer Plugbox: {error}."
+            raise StateError(message) from None
+
+
+@contextmanager
+def changing_records(home: Path) -> Iterator[dict[str, Record]]:
+    """The records, for one process at a time to change. They are saved, whole, if the block succeeds."""
+    with using_state():
+        folder = state_folder(home, _FOLDER)
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            records = read_records(home)
+            yield records
+            with replacing(folder / _FILE) as file:
+                file.write(msgspec.json.format(msgspec.json.encode(_Contents(1, dict(sorted(records.items()))))))
+        finally:
+            os.close(lock)
