@@ -1,0 +1,103 @@
+"""What an adapter is: a pure function from a prepared session to a launch, and a dialogue that yields events."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar, Protocol
+
+from msgspec import Struct
+
+from plugbox.agents.events import Event
+from plugbox.agents.model import Api
+
+
+class Endpoint(Struct, frozen=True):
+    """The model, as the sandbox sees it."""
+
+    name: str
+    api: Api
+    #: Ends in `/v1`.
+    base_url: str
+    #: A placeholder, which the gate exchanges for the real key.
+    key: str
+
+
+class Server(Struct, frozen=True):
+    """A ready MCP server. Whatever its transport, the client starts `argv` and speaks stdio."""
+
+    #: Lower-case letters, digits and single underscores, so that no client mangles it.
+    name: str
+    argv: tuple[str, ...]
+    tools: tuple[str, ...] = ()
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """A prepared session. Paths are the sandbox's."""
+
+    #: The real file of the adapter's `command`.
+    program: str
+    #: For what a conversation needs in order to resume. Checkpoints hold it.
+    state: str
+    #: For config files and logs. It is emptied before each turn.
+    scratch: str
+    #: For what only makes the next start faster.
+    cache: str
+    model: Endpoint
+    servers: tuple[Server, ...] = ()
+    #: To add to the client's system prompt: the caller's text, the skills, and the tools that must not be used.
+    instructions: str = ""
+    #: Those of the adapter's `blockable` tools that the model must not get.
+    blocked: frozenset[str] = frozenset()
+    #: The conversation to continue, or None to start one.
+    conversation: str | None = None
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    argv: tuple[str, ...]
+    env: dict[str, str] = {}
+    #: Text to write first, by absolute path.
+    files: dict[str, str] = {}
+    #: Symlinks to make first, from an absolute path to a folder, which is made if need be.
+    links: dict[str, str] = {}
+
+
+class Client(Protocol):
+    """A running client's stdin and stdout."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def write_eof(self) -> None: ...
+
+    def __aiter__(self) -> AsyncIterator[dict[str, Any]]:
+        """Each line of output that is a JSON object. A second loop goes on where the first one stopped."""
+
+    async def errors(self) -> str:
+        """Wait for the client's exit, and return the end of its stderr."""
+
+
+class ConversationLost(Exception):
+    """The client does not have `Setup.conversation`. The turn starts it again, without one."""
+
+
+class Adapter(ABC):
+    """Register a subclass under the entry point group `plugbox.agents`. It keeps no state between calls."""
+
+    #: The program to look for on the sandbox's PATH.
+    command: ClassVar[str]
+    #: The shell command that installs it.
+    install: ClassVar[str]
+    #: The wire APIs that it speaks, the preferred one first.
+    apis: ClassVar[tuple[Api, ...]]
+    #: The client's own tools that `launch` can take away. Any other disabled name becomes an instruction.
+    blockable: ClassVar[frozenset[str]] = frozenset()
+
+    @abstractmethod
+    def launch(self, setup: Setup) -> Launch:
+        """The client's config files and command line. This does no I/O."""
+
+    @abstractmethod
+    def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
+        """Give the client its prompt, and yield what it does, as an async generator.
+
+        Yield `Conversation` as early as possible, and `Finished` once the conversation is saved: the client is
+        then killed. Each `Usage` adds to the turn's. An end without `Finished` is the client's failure.
+        """

@@ -1,0 +1,93 @@
+"""What a turn tells its caller, the same for every client. As JSON, each event has its tag in `type`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Status = Literal["completed", "incomplete", "cancelled", "failed"]
+#: Why a turn is `incomplete`: the step budget, the time budget, or the model's own limit on its answer.
+Reason = Literal["max_steps", "timeout", "max_output_tokens"]
+
+
+class Started(Struct, frozen=True, tag="started"):
+    """The first event."""
+
+    agent: str
+    model: str
+    #: How each of `disabledTools` is kept from the agent. An instruction is no guarantee.
+    disabled_tools: dict[str, Literal["blocked", "instruction"]] = {}
+
+
+class ServerStatus(Struct, frozen=True, tag="server"):
+    """One for each server as the turn begins, and one more whenever its state changes."""
+
+    name: str
+    state: Literal["starting", "ready", "failed"]
+    error: str | None = None
+
+
+class Conversation(Struct, frozen=True, tag="conversation"):
+    """The client's conversation. Pass `id` as `resume` to come back to it."""
+
+    id: str
+    resumed: bool = False
+    #: The conversation that was asked for, if its history is gone and this is a new one.
+    lost: str | None = None
+
+
+class Text(Struct, frozen=True, tag="text"):
+    """A piece of the answer. Pieces join with no separator."""
+
+    text: str
+
+
+class Reasoning(Struct, frozen=True, tag="reasoning"):
+    text: str
+
+
+class ToolCall(Struct, frozen=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    #: The MCP server, by its configured name. None for a tool of the client's own.
+    server: str | None = None
+
+
+class ToolResult(Struct, frozen=True, tag="tool_result"):
+    #: That of the call.
+    id: str
+    output: str
+    is_error: bool = False
+
+
+class Usage(Struct, frozen=True, tag="usage"):
+    """This turn's tokens. It comes once, just before `Finished`, and not at all if they are unknown."""
+
+    #: Without those that were read from, or written to, the provider's cache.
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+class Notice(Struct, frozen=True, tag="notice"):
+    """Something went wrong, and the turn goes on."""
+
+    message: str
+
+
+class Failure(Struct, frozen=True):
+    #: `provider_error` if the model's provider failed, `harness_error` if the client did, or a `PlugboxError`'s code.
+    code: str
+    message: str
+
+
+class Finished(Struct, frozen=True, tag="finished"):
+    """The last event. By then the client's processes have been killed, and the session takes another turn."""
+
+    status: Status
+    reason: Reason | None = None
+    error: Failure | None = None
+
+
+Event = Started | ServerStatus | Conversation | Text | Reasoning | ToolCall | ToolResult | Usage | Notice | Finished

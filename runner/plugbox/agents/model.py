@@ -1,0 +1,93 @@
+"""Which model a turn uses, where it is, and whose key pays for it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from plugbox.errors import InvalidInput, UnsupportedBase
+
+#: OpenAI's Responses, OpenAI's Chat Completions, or Anthropic's Messages.
+Api = Literal["responses", "chat", "anthropic"]
+
+
+class Model(Struct, frozen=True, forbid_unknown_fields=True):
+    """A caller's choice. All of it may come from a request that the operator does not trust."""
+
+    name: str | None = None
+    #: By default Messages for a Claude model, and else the client's first choice.
+    api: Api | None = None
+    #: With or without `/v1`. It needs its own `key`, and must pass the network policy.
+    base_url: str | None = None
+    key: str | None = None
+
+    def __repr__(self) -> str:
+        return f"Model(name={self.name!r}, api={self.api!r})"
+
+
+class Provider(Struct, frozen=True):
+    key_variable: str
+    url_variable: str
+    base_url: str
+    model: str
+
+
+_OPENAI = Provider("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", "gpt-5.5")
+_ANTHROPIC = Provider("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com/v1", "claude-sonnet-4-6")
+PROVIDERS: dict[Api, Provider] = {"responses": _OPENAI, "chat": _OPENAI, "anthropic": _ANTHROPIC}
+
+
+class Upstream(Struct, frozen=True):
+    """A choice with nothing left open. It stays in the worker."""
+
+    name: str
+    api: Api
+    #: What precedes `/responses`, `/chat/completions` or `/messages`.
+    base_url: str
+    key: str
+    #: Whether the URL is the operator's, which the network policy does not judge.
+    trusted: bool
+
+    def __repr__(self) -> str:
+        return f"Upstream(name={self.name!r}, api={self.api!r})"
+
+
+def resolve(model: Model, apis: Sequence[Api], environ: Mapping[str, str], operator_url: str | None = None) -> Upstream:
+    """Complete a choice for a client that speaks `apis`. The operator's key goes only to the operator's URL."""
+    api = model.api or _usual_api(model, apis, environ)
+    if api not in apis:
+        raise UnsupportedBase(f"This agent does not speak the {api} API, only {', '.join(apis)}.", param="model.api")
+    provider = PROVIDERS[api]
+    name = model.name or provider.model
+    if model.base_url:
+        if not model.key:
+            raise InvalidInput("A base URL needs its own key; the operator's is never sent there.", param="model.key")
+        return Upstream(name, api, _versioned(model.base_url, api), model.key.strip(), trusted=False)
+    own_url = operator_url or environ.get(provider.url_variable)
+    key = (model.key or environ.get(provider.key_variable, "")).strip()
+    if not key and not own_url:  # A local model server often needs none.
+        raise InvalidInput(f"There is no model key: set {provider.key_variable}, or send one.", param="model.key")
+    return Upstream(name, api, _versioned(own_url or provider.base_url, api), key, trusted=True)
+
+
+def _usual_api(model: Model, apis: Sequence[Api], environ: Mapping[str, str]) -> Api:
+    if model.name:
+        return "anthropic" if model.name.startswith("claude") and "anthropic" in apis else apis[0]
+    paid = (api for api in apis if not model.key and environ.get(PROVIDERS[api].key_variable))
+    return next(paid, apis[0])
+
+
+def _versioned(url: str, api: Api) -> str:
+    """Add `/v1` to a bare origin. Anthropic's URLs customarily lack it after a path too; OpenAI's never do."""
+    from urllib.parse import urlsplit
+
+    try:
+        parts = urlsplit(url.strip())
+    except ValueError:
+        parts = urlsplit("")
+    if parts.scheme not in ("http", "https") or not parts.netloc:
+        raise InvalidInput("The model's base URL must start with http:// or https://.", param="model.base_url")
+    path = parts.path.rstrip("/")
+    if not path or (api == "anthropic" and "v1" not in path.split("/")):
+        path += "/v1"
+    return parts._replace(path=path).geturl()
