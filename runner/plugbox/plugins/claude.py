@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from plugbox.plugins.documents import Document, Pointer, read_document
 from plugbox.plugins.findings import Findings, Violation, quoted
 from plugbox.plugins.manifest import MANIFEST_SCHEMA, METADATA_FIELDS, derived_name, manifest_object, unmet_type
@@ -44,7 +46,7 @@ def read_claude_plugin(tree: Tree, document: Document, limits: Limits, findings:
 
 def _not_run(place: Finding) -> Finding:
     reason = "Only Claude Code runs this kind of component; its files are carried, but it is not run."
-    return Finding(place.path, reason, line=place.line, rule=_RULE, fix="Offer it as a skill or an MCP server.")
+    return replace(place, reason=reason, rule=_RULE, fix="Offer it as a skill or an MCP server.")
 
 
 def _manifest(document: Document, findings: Findings) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import msgspec
 
 from plugbox.errors import InvalidInput, PlugboxError
 from plugbox.plugins.composition import Configuration, NetworkRequest
+from plugbox.plugins.documents import read_json_file
 from plugbox.plugins.findings import Violation, quoted
+from plugbox.plugins.manifest import derived_name
 from plugbox.plugins.model import Plugin, RemoteServer, Skill
 from plugbox.plugins.server_rules import BadServer, check_remote
 from plugbox.settings import Limits, Settings
@@ -17,7 +19,7 @@ from plugbox.settings import Limits, Settings
 if TYPE_CHECKING:
     from plugbox.plugins.store import Store
 
-__all__ = ["Configuration", "parse_configuration", "parse_remote_server", "read_configuration", "read_harness"]
+__all__ = ["Configuration", "parse_configuration", "parse_remote_server", "read_configuration", "read_own_parts"]
 
 Item = TypeVar("Item")
 _FIELDS = ("plugins", "mcpServers", "skills", "disabledTools", "network")
@@ -32,7 +34,7 @@ def parse_configuration(value: object, *, limits: Limits, store: "Store | None" 
     from plugbox.plugins.objects import parse_plugin, parse_skill
 
     return _parse(
-        value,
+        _object(value),
         lambda entry: parse_plugin(entry, limits=limits, store=store),
         lambda entry: parse_skill(entry, limits=limits, store=store),
     )
@@ -40,16 +42,35 @@ def parse_configuration(value: object, *, limits: Limits, store: "Store | None" 
 
 def read_configuration(path: str | os.PathLike[str], settings: Settings) -> Configuration:
     """A configuration from a file. There a plugin may also be a SOURCE, and a skill a folder, relative to it."""
-    return read_harness(path, settings)[1]
+    return _from_file(_read(path, settings.limits), Path(path).parent, settings)
 
 
-def read_harness(path: str | os.PathLike[str], settings: Settings) -> tuple[dict[str, Any], Configuration]:
-    """As `read_configuration`, with the file's whole object, which may have a harness's `name`."""
-    from plugbox.plugins.loading import load, load_skill, read_json
+def read_own_parts(path: str | os.PathLike[str], settings: Settings) -> tuple[str, Configuration]:
+    """A harness's name, or else its id, and its configuration without the plugins, which are not loaded."""
+    value = _read(path, settings.limits)
+    names = (derived_name(name) for name in (value.get("name"), value.get("id")) if isinstance(name, str))
+    return next(filter(None, names), ""), _from_file(value | {"plugins": []}, Path(path).parent, settings)
+
+
+def _read(path: str | os.PathLike[str], limits: Limits) -> dict[str, Any]:
+    try:
+        return _object(read_json_file(Path(path), limits))
+    except Violation as violation:
+        raise InvalidInput(violation.message, **violation.detail) from None
+
+
+def _object(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InvalidInput("A configuration must be a JSON object.")
+    return value
+
+
+def _from_file(value: dict[str, Any], base: Path, settings: Settings) -> Configuration:
+    from plugbox.plugins.loading import load, load_skill
     from plugbox.plugins.objects import parse_plugin, parse_skill
     from plugbox.plugins.store import Store
 
-    base, limits = Path(path).parent, settings.limits
+    limits = settings.limits
 
     def store_for(entry: object) -> "Store | None":
         return Store(settings) if isinstance(entry, dict) and entry.get("blob") else None
@@ -64,11 +85,7 @@ def read_harness(path: str | os.PathLike[str], settings: Settings) -> tuple[dict
             return load_skill(entry, settings=settings, base=base)
         return parse_skill(entry, limits=limits, store=store_for(entry))
 
-    try:
-        value = read_json(Path(path), limits)
-    except Violation as violation:
-        raise InvalidInput(violation.message, **violation.detail) from None
-    return value, _parse(value, plugin, skill)
+    return _parse(value, plugin, skill)
 
 
 def parse_remote_server(entry: object) -> RemoteServer:
@@ -96,9 +113,9 @@ def converted(value: object, kind: type[Item]) -> Item:
         raise InvalidInput("The value is not valid Unicode, or is nested too deeply.") from None
 
 
-def _parse(value: object, plugin: Callable[[object], Plugin], skill: Callable[[object], Skill]) -> Configuration:
-    if not isinstance(value, dict):
-        raise InvalidInput("A configuration must be a JSON object.")
+def _parse(
+    value: dict[str, Any], plugin: Callable[[object], Plugin], skill: Callable[[object], Skill]
+) -> Configuration:
     _refuse_misspellings(value)
     network = value.get("network")
     return Configuration(
@@ -129,7 +146,7 @@ def _items(value: dict[str, Any], field: str, parse: Callable[[object], Item]) -
         field = _SNAKE_CASE.get(field, field)
     entries = value.get(field)
     if not isinstance(entries, list | None):
-        raise InvalidInput(f"The field {field} must be a list.", param=field)
+        raise InvalidInput(f"The field {field} must be a list, as in a UHP harness.", param=field)
     return tuple(_at(f"{field}.{index}", entry, parse) for index, entry in enumerate(entries or ()))
 
 

@@ -1,16 +1,19 @@
 """JSON files as people save them, with the line of each value for messages."""
 
 import json
+import os
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from plugbox.errors import InvalidInput
 from plugbox.plugins.findings import Violation, quoted
 from plugbox.plugins.model import Finding
-from plugbox.plugins.paths import CONTAINMENT
-from plugbox.plugins.tree import Tree
+from plugbox.plugins.paths import CONTAINMENT, SOURCE_GROWTH, readable, too_large
+from plugbox.plugins.tree import PIECE_BYTES, Tree
 from plugbox.settings.limits import Limits
 
 #: The keys that lead from the top of a document to one value.
@@ -27,7 +30,7 @@ class Oversized(Violation):
 class Document:
     """A parsed JSON file. Raises `Violation` if it is not one."""
 
-    def __init__(self, path: str, data: bytes, limits: Limits) -> None:
+    def __init__(self, path: str, data: bytes | bytearray, limits: Limits) -> None:
         self.path = path
         self._text = decode_text(path, data)
         self._has_repeats = False
@@ -50,9 +53,8 @@ class Document:
         lines, place = self._places[0], at + near
         while place and place not in lines:
             place = place[:-1]
-        pointer = "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in at)
-        path = f"{self.path}#{pointer}" if at else self.path
-        return Finding(path, reason, line=lines.get(place, 1), rule=rule, fix=fix)
+        line = lines.get(place, 1)
+        return Finding(located(self.path, at), reason, line=line, rule=rule, fix=fix, file=self.path if at else None)
 
     def repeats(self) -> list[Finding]:
         """A finding for each key that an object has twice, since only the last value counts."""
@@ -94,6 +96,30 @@ class Document:
         raise json.JSONDecodeError(f"{name} is not a number", self._text, position)
 
 
+def located(path: str, at: Pointer) -> str:
+    """A file's path with a JSON Pointer (RFC 6901) into it."""
+    pointer = "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in at)
+    return f"{path}#{pointer}" if at else path
+
+
+def read_json_file(path: Path, limits: Limits) -> Any:
+    """A JSON file that the operator names, which may hold whole packages. Raises `Violation` if it is not JSON."""
+    max_bytes = SOURCE_GROWTH * limits.package_bytes
+    data = bytearray()
+    try:
+        with path.open("rb") as file:
+            while piece := file.read(PIECE_BYTES):
+                data += piece
+                if max(len(data), os.fstat(file.fileno()).st_size) > max_bytes:
+                    raise too_large(limits)
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {readable(str(path))}: {error.strerror}.") from None
+    document = Document(readable(path.name), data, limits)
+    if repeats := document.repeats():
+        raise Violation(repeats[0])
+    return document.value
+
+
 def read_document(tree: Tree, path: str, limits: Limits) -> Document:
     """The JSON file at `path`, which the tree is known to have something at."""
     if tree.leaves_root(path):
@@ -112,7 +138,7 @@ def leaving_root(path: str) -> Violation:
     return Violation(Finding(path, reason, rule=CONTAINMENT, fix="Copy the link's target into the package."))
 
 
-def decode_text(path: str, data: bytes) -> str:
+def decode_text(path: str, data: bytes | bytearray) -> str:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

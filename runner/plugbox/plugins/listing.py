@@ -14,7 +14,9 @@ from plugbox.settings.limits import Limits
 _SECRETS = frozenset({".env", ".env.local"})
 _LITTER = frozenset({".git", ".venv", ".DS_Store", "__MACOSX"})
 _LEFT_OUT = _SECRETS | _LITTER
-_MAX_HOPS = 40  # As in Linux.
+# Both as in Linux.
+LINK_BYTES = 4096
+_MAX_HOPS = 40
 
 
 class _Denied(Struct, frozen=True):
@@ -30,6 +32,7 @@ class Listing:
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
         self.omitted: dict[str, Omission] = {}
+        self._admitted: set[str] = set()
         self._limits = limits
 
     def leaves_out(self, path: str) -> bool:
@@ -44,8 +47,9 @@ class Listing:
 
     def admit(self, path: str, size: int = 0) -> None:
         """Count a file or a link, before any of its bytes are read."""
-        if path in self.files or path in self.links:
+        if path in self._admitted:
             raise bad_path(path, "The package has this path twice.")
+        self._admitted.add(path)
         self.budget.add_file(path, size)
         self.add_folder(path.rpartition("/")[0])
 
@@ -54,6 +58,19 @@ class Listing:
             self.budget.add_folder(path)
             self.folders.add(path)
             path = path.rpartition("/")[0]
+
+    def within(self, folder: str) -> "Listing":
+        """The same entries with `folder`, which holds them all, as the root."""
+        prefix, inner = f"{folder}/", Listing(self._limits)
+        inner.files = {
+            it.path: it for it in (replace(it, path=it.path.removeprefix(prefix)) for it in self.files.values())
+        }
+        inner.links = {path.removeprefix(prefix): target for path, target in self.links.items()}
+        inner.folders = {path.removeprefix(prefix) for path in self.folders - {folder}}
+        inner.omitted = {
+            path.removeprefix(prefix): why for path, why in self.omitted.items() if path.startswith(prefix)
+        }
+        return inner
 
     def tree(self, contents: Callable[[File], Iterator[bytes]]) -> Tree:
         if clash := min(self.folders & (self.files.keys() | self.links.keys()), default=None):

@@ -2,18 +2,21 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
-from plugbox.errors import InvalidInput, PluginNotFound
-from plugbox.plugins.documents import Document
+from plugbox.errors import PluginNotFound
+from plugbox.log import log
+from plugbox.plugins.documents import read_json_file
+from plugbox.plugins.findings import Violation
 from plugbox.plugins.folder import read_folder
 from plugbox.plugins.formats import omission_warnings, read_plugin
-from plugbox.plugins.model import Plugin, Skill
-from plugbox.plugins.paths import readable, too_large
+from plugbox.plugins.manifest import is_plugin_name
+from plugbox.plugins.model import Finding, Plugin, Skill
+from plugbox.plugins.paths import readable
+from plugbox.plugins.records import read_records
 from plugbox.plugins.skills import own_skill
-from plugbox.plugins.sources import canonical_source, real_path
+from plugbox.plugins.sources import canonical_source, git_source, real_path
 from plugbox.settings import Limits, Settings
 
 __all__ = ["canonical_source", "load", "load_files", "load_skill"]
@@ -27,10 +30,27 @@ def load(
     With `strict`, only Agent Plugins is taken. A relative path starts from `base`.
     """
     settings = settings or Settings.load()
+    if isinstance(source, str) and (git := git_source(source)):
+        from plugbox.plugins.git import read_commit
+
+        return replace(read_plugin(read_commit(git, settings), settings.limits, strict=strict), source=str(git))
     path = real_path(source, base)
-    if not path.is_dir():
-        raise PluginNotFound(f"There is no folder {source}.")
-    return replace(read_plugin(read_folder(path, settings), settings.limits, strict=strict), source=str(path))
+    if isinstance(source, str) and is_plugin_name(source) and (record := read_records(settings.home).get(source)):
+        # A sandbox may have made a folder of this name, so only the one it was installed from takes its place.
+        exists = os.path.exists(path)
+        if not (exists and record.source == str(path)):
+            from plugbox.plugins.installed import load_installed
+
+            if exists:
+                log.warning(f"Using the installed plugin {source}; write ./{source} for the one in this folder.")
+            return replace(load_installed(source, record, settings, strict=strict), enabled=True)
+    if os.path.isdir(path):
+        plugin = read_plugin(read_folder(path, settings), settings.limits, strict=strict)
+    elif os.path.isfile(path):
+        plugin = _load_file(path, strict, settings)
+    else:
+        raise PluginNotFound(f"There is no folder, file or installed plugin named {readable(os.fspath(source))}.")
+    return replace(plugin, source=canonical_source(path))
 
 
 def load_files(files: object, *, strict: bool = True, limits: Limits | None = None) -> Plugin:
@@ -53,16 +73,20 @@ def load_skill(folder: str | os.PathLike[str], *, settings: Settings | None = No
     return replace(skill, warnings=(*skill.warnings, *omitted))
 
 
-def read_json(path: Path, limits: Limits) -> Any:
-    """A JSON file that the operator names, which may hold whole packages. Raises `Violation` if it is not JSON."""
-    # Base64 makes a package a third larger, and escapes in text add some more.
-    max_bytes = 2 * limits.package_bytes
-    try:
-        with path.open("rb") as file:
-            oversized = os.fstat(file.fileno()).st_size > max_bytes
-            data = b"" if oversized else file.read(max_bytes + 1)
-    except OSError as error:
-        raise InvalidInput(f"Cannot read {path}: {error.strerror}.") from None
-    if oversized or len(data) > max_bytes:
-        raise too_large(limits)
-    return Document(readable(path.name), data, limits).value
+def _load_file(path: Path, strict: bool, settings: Settings) -> Plugin:
+    from plugbox.plugins.archives import read_archive
+    from plugbox.plugins.objects import parse_plugin
+    from plugbox.plugins.store import Store
+
+    if tree := read_archive(path, settings):
+        return read_plugin(tree, settings.limits, strict=strict)
+    value = read_json_file(path, settings.limits)
+    if not isinstance(value, dict) or not value.keys() & {"files", "blob"}:
+        fix = "Name the package's folder instead."
+        raise Violation(
+            Finding(
+                readable(path.name), "It is not a plugin object with files.", line=1, rule="UHP Plugins §2", fix=fix
+            )
+        )
+    store = None if value.get("files") else Store(settings)
+    return parse_plugin(value, limits=settings.limits, store=store, strict=strict)

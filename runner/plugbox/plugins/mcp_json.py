@@ -90,14 +90,9 @@ def _parse(name: str, entry: object, tree: Tree) -> Server:
 
 def _program_doubts(server: Server, tree: Tree) -> Iterator[BadServer]:
     path = bundled_program(server)
-    if path is None:
-        return
-    if path not in tree.by_path:
+    if path is not None and path not in tree.by_path:
         reason = f"The package has no file {quoted(path)}, so this server cannot start."
         yield BadServer("command", reason, "Add the program, and keep its arguments in args.")
-    elif tree.is_windows_script(path):
-        reason = f"The #! line of {quoted(path)} was saved for Windows, with a CRLF or a BOM, so Linux cannot run it."
-        yield BadServer("command", reason, "Save the script with LF line ends and no BOM.")
 
 
 def _variable_doubts(server: Server, fills_secrets: bool) -> Iterator[BadServer]:

@@ -16,6 +16,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     line: int | None = None
     rule: str | None = None
     fix: str | None = None
+    #: The file that `line` is in, where that is not `path` itself.
+    file: str | None = None
 
 
 class StdioServer(Struct, frozen=True, kw_only=True):

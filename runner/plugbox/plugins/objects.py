@@ -30,11 +30,15 @@ def plugin_object(plugin: Plugin, *, files: bool = False, blob: bool = False) ->
         "manifest": plugin.manifest,
         "mcpServers": [server_object(server) for server in plugin.mcp_servers],
         "skills": [{"name": skill.name, "description": skill.description} for skill in plugin.skills],
-        "skipped": msgspec.to_builtins(list(plugin.skipped)),
-        "warnings": msgspec.to_builtins(list(plugin.warnings)),
+        "skipped": [finding_object(finding) for finding in plugin.skipped],
+        "warnings": [finding_object(finding) for finding in plugin.warnings],
         **({"files": file_list(plugin.package)} if files else {}),
         **({"blob": plugin.package.digest} if blob else {}),
     }
+
+
+def finding_object(finding: Finding) -> dict[str, Any]:
+    return {**msgspec.to_builtins(finding), "file": finding.file or finding.path}
 
 
 def server_object(server: StdioServer | RemoteServer) -> dict[str, Any]:

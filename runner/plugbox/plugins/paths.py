@@ -8,6 +8,8 @@ from plugbox.plugins.model import Finding
 from plugbox.settings.limits import Limits
 
 CONTAINMENT = "Agent Plugins §4.1"
+#: How many times a package's limit its source may take, with headers, Base64 and what is left out.
+SOURCE_GROWTH = 2
 _NAME_BYTES = 255
 # Linux takes 4096 bytes, and the plugin's root in the sandbox needs some of them.
 _PATH_BYTES = 3800
@@ -72,12 +74,7 @@ class Budget:
         if self._bytes > limits.package_bytes:
             raise too_large(limits)
         if max(self._files, self._folders) > limits.package_files:
-            kind = "files" if self._files > self._folders else "folders"
-            raise FileTooLarge(
-                f"The package has more than {limits.package_files:,} {kind}, which is the limit.",
-                max_bytes=limits.package_bytes,
-                max_files=limits.package_files,
-            )
+            raise too_many(limits, "files" if self._files > self._folders else "folders")
         if depth > limits.package_depth:
             raise FileTooLarge(
                 f"The package is more than {limits.package_depth} folders deep, which is the limit.",
@@ -89,3 +86,8 @@ class Budget:
 def too_large(limits: Limits) -> FileTooLarge:
     message = f"The package holds more than {limits.package_bytes:,} bytes, which is the limit."
     return FileTooLarge(message, max_bytes=limits.package_bytes)
+
+
+def too_many(limits: Limits, kind: str = "files") -> FileTooLarge:
+    message = f"The package has more than {limits.package_files:,} {kind}, which is the limit."
+    return FileTooLarge(message, max_bytes=limits.package_bytes, max_files=limits.package_files)

@@ -43,7 +43,7 @@ def read_skill(tree: Tree, folder: str, limits: Limits, findings: Findings) -> S
         fields = read_frontmatter(tree, tree.by_path[f"{folder}/SKILL.md"], limits)
         _check(fields, name)
     except Violation as violation:
-        raise Violation(replace(violation.finding, path=folder)) from None
+        raise Violation(_placed(violation.finding, folder)) from None
     findings.warnings += _unknown_keys(fields, folder)
     return Skill(name=name, description=_text(fields, "description"), package=tree, folder=folder)
 
@@ -60,9 +60,13 @@ def own_skill(name: str, tree: Tree, limits: Limits) -> Skill:
         _check(fields, name)
         warnings = _unknown_keys(fields, f"skills/{name}")
     except Violation as violation:
-        warnings = [replace(violation.finding, path=f"skills/{name}")]
+        warnings = [_placed(violation.finding, f"skills/{name}")]
     description = _text(fields, "description")[: _LENGTHS["description"]]
     return Skill(name=name, description=description, package=tree, warnings=tuple(warnings))
+
+
+def _placed(finding: Finding, folder: str) -> Finding:
+    return replace(finding, path=folder, file=f"{folder}/SKILL.md")
 
 
 def _text(fields: dict[str, Field], key: str) -> str:
@@ -98,4 +102,6 @@ def _unknown_keys(fields: dict[str, Field], path: str) -> list[Finding]:
     keys = ", ".join(map(quoted, unknown[:10])) + (" and more" if unknown[10:] else "")
     reason = f"The frontmatter has {keys}, which Agent Skills does not define."
     fix = "Move such keys under metadata; a strict client skips this skill."
-    return [Finding(path, reason, line=fields[unknown[0]].line, rule="Agent Skills, frontmatter", fix=fix)]
+    return [
+        _placed(Finding(path, reason, line=fields[unknown[0]].line, rule="Agent Skills, frontmatter", fix=fix), path)
+    ]

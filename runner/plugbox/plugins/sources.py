@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from plugbox.errors import InvalidInput
+from plugbox.plugins.paths import readable
 
 _URL = r"(?:git\+)?((?:https?|ssh|git|file)://[^/]*|[\w.-]+@[\w.-]+:)(.*)"
 
@@ -46,7 +47,7 @@ def git_source(text: str) -> GitSource | None:
 def canonical_source(text: str | os.PathLike[str]) -> str:
     """What `Plugin.source` holds for this SOURCE: a real absolute path, or a git URL without credentials."""
     git = git_source(text) if isinstance(text, str) else None
-    return str(git or real_path(text))
+    return readable(str(git or real_path(text)))
 
 
 def real_path(text: str | os.PathLike[str], base: Path = Path()) -> Path:

@@ -24,7 +24,7 @@ from plugbox.plugins.state import replacing, state_folder, using_state
 from plugbox.plugins.tree import PIECE_BYTES, Omission, Tree, is_intact
 from plugbox.settings import Settings
 
-_FOLDER = "packages-v1"
+_VERSION = 1
 _LENGTH_BYTES = 8
 _GRACE_SECONDS = 24 * 3600
 #: The memo is bounded by the files that its packages list, since their bytes stay on the disk.
@@ -43,9 +43,10 @@ class PackageNotStored(PluginInvalid):
 class Store:
     """Every method blocks. Keep one instance for a process, since it remembers what it has loaded."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, shelf: str = "packages") -> None:
+        """Each shelf has one owner, who knows what to keep: the worker for the default one."""
         self._home = settings.home
-        self._folder = settings.home / _FOLDER
+        self._folder = settings.home / f"{shelf}-v{_VERSION}"
         self._memo: OrderedDict[bytes, tuple[Package, Any]] = OrderedDict()
         self._memo_lock = threading.Lock()
 
@@ -53,7 +54,7 @@ class Store:
         """Store a package unless it is there already. The result reads from the store."""
         omitted = package.omitted if isinstance(package, Tree) else {}
         if not self.touch(package.digest):
-            with using_state(), replacing(state_folder(self._home, _FOLDER) / package.digest) as stored:
+            with using_state(), replacing(state_folder(self._home, self._folder.name) / package.digest) as stored:
                 for file in package.files:
                     stored.writelines(() if file.link else package.read(file))
                 index = msgspec.msgpack.encode((package.files, omitted))
@@ -79,7 +80,7 @@ class Store:
 
     def touch(self, digest: str) -> bool:
         """Note a use, which keeps the package from `collect` for a while. False if it is not stored."""
-        if not re.fullmatch("[0-9a-f]{64}", digest):
+        if not _is_digest(digest):
             return False
         with using_state(), suppress(FileNotFoundError), self._locked(fcntl.LOCK_SH):
             os.utime(self._folder / digest)
@@ -89,11 +90,9 @@ class Store:
     def collect(self, keep: Iterable[str], *, grace_seconds: float = _GRACE_SECONDS) -> int:
         """Remove each package that is neither in `keep` nor was put or used lately. Returns how many went.
 
-        Installed plugins are always kept. What a killed writer left behind goes too.
+        What a killed writer left behind goes too.
         """
-        from plugbox.plugins.records import read_records
-
-        kept = {*keep, *(record.digest for record in read_records(self._home).values())}
+        kept = set(keep)
         removed = 0
         with using_state(), suppress(FileNotFoundError):
             for path in self._folder.iterdir():
@@ -103,6 +102,11 @@ class Store:
                             path.unlink()
                             removed += 1
         return removed
+
+    def remove(self, digest: str) -> None:
+        if _is_digest(digest):
+            with using_state():
+                (self._folder / digest).unlink(missing_ok=True)
 
     def remembered(self, request: object, load: Callable[[], tuple[Package, Loaded]]) -> Loaded:
         """What `load` made of a stored package the last time that the same JSON `request` came."""
@@ -143,8 +147,7 @@ class Store:
 
     def _damaged(self, digest: str) -> PackageNotStored:
         """Drops the file, so that the package is written anew when it next arrives."""
-        with using_state():
-            (self._folder / digest).unlink(missing_ok=True)
+        self.remove(digest)
         return PackageNotStored()
 
     @contextmanager
@@ -156,3 +159,7 @@ class Store:
             yield
         finally:
             os.close(descriptor)
+
+
+def _is_digest(text: str) -> bool:
+    return re.fullmatch("[0-9a-f]{64}", text) is not None

@@ -13,6 +13,7 @@ from plugbox.plugins.paths import parents
 
 PIECE_BYTES = 1 << 20
 CHECKSUM_BYTES = 32
+_PROGRAM_STARTS = (b"#!", b"\xef\xbb\xbf#!", b"\x7fELF")
 
 #: Why something that the source holds is not among the files.
 Omission = Literal["outside", "dangling", "loop", "special", "name", "secret", "submodule", "empty"]
@@ -31,7 +32,6 @@ class Tree(Package):
         self.omitted = dict(sorted(omitted.items())) if omitted else {}
         self.digest = sha256(msgspec.msgpack.encode((self.files, self.omitted))).hexdigest()
         self._contents = contents
-        self._windows_scripts: dict[str, bool] = {}
 
     def read(self, file: File) -> Iterator[bytes]:
         return self._contents(self.by_path[file.link] if file.link else file)
@@ -59,14 +59,6 @@ class Tree(Package):
         """Whether `path`, or a folder above it, is a link that was denied."""
         return any(self.omitted.get(step) == "outside" for step in (path, *parents(path)))
 
-    def is_windows_script(self, path: str) -> bool:
-        """Whether a file's `#!` line has a BOM before it or a CR after it."""
-        if path not in self._windows_scripts:
-            line = self.head(self.by_path[path], 256).partition(b"\n")[0]
-            marked = line.startswith(b"\xef\xbb\xbf#!") or (line.startswith(b"#!") and line.endswith(b"\r"))
-            self._windows_scripts[path] = marked
-        return self._windows_scripts[path]
-
     def with_executables(self, paths: Iterable[str]) -> "Tree":
         files = (self.by_path[path] for path in paths if path in self.by_path)
         wanted = {file.link or file.path for file in files if not file.executable}
@@ -81,7 +73,7 @@ def measured(path: str, pieces: Iterable[bytes], *, executable: bool = False) ->
     size, checksums = 0, []
     for piece in pieces:
         # A UHP file list and a zip file from Windows have no mode bits, so programs are told by their start.
-        executable = executable or (size == 0 and piece.startswith((b"#!", b"\x7fELF")))
+        executable = executable or (size == 0 and piece.startswith(_PROGRAM_STARTS))
         size += len(piece)
         checksums.append(sha256(piece).digest())
     return File(path, size, executable, checksums=b"".join(checksums))
