@@ -10,10 +10,10 @@ _threshold = _RANKS["warning"]
 _as_json = False
 
 
-def configure(level: Level = "warning", *, json: bool = False) -> None:
+def configure(level: Level = "warning", *, json: bool | None = None) -> None:
     """Set what Plugbox logs, and how. A program that configures structlog itself keeps its own output."""
     global _threshold, _as_json
-    _threshold, _as_json = _RANKS[level], json
+    _threshold, _as_json = _RANKS[level], _as_json if json is None else json
 
 
 class _Stderr:

@@ -61,6 +61,11 @@ class Process:
         """End the process and all that it started, daemons included. This also works after its own exit."""
         self.signal(signal.SIGKILL)
 
+    async def finish(self) -> int:
+        """Kill what is left of the tree, so that its output ends, and return the process's own status."""
+        self.kill()
+        return await self.wait()
+
     def resize(self, rows: int, columns: int) -> None:
         self._connection.tell(self.number, "resize", rows, columns)
 

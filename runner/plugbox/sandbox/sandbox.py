@@ -43,24 +43,32 @@ class Sandbox:
         self._handlers = Tasks()
         self._memory_kills = 0
         instance.write(shipping.program())
+        self._booted = asyncio.create_task(self._prepare())
         self._life = asyncio.create_task(self._live())
 
     @classmethod
+    async def launch(cls, backend: Backend, storage: str, workspace: Workspace | None = None) -> Self:
+        """Begin a start that `ready` completes. The guest boots meanwhile."""
+        return cls(await backend.start(storage, workspace), storage, backend.settings.limits, workspace)
+
+    @classmethod
     async def start(cls, backend: Backend, storage: str, workspace: Workspace | None = None) -> Self:
-        limits = backend.settings.limits
-        sandbox = cls(await backend.start(storage, workspace), storage, limits, workspace)
+        return await (await cls.launch(backend, storage, workspace)).ready()
+
+    async def ready(self) -> Self:
+        """Wait until the guest takes requests. If it never does, the sandbox is closed."""
         try:
-            await sandbox._connection.answer(0)
-            await sandbox._prepare()
+            await asyncio.shield(self._booted)
         except BaseException as error:
-            cause = sandbox.cause or error
-            await sandbox.aclose()
+            cause = self.cause or error
+            await self.aclose()
             if isinstance(error, SandboxError):
                 raise SandboxError(f"The sandbox did not start: {cause}. Run `plugbox doctor`.") from None
             raise
-        return sandbox
+        return self
 
     async def _prepare(self) -> None:
+        await self._connection.answer(0)
         rlimits = {"RLIMIT_CORE": 0, "RLIMIT_NOFILE": 16384, **self.instance.rlimits}
         if not self.workspace:
             rlimits["RLIMIT_FSIZE"] = self.limits.disk_bytes
@@ -98,7 +106,7 @@ class Sandbox:
             await self._connection.ended.wait()
         finally:
             self.abort("it was stopped")
-            await self._handlers.aclose()
+            await asyncio.gather(self._booted, self._handlers.aclose(), return_exceptions=True)
             await self.instance.stop()
 
     async def spawn(

@@ -48,9 +48,8 @@ def file_system(tools: Toolchains, sources: Mapping[str, str], home: str, data: 
             arguments += ["--ro-bind", path, path]
     for path in tools.paths:
         arguments += ["--ro-bind", sources.get(path, path), path]
-    for path in (*_HIDDEN, *([home] if inside(home, [*SYSTEM, *tools.paths]) else [])):
-        if os.path.isdir(path) and os.listdir(path):
-            arguments += ["--tmpfs", path, "--remount-ro", path]
+    for path in (*filter(os.path.isdir, _HIDDEN), *([home] if inside(home, [*SYSTEM, *tools.paths]) else [])):
+        arguments += ["--tmpfs", path, "--remount-ro", path]
     for name, file in tools.commands.items():
         arguments += ["--symlink", file, f"{BIN}/{name}"]
     for path, text in _FILES.items():

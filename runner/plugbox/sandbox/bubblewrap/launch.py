@@ -55,9 +55,9 @@ class Launch:
 
             bwrap = find_bwrap()
             state, work = self._make_storage(storage)
+            home = self._settings.home.resolve()
             shared = str(workspace.path) if workspace else None
             prefix, sources = self._leave_root([bwrap, state, work, *self._tools.paths], shared)
-            home = self._settings.home.resolve()
             command = [*prefix, sources.get(bwrap, bwrap), *arguments.ISOLATION]
             command += arguments.file_system(self._tools, sources, str(home), data)
             command += ["--bind", sources.get(state, state), layout.STATE]

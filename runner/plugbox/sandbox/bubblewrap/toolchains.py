@@ -13,6 +13,7 @@ from plugbox.errors import InvalidInput
 COMMANDS = (
     *("python3", "python", "uv", "uvx", "node", "npm", "npx", "bun", "bunx", "deno", "git", "rg"),
     *("codex", "goose", "pi", "claude", "gemini", "qwen", "cline", "omp", "dsh"),
+    *("goose-binary-linux-x64", "goose-binary-linux-arm64"),
 )
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")

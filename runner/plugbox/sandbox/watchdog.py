@@ -1,0 +1,157 @@
+"""Holds the limits that no cgroup or quota does: disk always, and memory where there is no cgroup.
+
+Measuring a sandbox is dear, so the watchdog reads two figures of the whole machine, and looks closer only when
+they fall. Idle sandboxes then cost next to nothing, however many they are.
+"""
+
+import asyncio
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from plugbox.errors import SandboxError
+from plugbox.sandbox import layout
+from plugbox.sandbox.guest import trees
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.settings import Settings
+from plugbox.settings.section import MIB
+from plugbox.tasks import Tasks
+
+_MEMORY_TICK, _DISK_TICK = 0.2, 0.5
+#: Storage may be on another machine, so a sandbox that shows life is measured this often regardless.
+_DISK_ROUND = 60
+#: Below the reserve, a sandbox may still grow this much, so that its user can tidy up.
+_DISK_SLACK = 16 * MIB
+
+
+class Gauge:
+    """Tells when a figure has fallen by `step` in all. Rises do not count, so that they hide nothing."""
+
+    def __init__(self, read: Callable[[], int], step: int) -> None:
+        self._read, self._step = read, step
+        self.value = read()
+        self._fallen = 0
+
+    def has_fallen(self) -> bool:
+        last, self.value = self.value, self._read()
+        self._fallen += max(0, last - self.value)
+        if fallen := self._fallen >= self._step:
+            self._fallen = 0
+        return fallen
+
+
+def _free_memory() -> int:
+    return 1024 * sum(map(int, re.findall(r"(?:MemAvailable|SwapFree): +(\d+)", Path("/proc/meminfo").read_text())))
+
+
+class _DiskUse:
+    """What is known of one sandbox's storage."""
+
+    def __init__(self) -> None:
+        self.last: int | None = None
+        #: The least that it has held since the disk fell below its reserve.
+        self.floor: int | None = None
+        self.activity = 0
+        self.failures = 0
+        self.measuring: asyncio.Task[None] | None = None
+
+
+class Watchdog:
+    def __init__(self, settings: Settings) -> None:
+        self._home, self._limits = settings.home, settings.limits
+        self._disk: dict[Sandbox, _DiskUse] = {}
+        self._memory: deque[Sandbox] = deque()
+        self._tasks = Tasks()
+        self._loops: dict[str, asyncio.Task[None]] = {}
+
+    def watch(self, sandbox: Sandbox) -> None:
+        self._disk[sandbox] = _DiskUse()
+        if sandbox.instance.needs_memory_watch:
+            self._memory.append(sandbox)
+        for loop in (self._watch_disk, self._watch_memory) if self._memory else (self._watch_disk,):
+            if loop.__name__ not in self._loops or self._loops[loop.__name__].done():
+                self._loops[loop.__name__] = self._tasks.start(loop())
+
+    def forget(self, sandbox: Sandbox) -> None:
+        self._disk.pop(sandbox, None)
+        with suppress(ValueError):
+            self._memory.remove(sandbox)
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+
+    async def _watch_memory(self) -> None:
+        limit = self._limits.memory_bytes
+        free = Gauge(_free_memory, min(limit // 8, 64 * MIB))
+        while self._memory:
+            await asyncio.sleep(_MEMORY_TICK)
+            self._memory.rotate(2)  # A few in turn, for growth too slow to show on the gauge.
+            suspects = list(self._memory)[: None if free.has_fallen() else 2]
+            for sandbox in await asyncio.to_thread(_over_memory, suspects, limit):
+                sandbox.abort(f"it ran out of memory ({limit >> 20} MiB)")
+
+    def _free_disk(self) -> int:
+        with suppress(OSError):
+            status = os.statvfs(self._home)
+            return status.f_bavail * status.f_frsize
+        return self._limits.disk_reserve_bytes
+
+    async def _watch_disk(self) -> None:
+        free = Gauge(self._free_disk, min(self._limits.disk_bytes // 8, self._limits.disk_reserve_bytes // 8))
+        next_round = time.monotonic() + _DISK_ROUND
+        while self._disk:
+            await asyncio.sleep(_DISK_TICK)
+            began, filling = time.monotonic(), free.has_fallen()
+            if not filling and began < next_round:
+                continue
+            next_round = began + _DISK_ROUND
+            short = free.value < self._limits.disk_reserve_bytes
+            # Those that have shown life come first.
+            for sandbox, use in sorted(self._disk.items(), key=lambda item: item[0].activity == item[1].activity):
+                if use.measuring and not use.measuring.done():
+                    use.failures += short
+                    self._judge_silence(sandbox, use)
+                elif filling or sandbox.activity != use.activity:
+                    use.measuring = self._tasks.start(self._measure(sandbox, use, filling, short))
+                    await asyncio.wait([use.measuring], timeout=1)
+            if not short:
+                await asyncio.sleep(min(4 * (time.monotonic() - began), _DISK_ROUND / 4))
+
+    async def _measure(self, sandbox: Sandbox, use: _DiskUse, filling: bool, short: bool) -> None:
+        paths = [layout.STATE] if sandbox.workspace else [layout.STATE, layout.WORKSPACE]
+        try:
+            used = int(await sandbox.ask(trees.usage, paths, max_bytes=20))
+        except (SandboxError, ValueError):
+            use.failures += filling
+            return self._judge_silence(sandbox, use)
+        limit = self._limits.disk_bytes
+        # A session that is over its limit may run for as long as it shrinks.
+        if used > limit and use.last is not None and used >= use.last:
+            sandbox.abort(f"it passed its disk limit ({limit >> 20} MiB); delete files, or raise limits.disk_bytes")
+        elif used > limit:
+            await asyncio.sleep(_DISK_TICK)
+            use.last = used
+            return await self._measure(sandbox, use, filling, short)
+        use.floor = min(used, used if use.floor is None else use.floor) if short else used
+        if used > use.floor + _DISK_SLACK:
+            sandbox.abort(f"it kept writing with under {self._limits.disk_reserve_bytes >> 20} MiB of disk left")
+        use.last, use.activity, use.failures = used, sandbox.activity, 0
+        return None
+
+    def _judge_silence(self, sandbox: Sandbox, use: _DiskUse) -> None:
+        """A plugin can kill or stop the job that measures it."""
+        if use.failures >= 5:
+            sandbox.abort("its use of disk could not be measured while the disk was filling")
+
+
+def _over_memory(sandboxes: list[Sandbox], limit: int) -> list[Sandbox]:
+    over = []
+    for sandbox in sandboxes:
+        with suppress(OSError):  # It has just ended.
+            if sandbox.instance.memory_used() > limit:
+                over.append(sandbox)
+    return over
