@@ -1,1 +1,50 @@
-"""A sandboxed runner for agent plugins."""
+"""A sandboxed runner for agent plugins. The names here are the library; each loads when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from plugbox.agents.model import Model as Model
+    from plugbox.errors import PlugboxError as PlugboxError
+    from plugbox.plugins.composition import Composition as Composition
+    from plugbox.plugins.composition import Configuration as Configuration
+    from plugbox.plugins.composition import NetworkRequest as NetworkRequest
+    from plugbox.plugins.composition import compose as compose
+    from plugbox.plugins.configuration import parse_configuration as parse_configuration
+    from plugbox.plugins.configuration import read_configuration as read_configuration
+    from plugbox.plugins.loading import load as load
+    from plugbox.plugins.loading import load_files as load_files
+    from plugbox.plugins.loading import load_skill as load_skill
+    from plugbox.plugins.model import Plugin as Plugin
+    from plugbox.plugins.model import RemoteServer as RemoteServer
+    from plugbox.plugins.model import Skill as Skill
+    from plugbox.plugins.precomposed import compose_lists as compose_lists
+    from plugbox.sandbox.backend import Workspace as Workspace
+    from plugbox.sessions.report import Report as Report
+    from plugbox.sessions.runner import Runner as Runner
+    from plugbox.sessions.session import Session as Session
+    from plugbox.settings import Limits as Limits
+    from plugbox.settings import Network as Network
+    from plugbox.settings import Settings as Settings
+else:
+    _MODULES = {
+        "agents.model": ["Model"],
+        "errors": ["PlugboxError"],
+        "plugins.composition": ["Composition", "Configuration", "NetworkRequest", "compose"],
+        "plugins.configuration": ["parse_configuration", "read_configuration"],
+        "plugins.loading": ["load", "load_files", "load_skill"],
+        "plugins.model": ["Plugin", "RemoteServer", "Skill"],
+        "plugins.precomposed": ["compose_lists"],
+        "sandbox.backend": ["Workspace"],
+        "sessions.report": ["Report"],
+        "sessions.runner": ["Runner"],
+        "sessions.session": ["Session"],
+        "settings": ["Limits", "Network", "Settings"],
+    }
+    __all__ = [name for names in _MODULES.values() for name in names]
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"plugbox.{module}"), name)
+        raise AttributeError(f"module 'plugbox' has no attribute {name!r}")

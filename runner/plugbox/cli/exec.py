@@ -1,0 +1,88 @@
+"""`plugbox exec`"""
+
+import argparse
+import asyncio
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from plugbox.cli.opening import add_session_flags, open_session, run_async
+from plugbox.cli.output import print_json
+from plugbox.cli.stdio import Stdio
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.process import Process
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.sessions.commands import feed
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_session_flags(parser)
+    parser.add_argument("command", nargs="+", metavar="COMMAND", help="put -- before it")
+
+
+def run(options: argparse.Namespace) -> int:
+    return run_async(_exec(options))
+
+
+async def _exec(options: argparse.Namespace) -> int:
+    # The packages are written, but no server starts: nothing could call one.
+    async with open_session(options, start=[]) as session:
+        if options.json:
+            done = await session.exec(options.command, stdin=Stdio())
+            stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
+            print_json({"status": done.status, "stdout": stdout, "stderr": stderr, "truncated": done.truncated})
+            status = done.status
+        else:
+            async with session.using() as live:
+                status = await _attached(live.sandbox, options.command)
+    return status if status >= 0 else 128 - status
+
+
+async def _attached(sandbox: Sandbox, command: list[str]) -> int:
+    terminal = all(map(os.isatty, range(3)))
+    env = {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
+    with (
+        await sandbox.spawn(command, env=env, terminal=terminal) as process,
+        _raw_terminal(process) if terminal else nullcontext(),
+    ):
+        async with asyncio.TaskGroup() as group:
+            feeding = group.create_task(feed(process.stdio, Stdio()))
+            group.create_task(_show(process.stdio, Stdio(sink=1), process))
+            group.create_task(_show(process.stderr, Stdio(sink=2), process))
+            await process.wait()
+            feeding.cancel()
+            status = await process.finish()
+    sandbox.check()
+    return status
+
+
+async def _show(channel: Channel, stdio: Stdio, process: Process) -> None:
+    try:
+        async for data in channel:
+            stdio.write(data)
+            await stdio.drain()
+    except OSError:  # As in a shell's pipeline.
+        process.signal(signal.SIGPIPE)
+        channel.close()
+
+
+@contextmanager
+def _raw_terminal(process: Process) -> Iterator[None]:
+    """Pass keys and the window's size on. The program gets a terminal of the sandbox's, never this one."""
+    import termios
+    import tty
+
+    def resize() -> None:
+        columns, rows = os.get_terminal_size(1)
+        process.resize(rows, columns)
+
+    loop, saved = asyncio.get_running_loop(), termios.tcgetattr(0)
+    resize()
+    loop.add_signal_handler(signal.SIGWINCH, resize)
+    tty.setraw(0)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSAFLUSH, saved)
+        loop.remove_signal_handler(signal.SIGWINCH)

@@ -1,0 +1,96 @@
+"""The `plugbox` command. Each subcommand is a module with `configure` and `run`, imported only when named."""
+
+import argparse
+import gc
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from plugbox.cli.output import add_json_flag, print_json, printable
+from plugbox.errors import InvalidInput, PlugboxError
+
+COMMANDS = {
+    "check": "load packages, and say what is wrong with them",
+    "tools": "start the servers and print the session report",
+    "call": "call one tool",
+    "mcp": "be one server, sandboxed, on stdin and stdout",
+    "exec": "run a command in the session",
+    "run": "run one agent turn",
+    "export": "make a package of a configuration's own servers and skills",
+    "plugins": "install, list, enable, disable, update or uninstall plugins",
+    "sessions": "list or remove sessions, or clear their caches",
+    "logs": "show what a server wrote to stderr",
+    "serve": "run the HTTP worker",
+    "doctor": "check what works on this machine",
+}
+
+
+class _WrongUsage(InvalidInput):
+    def __init__(self, message: str, usage: str) -> None:
+        super().__init__(message)
+        self.usage = usage
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _WrongUsage(message, self.format_usage())
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print("plugbox", version("plugbox"))
+        parser.exit()
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = _Parser("plugbox", description="Run agent plugins in a sandbox.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] not in COMMANDS:
+        _overview().parse_args(arguments)
+        _overview().error("the command comes first")
+    name, *rest = arguments
+    command = import_module(f"plugbox.cli.{name}")
+    parser = _Parser(f"plugbox {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}.")
+    add_json_flag(parser)
+    command.configure(parser)
+    status: int = command.run(parser.parse_args(rest, argparse.Namespace(json=False)))
+    sys.stdout.flush()
+    return status
+
+
+def _report(error: PlugboxError, as_json: bool) -> int:
+    if as_json:
+        print_json(error.envelope())
+    elif isinstance(error, _WrongUsage):
+        print(f"{error.usage}plugbox: {printable(error.message)}", file=sys.stderr)
+    else:
+        print(f"plugbox: {printable(error.message)} [{error.code}]", file=sys.stderr)
+    return 2 if isinstance(error, _WrongUsage) else 1
+
+
+def main() -> int:
+    # Imports make many objects and no garbage; the default threshold spends a tenth of the start on them.
+    gc.set_threshold(50_000)
+    arguments = sys.argv[1:]
+    as_json = "--json" in arguments[: arguments.index("--") if "--" in arguments else None]
+    try:
+        return _dispatch(arguments)
+    except PlugboxError as error:
+        return _report(error, as_json)
+    except BrokenPipeError:  # Whoever read the output has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    except OSError as error:
+        return _report(PlugboxError(f"{error}."), as_json)
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,106 @@
+"""What the commands that open a session have in common: their flags, and their event loop."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import signal
+from collections.abc import AsyncIterator, Collection, Coroutine
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from msgspec.structs import replace
+
+from plugbox.cli import network
+from plugbox.sandbox.backend import Workspace
+from plugbox.sessions.runner import Runner
+from plugbox.sessions.session import Session
+from plugbox.settings import BackendName, Settings
+
+if TYPE_CHECKING:
+    from plugbox.plugins.composition import Configuration
+
+
+def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sandbox", choices=get_args(BackendName), help="the back end")
+    parser.add_argument("-v", "--verbose", action="store_true", help="log each tool call and connection on stderr")
+
+
+def add_session_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-p", "--plugin", action="append", default=[], metavar="SOURCE", help="a package to run; repeatable")
+    add("--config", type=Path, metavar="FILE", help="a configuration, as JSON")
+    add("--session", default="default", metavar="ID", help="the session, which keeps its data (default: default)")
+    add("--disable", action="append", default=[], metavar="TOOL", help="hide TOOL or SERVER/TOOL; repeatable")
+    add("--workspace", type=_workspace, metavar="DIR[:ro]", help="show this folder as /workspace")
+    add("--strict", action="store_true", help="take Agent Plugins packages only")
+    add_sandbox_flags(parser)
+    network.add_flags(parser)
+
+
+def _workspace(text: str) -> Workspace:
+    if not text.removesuffix(":ro"):
+        raise argparse.ArgumentTypeError("name a folder")
+    return Workspace(Path(text.removesuffix(":ro")), read_only=text.endswith(":ro"))
+
+
+def settings_for(options: argparse.Namespace) -> Settings:
+    """The operator's settings under the flags of `add_sandbox_flags`. A command ends too soon to use a pool."""
+    settings = Settings.load()
+    level = "info" if options.verbose else settings.log_level
+    return replace(settings, sandbox=options.sandbox or settings.sandbox, log_level=level, pool_size=0)
+
+
+def _configuration(options: argparse.Namespace, settings: Settings) -> Configuration:
+    from plugbox.plugins.composition import Configuration
+    from plugbox.plugins.loading import load
+
+    base = Configuration()
+    if options.config:
+        from plugbox.plugins.configuration import read_configuration
+
+        base = read_configuration(options.config, settings)
+    elif not options.plugin:
+        from plugbox.plugins.installed import enabled_plugins
+
+        base = Configuration(plugins=enabled_plugins(settings))
+    named = [load(source, strict=options.strict, settings=settings) for source in options.plugin]
+    return replace(base, plugins=[*base.plugins, *named], disabled_tools=[*base.disabled_tools, *options.disable])
+
+
+@asynccontextmanager
+async def open_session(options: argparse.Namespace, *, start: Collection[str] | None = None) -> AsyncIterator[Session]:
+    """The session that the flags describe. Its servers, or those in `start`, are starting."""
+    settings = settings_for(options)
+    # A grant follows its package's source, so then the packages load first; else while the sandbox starts.
+    loaded = _configuration(options, settings) if options.grant_env else None
+    sources = [plugin.source for plugin in loaded.plugins if plugin.source] if loaded else []
+    async with Runner(network.apply_flags(options, settings, sources)) as runner:
+        configuration = loaded or (lambda: _configuration(options, settings))
+        yield await runner.open(options.session, configuration, workspace=options.workspace, start=start, wait=False)
+
+
+def run_async(command: Coroutine[Any, Any, int]) -> int:
+    """Run a command. SIGTERM and SIGHUP end it as Ctrl-C does: in order, with its servers stopped first."""
+
+    async def guarded() -> int:
+        task = asyncio.current_task()
+        assert task
+        received: list[int] = []
+
+        def stop(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        try:
+            return await command
+        except asyncio.CancelledError:
+            if not received:
+                raise
+            return 128 + received[0]
+
+    return asyncio.run(guarded())

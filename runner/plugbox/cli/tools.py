@@ -1,0 +1,47 @@
+"""`plugbox tools`"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from textwrap import indent, shorten
+from typing import TYPE_CHECKING
+
+from plugbox.cli.opening import add_session_flags, open_session, run_async
+from plugbox.cli.output import print_json, printable
+from plugbox.cli.progress import wait_for_servers
+
+if TYPE_CHECKING:
+    from plugbox.sessions.report import Report
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_session_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    return run_async(_tools(options))
+
+
+async def _tools(options: argparse.Namespace) -> int:
+    async with open_session(options) as session:
+        await wait_for_servers(session)
+        report = session.report()
+        if options.json:
+            print_json(report)
+        else:
+            print(printable("\n".join(_lines(report))) or "No servers or skills. Name a package with -p.", flush=True)
+    return 0  # A failed server is part of the report, as it is of a turn.
+
+
+def _lines(report: Report) -> Iterator[str]:
+    for server in report.servers:
+        origin = f", from {server.plugin}" if server.plugin else ""
+        yield f"server {server.name} ({server.transport}{origin}): {server.state}"
+        yield indent(server.error or ", ".join(server.tools) or "no tools", "  ")
+    for skill in report.skills:
+        yield f"skill {skill.name}: {shorten(skill.description, 100, placeholder='…')}"
+    for label, findings in (("skipped", report.skipped), ("warning", report.warnings)):
+        for each in findings:
+            where = f"{each.plugin}: {each.path}" if each.plugin else each.path
+            yield f"{label} {where}: {each.reason} {each.fix or ''}".rstrip()

@@ -1,0 +1,68 @@
+"""Runs one command in a session, and collects its output."""
+
+import asyncio
+from collections.abc import AsyncIterable, Mapping, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from plugbox.errors import InvalidInput
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.sandbox import Sandbox
+
+
+class Completed(Struct, frozen=True):
+    #: The exit status, negative for a signal.
+    status: int
+    stdout: bytes
+    stderr: bytes
+    #: Whether it was killed for running past its time.
+    timed_out: bool = False
+    #: Whether output past `limits.message_bytes` was dropped.
+    truncated: bool = False
+
+
+async def run_command(
+    sandbox: Sandbox,
+    argv: Sequence[str],
+    stdin: bytes | AsyncIterable[bytes],
+    env: Mapping[str, str] | None,
+    cwd: str,
+    seconds: float | None,
+) -> Completed:
+    if isinstance(argv, str) or not argv:
+        raise InvalidInput('A command is a list of words, such as ["sh", "-c", "ls | wc -l"].', param="command")
+    limit = sandbox.limits.message_bytes
+    with await sandbox.spawn(argv, env=env, cwd=cwd) as process:
+        async with asyncio.TaskGroup() as group:
+            feeding = group.create_task(feed(process.stdio, stdin))
+            outputs = [group.create_task(_collect(channel, limit)) for channel in (process.stdio, process.stderr)]
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), seconds)
+            timed_out = process.status is None
+            feeding.cancel()
+            await process.finish()
+        sandbox.check()
+    stdout, stderr = (task.result() for task in outputs)
+    truncated = max(len(stdout), len(stderr)) > limit
+    return Completed(await process.wait(), bytes(stdout[:limit]), bytes(stderr[:limit]), timed_out, truncated)
+
+
+async def feed(channel: Channel, source: bytes | AsyncIterable[bytes]) -> None:
+    """Give a program all its input, or as much as it takes."""
+    if isinstance(source, bytes):
+        channel.write(source)
+    else:
+        with suppress(BrokenPipeError):
+            async for data in source:
+                channel.write(data)
+                await channel.drain()
+    channel.write_eof()
+
+
+async def _collect(channel: Channel, limit: int) -> bytearray:
+    output = bytearray()
+    async for data in channel:
+        if len(output) <= limit:
+            output += data
+    return output

@@ -1,0 +1,105 @@
+"""Which sessions there are, and on which storage each keeps its data."""
+
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from plugbox.errors import InvalidInput, PlugboxError
+
+FORMAT = 1
+#: The folder, in a session's own, of what its servers wrote to stderr.
+LOGS = "logs"
+_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+_FILE = "session.json"
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    storage: str
+    #: The back ends that hold storage of that name. Each has its own.
+    backends: tuple[str, ...]
+    #: Unix seconds.
+    created: float
+    used: float
+
+
+def check_id(session_id: str) -> str:
+    if not _ID.fullmatch(session_id):
+        raise InvalidInput(
+            "A session id has 1 to 128 letters, digits, `_`, `.` and `-`, and starts with neither `.` nor `-`.",
+            param="session",
+        )
+    return session_id
+
+
+class Registry:
+    """Keeps each record in a folder of the state folder. Callers hold that session's lock when they change it."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._sessions, self._trash = home / "sessions", home / "trash"
+
+    def folder(self, session_id: str) -> Path:
+        """The session's folder on this machine, for its locks and logs. No sandbox sees it."""
+        return self._sessions / check_id(session_id)
+
+    def make_folder(self, session_id: str) -> Path:
+        self._home.mkdir(0o700, parents=True, exist_ok=True)
+        self._sessions.mkdir(0o700, exist_ok=True)
+        self.folder(session_id).mkdir(exist_ok=True)
+        return self.folder(session_id)
+
+    async def find(self, session_id: str) -> Record | None:
+        record = _read(self.folder(session_id))
+        if record and record.id != session_id:  # The file system ignores case.
+            raise InvalidInput(f"The session id differs only in case from that of `{record.id}`.", param="session")
+        return record
+
+    async def all(self) -> list[Record]:
+        return [record for folder in sorted(self._sessions.glob("*")) if (record := _read(folder))]
+
+    async def save(self, record: Record) -> None:
+        draft = self.folder(record.id) / f"{_FILE}.{os.getpid()}"
+        draft.write_bytes(msgspec.json.encode(record))
+        draft.replace(draft.with_name(_FILE))
+
+    async def touch(self, session_id: str) -> None:
+        """Note that the session is in use now. The file's time holds that, so that nothing is rewritten."""
+        with suppress(FileNotFoundError):
+            os.utime(self.folder(session_id) / _FILE)
+
+    async def condemn(self, record: Record) -> None:
+        """End the session at one stroke. Its data is then the caller's to remove, before `forget`."""
+        self._trash.mkdir(0o700, exist_ok=True)
+        self.folder(record.id).rename(self._trash / record.storage)
+
+    async def condemned(self) -> list[Record]:
+        return [record for folder in self._trash.glob("*") if (record := _read(folder))]
+
+    async def forget(self, record: Record) -> None:
+        import shutil
+
+        shutil.rmtree(self._trash / record.storage, ignore_errors=True)
+
+
+def new_record(session_id: str, storage: str, backend: str) -> Record:
+    return Record(id=session_id, storage=storage, backends=(backend,), created=time.time(), used=time.time())
+
+
+def _read(folder: Path) -> Record | None:
+    file = folder / _FILE
+    try:
+        fields = msgspec.json.decode(file.read_bytes(), type=dict)
+        if fields.get("format") != FORMAT:
+            raise PlugboxError(f"Session `{folder.name}` was stored by a later Plugbox; upgrade to open it.")
+        return msgspec.convert(fields | {"used": file.stat().st_mtime}, Record)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except msgspec.DecodeError as error:
+        raise PlugboxError(f"The record of session `{folder.name}` is damaged: {error}.") from None

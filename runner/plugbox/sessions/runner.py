@@ -1,0 +1,152 @@
+"""The library's entry point."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from plugbox.errors import InvalidInput, PlugboxError, SessionBusy, SessionNotFound
+from plugbox.log import configure
+from plugbox.sandbox.backend import Workspace
+from plugbox.sessions.registry import Record, Registry
+from plugbox.sessions.roster import Roster
+from plugbox.sessions.session import Session
+from plugbox.sessions.supply import Supply
+from plugbox.settings import Settings
+from plugbox.tasks import Tasks, uninterrupted
+
+if TYPE_CHECKING:
+    from plugbox.sessions.session import Configurable
+
+
+class Runner:
+    """Opens sessions. Use it with `async with`: leaving the block stops every sandbox, and keeps all data.
+
+    With `exclusive`, as in a worker, no other process may use a session while its sandbox runs here.
+    """
+
+    def __init__(
+        self, settings: Settings | None = None, *, exclusive: bool = False, registry: Registry | None = None
+    ) -> None:
+        self.settings = settings or Settings.load()
+        if self.settings.log_level:
+            configure(self.settings.log_level)
+        self.registry = registry or Registry(self.settings.home)
+        self._supply = Supply(self.settings, self.registry, exclusive=exclusive)
+        self._roster = Roster(self.settings.max_sessions)
+        # A stopped session that nobody holds is forgotten, so that memory does not grow with their number.
+        self._sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
+        self._tasks = Tasks()
+        self._collecting: asyncio.Task[None] | None = None
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        self._open = True
+        self._collecting = self._tasks.start(self._supply.collect())
+        self._supply.pool.refill()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open = False
+        await uninterrupted(self._close())
+
+    async def _close(self) -> None:
+        try:
+            await asyncio.gather(*(s.lifecycle.retire("was closed with its runner") for s in self._sessions.values()))
+            if self._collecting:
+                await asyncio.wait([self._collecting], timeout=10)
+        finally:
+            await self._tasks.aclose()
+            await self._supply.aclose()
+
+    @property
+    def running(self) -> int:
+        """How many sessions have a sandbox now."""
+        return len(self._roster.members)
+
+    async def warmed(self) -> None:
+        """Wait until the warm pool is full, or has failed to fill."""
+        await asyncio.shield(self._supply.pool.refill())
+
+    async def open(
+        self,
+        session_id: str,
+        configuration: Configurable | None = None,
+        *,
+        workspace: Workspace | Path | str | None = None,
+        start: Collection[str] | None = None,
+        wait: bool = True,
+    ) -> Session:
+        """Make or continue a session, and give it this configuration in place of any earlier one.
+
+        `start` names the only servers to start. With `wait`, each is ready or has failed on return.
+        """
+        if configuration is None:
+            from plugbox.plugins.composition import Composition
+
+            configuration = Composition()
+        session = self.session(session_id, workspace=workspace)
+        if session.claimed:
+            raise SessionBusy(f"Session `{session_id}` is running a turn; its configuration cannot change now.")
+        await session.configure(configuration, start=start)
+        if wait:
+            await session.settled()
+        return session
+
+    def session(self, session_id: str, *, workspace: Workspace | Path | str | None = None) -> Session:
+        """A handle, with nothing started or stored yet. Its first use makes the session if it is new."""
+        if not self._open:
+            raise PlugboxError("The runner is not open; use it with `async with Runner() as runner`.")
+        shared = None if workspace is None else _checked(workspace)
+        session = self._sessions.get(session_id)
+        if session and shared and session.workspace != shared:
+            raise SessionBusy(f"Session `{session_id}` is open in this runner with another workspace.")
+        if not session:
+            folder = self.registry.folder(session_id)
+            session = self._sessions[session_id] = Session(session_id, shared, folder, self._supply, self._roster)
+        return session
+
+    async def get(self, session_id: str) -> Session:
+        """A session that exists, as it is. Raises `SessionNotFound`."""
+        session = self._sessions.get(session_id)
+        if not (session and session.running) and not await self.registry.find(session_id):
+            raise SessionNotFound(f"There is no session `{session_id}`.")
+        return self.session(session_id)
+
+    async def sessions(self) -> list[Record]:
+        return await self.registry.all()
+
+    async def remove(self, session_id: str) -> None:
+        """End a session, and delete all its data. A folder given as its workspace is not touched."""
+        if session := self._sessions.pop(session_id, None):
+            await session.lifecycle.retire("was removed")
+        await self._supply.remove(session_id)
+
+    async def remove_plugin_data(self, name: str) -> None:
+        """Delete one plugin's PLUGIN_DATA in every session, on every back end that holds some of it."""
+        for record in await self.sessions():
+            for backend in record.backends:
+                if backend == self.settings.sandbox:
+                    await self._remove_plugin_data(record.id, name)
+                else:
+                    async with Runner(replace(self.settings, sandbox=backend, pool_size=0)) as other:
+                        await other._remove_plugin_data(record.id, name)
+
+    async def _remove_plugin_data(self, session_id: str, name: str) -> None:
+        session = self.session(session_id)
+        was_running = session.running
+        await session.remove_plugin_data(name)
+        if not was_running:
+            await session.stop()
+
+
+def _checked(workspace: Workspace | Path | str) -> Workspace:
+    given = workspace if isinstance(workspace, Workspace) else Workspace(Path(workspace))
+    if not (path := Path(given.path).expanduser().resolve()).is_dir():
+        raise InvalidInput(f"The workspace {given.path} is not a folder.", param="workspace")
+    return Workspace(path, given.read_only)

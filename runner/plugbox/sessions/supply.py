@@ -1,0 +1,101 @@
+"""Gives sessions their sandboxes, and removes their data."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from plugbox.errors import SandboxError, SessionNotFound
+from plugbox.log import log
+from plugbox.sandbox.backend import Workspace, new_storage, open_backend
+from plugbox.sandbox.pool import Pool
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.sandbox.watchdog import Watchdog
+from plugbox.sessions.registry import Record, Registry, new_record
+from plugbox.sessions.tenancy import Tenancy
+from plugbox.settings import Settings
+
+
+class Lease(NamedTuple):
+    """A sandbox that has been launched for a session, and may not be ready yet."""
+
+    sandbox: Sandbox
+    tenancy: Tenancy
+    record: Record
+    new: bool
+
+
+class Supply:
+    def __init__(self, settings: Settings, registry: Registry, *, exclusive: bool) -> None:
+        self.settings, self._registry, self._exclusive = settings, registry, exclusive
+        self.backend = open_backend(settings)
+        self.pool = Pool(self.backend, settings.pool_size or 0)
+        self._watchdog = Watchdog(settings)
+
+    async def lease(self, session_id: str, workspace: Workspace | None) -> Lease:
+        """Launch the session's sandbox, making the session if it is new."""
+        name, sandbox = self.settings.sandbox, None
+        tenancy = None
+        try:
+            async with Tenancy.begin(self._registry, session_id, exclusive=self._exclusive) as tenancy:
+                record = found = await self._registry.find(session_id)
+                if not record:
+                    sandbox = None if workspace else self.pool.take()
+                    record = new_record(session_id, sandbox.storage if sandbox else new_storage(), name)
+                elif name not in record.backends:
+                    record = replace(record, backends=(*record.backends, name))
+                await (self._registry.touch(session_id) if record is found else self._registry.save(record))
+            sandbox = sandbox or await Sandbox.launch(self.backend, record.storage, workspace)
+        except BaseException:
+            if sandbox:
+                await sandbox.aclose()
+            if tenancy:
+                tenancy.end()
+            raise
+        self._watchdog.watch(sandbox)
+        return Lease(sandbox, tenancy, record, new=not found)
+
+    async def release(self, lease: Lease) -> None:
+        self._watchdog.forget(lease.sandbox)
+        try:
+            await lease.sandbox.aclose()
+            await self._registry.touch(lease.record.id)
+        finally:
+            lease.tenancy.end()
+
+    async def remove(self, session_id: str) -> None:
+        """Delete a session that this runner has stopped. Raises `SessionBusy` if another process uses it."""
+        record = await self._registry.find(session_id)
+        if record:
+            async with Tenancy.begin(self._registry, session_id, exclusive=True) as tenancy:
+                if record := await self._registry.find(session_id):
+                    await self._registry.condemn(record)
+            tenancy.end()
+        if not record:
+            raise SessionNotFound(f"There is no session `{session_id}`.")
+        await self._erase(record)
+
+    async def collect(self) -> None:
+        """Clear up after runners that died."""
+        try:
+            await self.backend.collect()
+            await self.pool.collect()
+            for record in await self._registry.condemned():
+                await self._erase(record)
+        except SandboxError as error:
+            log.debug("leftovers_kept", reason=error.message)
+
+    async def aclose(self) -> None:
+        await self._watchdog.aclose()
+        await self.pool.aclose()
+        await self.backend.aclose()
+
+    async def _erase(self, record: Record) -> None:
+        for name in record.backends:
+            own = name == self.settings.sandbox
+            backend = self.backend if own else open_backend(replace(self.settings, sandbox=name))
+            try:
+                await backend.remove(record.storage)
+            finally:
+                if not own:
+                    await backend.aclose()
+        await self._registry.forget(record)
