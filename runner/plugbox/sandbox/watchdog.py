@@ -101,7 +101,7 @@ class Watchdog:
         return self._limits.disk_reserve_bytes
 
     async def _watch_disk(self) -> None:
-        free = Gauge(self._free_disk, min(self._limits.disk_bytes // 8, self._limits.disk_reserve_bytes // 8))
+        free = Gauge(self._free_disk, min(self._limits.disk_bytes // 8, self._limits.disk_reserve_bytes // 8, 64 * MIB))
         next_round = time.monotonic() + _DISK_ROUND
         while self._disk:
             await asyncio.sleep(_DISK_TICK)

@@ -125,7 +125,7 @@ class Session:
 
     async def clear_cache(self) -> None:
         """Empty the download caches of npm, uv, pip and the like. PLUGIN_DATA stays."""
-        await self._delete([layout.CACHE])
+        await self._delete([layout.CACHE], remake=[layout.CACHE])
 
     async def remove_plugin_data(self, name: str) -> None:
         """Delete one plugin's PLUGIN_DATA, and the session's copies of its package."""
@@ -139,11 +139,11 @@ class Session:
         """Stop the sandbox, and keep the data."""
         await self.lifecycle.stop()
 
-    async def _delete(self, paths: list[str]) -> None:
+    async def _delete(self, paths: list[str], remake: Sequence[str] = ()) -> None:
         from plugbox.sandbox.guest import trees
 
         async with self.halted() as live:
-            await live.sandbox.ask(trees.delete, paths, seconds=1800)
+            await live.sandbox.ask(trees.delete, paths, list(remake), seconds=1800)
 
 
 def composed(configuration: Configuration | Composition) -> Composition:

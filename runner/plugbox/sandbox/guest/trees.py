@@ -7,7 +7,7 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterator, Sequence
     from io import BufferedReader, BufferedWriter
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -59,10 +59,12 @@ def remove(path: str) -> None:
             (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
 
 
-def delete(source: BufferedReader, sink: BufferedWriter, paths: list[str]) -> None:
-    """A job: remove each path, with all below it."""
+def delete(source: BufferedReader, sink: BufferedWriter, paths: list[str], remake: Sequence[str] = ()) -> None:
+    """A job: remove each path, with all below it; then make the folders in `remake`."""
     for path in paths:
         remove(path)
+    for folder in remake:
+        os.makedirs(folder)
 
 
 def usage(source: BufferedReader, sink: BufferedWriter, paths: list[str]) -> None:
