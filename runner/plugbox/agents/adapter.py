@@ -6,8 +6,11 @@ from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
-from plugbox.agents.events import Event
+from plugbox.agents.events import Event, ToolCall
 from plugbox.agents.model import Api
+
+#: For a client's own timer on an MCP call. The turn's time budget is the real limit.
+TOOL_SECONDS = 86400
 
 
 class Endpoint(Struct, frozen=True):
@@ -33,11 +36,11 @@ class Server(Struct, frozen=True):
 class Setup(Struct, frozen=True, kw_only=True):
     """A prepared session. Paths are the sandbox's."""
 
-    #: The real file of the adapter's `command`.
+    #: The real file of the adapter's command.
     program: str
     #: For what a conversation needs in order to resume. Checkpoints hold it.
     state: str
-    #: For config files and logs. It is emptied before each turn.
+    #: For config files and logs. It is emptied before each launch, and ends with the sandbox.
     scratch: str
     #: For what only makes the next start faster.
     cache: str
@@ -47,8 +50,19 @@ class Setup(Struct, frozen=True, kw_only=True):
     instructions: str = ""
     #: Those of the adapter's `blockable` tools that the model must not get.
     blocked: frozenset[str] = frozenset()
-    #: The conversation to continue, or None to start one.
-    conversation: str | None = None
+    #: The conversation to continue. Without `resume`, a new UUID, for a client that lets its caller pick the id.
+    conversation: str
+    resume: bool = False
+    #: The gate holds this budget. A client that can hold it too may end in better order.
+    max_steps: int
+
+    def tool_call(self, call_id: str, name: str, arguments: object, prefix: str = "") -> ToolCall:
+        """The event for a call of `name`, which for an MCP tool is `prefix`, the server, `__` and the tool."""
+        server, _, tool = name.removeprefix(prefix).partition("__")
+        values = arguments if isinstance(arguments, dict) else {}
+        if name.startswith(prefix) and any(each.name == server for each in self.servers):
+            return ToolCall(call_id, tool, values, server)
+        return ToolCall(call_id, name, values)
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -58,10 +72,18 @@ class Launch(Struct, frozen=True, kw_only=True):
     files: dict[str, str] = {}
     #: Symlinks to make first, from an absolute path to a folder, which is made if need be.
     links: dict[str, str] = {}
+    #: A script to run first on each SQLite file that exists, by absolute path.
+    sql: dict[str, str] = {}
 
 
 class Client(Protocol):
     """A running client's stdin and stdout."""
+
+    #: Whether it has served an earlier turn of this conversation. See `Adapter.stays`.
+    warm: bool
+
+    def send(self, message: object) -> None:
+        """Write one line of JSON."""
 
     def write(self, data: bytes) -> None: ...
 
@@ -81,14 +103,22 @@ class ConversationLost(Exception):
 class Adapter(ABC):
     """Register a subclass under the entry point group `plugbox.agents`. It keeps no state between calls."""
 
-    #: The program to look for on the sandbox's PATH.
-    command: ClassVar[str]
+    #: The names that its program may have on the sandbox's PATH.
+    commands: ClassVar[tuple[str, ...]]
+    #: Where that program, if it is only a launcher, keeps the real one: relative to its own folder.
+    natives: ClassVar[tuple[str, ...]] = ()
     #: The shell command that installs it.
     install: ClassVar[str]
     #: The wire APIs that it speaks, the preferred one first.
     apis: ClassVar[tuple[Api, ...]]
     #: The client's own tools that `launch` can take away. Any other disabled name becomes an instruction.
     blockable: ClassVar[frozenset[str]] = frozenset()
+    #: Its own tools that `launch` cannot take away, even though an MCP tool of the same name is hidden.
+    unblockable: ClassVar[frozenset[str]] = frozenset()
+    #: Server names that mean something else to the client.
+    reserved: ClassVar[frozenset[str]] = frozenset()
+    #: Whether the client can take another prompt after a completed turn. It is then kept until the setup changes.
+    stays: ClassVar[bool] = False
 
     @abstractmethod
     def launch(self, setup: Setup) -> Launch:
@@ -98,6 +128,6 @@ class Adapter(ABC):
     def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
         """Give the client its prompt, and yield what it does, as an async generator.
 
-        Yield `Conversation` as early as possible, and `Finished` once the conversation is saved: the client is
-        then killed. Each `Usage` adds to the turn's. An end without `Finished` is the client's failure.
+        Yield `Conversation` as early as possible, and `Finished` once the conversation is saved: the client may
+        then be killed. Each `Usage` adds to the turn's. An end without `Finished` is the client's failure.
         """

@@ -10,12 +10,10 @@ Reason = Literal["max_steps", "timeout", "max_output_tokens"]
 
 
 class Started(Struct, frozen=True, tag="started"):
-    """The first event."""
+    """The first event, unless the turn was stopped before it began."""
 
     agent: str
     model: str
-    #: How each of `disabledTools` is kept from the agent. An instruction is no guarantee.
-    disabled_tools: dict[str, Literal["blocked", "instruction"]] = {}
 
 
 class ServerStatus(Struct, frozen=True, tag="server"):
@@ -24,6 +22,15 @@ class ServerStatus(Struct, frozen=True, tag="server"):
     name: str
     state: Literal["starting", "ready", "failed"]
     error: str | None = None
+
+
+class DisabledTools(Struct, frozen=True, tag="disabled_tools"):
+    """How each entry of `disabledTools` is kept from the agent."""
+
+    #: Neither offered nor callable.
+    blocked: tuple[str, ...] = ()
+    #: The agent is only told not to use these, which is no guarantee.
+    instructed: tuple[str, ...] = ()
 
 
 class Conversation(Struct, frozen=True, tag="conversation"):
@@ -83,11 +90,27 @@ class Failure(Struct, frozen=True):
 
 
 class Finished(Struct, frozen=True, tag="finished"):
-    """The last event. By then the client's processes have been killed, and the session takes another turn."""
+    """The last event. By then the session takes another turn."""
 
     status: Status
     reason: Reason | None = None
     error: Failure | None = None
 
+    @classmethod
+    def failed(cls, message: str, code: str = "harness_error") -> "Finished":
+        return cls("failed", error=Failure(code, message))
 
-Event = Started | ServerStatus | Conversation | Text | Reasoning | ToolCall | ToolResult | Usage | Notice | Finished
+
+Event = (
+    Started
+    | ServerStatus
+    | DisabledTools
+    | Conversation
+    | Text
+    | Reasoning
+    | ToolCall
+    | ToolResult
+    | Usage
+    | Notice
+    | Finished
+)

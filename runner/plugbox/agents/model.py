@@ -32,8 +32,8 @@ class Provider(Struct, frozen=True):
     model: str
 
 
-_OPENAI = Provider("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", "gpt-5.5")
-_ANTHROPIC = Provider("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com/v1", "claude-sonnet-4-6")
+_OPENAI = Provider("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", "gpt-6.2-sol")
+_ANTHROPIC = Provider("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com/v1", "claude-opus-5-5")
 PROVIDERS: dict[Api, Provider] = {"responses": _OPENAI, "chat": _OPENAI, "anthropic": _ANTHROPIC}
 
 

@@ -1,0 +1,31 @@
+"""Finds an adapter by its name."""
+
+from functools import cache
+from importlib import import_module
+
+from plugbox.agents.adapter import Adapter
+from plugbox.errors import UnsupportedBase
+
+ENTRY_POINTS = "plugbox.agents"
+#: Each is the class of that name, capitalised, in the module of that name. Reading entry points takes far longer.
+BUILT_IN = ("codex", "goose", "pi")
+
+
+def names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return sorted({*BUILT_IN, *entry_points(group=ENTRY_POINTS).names})
+
+
+@cache
+def find(name: str) -> Adapter:
+    if name in BUILT_IN:
+        kind: type[Adapter] = getattr(import_module(f"plugbox.agents.{name}"), name.capitalize())
+        return kind()
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINTS, name=name):
+        kind = entry.load()
+        return kind()
+    known = names()
+    raise UnsupportedBase(f"There is no agent `{name}`; there are {', '.join(known)}.", param="agent", supported=known)

@@ -1,0 +1,190 @@
+"""OpenAI's Codex, through its app server. Unlike `codex exec`, that streams text and counts each request's tokens."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import tomli_w
+
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
+from plugbox.agents.content import content_text, usage
+from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolCall, ToolResult
+
+_KEY = "PLUGBOX_MODEL_KEY"
+_SHELL = frozenset({"shell", "exec_command", "write_stdin"})
+_TOKENS = ("inputTokens", "outputTokens", "cachedInputTokens", "cacheWriteInputTokens")
+_FEATURES_OFF = (
+    # These call OpenAI's or GitHub's hosts.
+    *("plugins", "apps", "api_key_model_discovery", "image_generation", "skill_mcp_dependency_install"),
+    # These would hide a server or a skill from the first request.
+    *("mcp_lazy_stdio_startup", "omit_skill_descriptions"),
+    # A snapshot runs a login shell at each start, and writes the environment to disk.
+    "shell_snapshot",
+    # These would go on working after the turn, or for ever.
+    *("goals", "hooks", "unbounded_connection_retries"),
+)
+
+
+class Codex(Adapter):
+    commands = ("codex",)
+    natives = tuple(
+        f"{packages}/codex-linux-{npm}/vendor/{rust}-unknown-linux-musl/bin/codex"
+        for packages in ("../..", "../node_modules/@openai")
+        for npm, rust in (("x64", "x86_64"), ("arm64", "aarch64"))
+    )
+    install = "npm install -g @openai/codex@0.177.4"
+    apis = ("responses",)
+    blockable = _SHELL | {"view_image", "web_search"}
+    unblockable = frozenset({"apply_patch", "list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource"})
+    reserved = frozenset({"codex", "codex_apps"})
+    stays = True
+
+    def launch(self, setup: Setup) -> Launch:
+        provider = {"name": "Plugbox", "base_url": setup.model.base_url, "env_key": _KEY, "wire_api": "responses"}
+        config = {
+            "model": setup.model.name,
+            "model_provider": "plugbox",
+            "model_providers": {"plugbox": provider},
+            "approval_policy": "never",
+            "sandbox_mode": "danger-full-access",
+            "allow_login_shell": False,
+            "shell_environment_policy": {"exclude": [_KEY], "ignore_default_excludes": True},
+            # The provider would search from its own network, past the session's policy.
+            "web_search": "disabled",
+            "check_for_update_on_startup": False,
+            "analytics": {"enabled": False},
+            "feedback": {"enabled": False},
+            "agents": {"enabled": False},
+            "skills": {"bundled": {"enabled": False}},
+            "tools": {"experimental_request_user_input": {"enabled": False}},
+            "features": dict.fromkeys(_FEATURES_OFF, False)
+            | {"shell_tool": not setup.blocked & _SHELL, "view_image": "view_image" not in setup.blocked},
+            "mcp_optional_startup_grace_ms": 0,  # Wait for every server.
+            "mcp_servers": {
+                server.name: {
+                    "command": server.argv[0],
+                    "args": server.argv[1:],
+                    "tool_timeout_sec": TOOL_SECONDS,
+                    "omit_tools_from": ["deferred"],  # Else a model that Codex knows has to search for them.
+                }
+                for server in setup.servers
+            },
+        }
+        return Launch(
+            argv=(setup.program, "app-server"),
+            env={"CODEX_HOME": setup.scratch, _KEY: setup.model.key},
+            # A resumed thread keeps its first `developer_instructions`, but takes up a changed AGENTS.md.
+            files={
+                f"{setup.scratch}/config.toml": tomli_w.dumps(config),
+                f"{setup.scratch}/AGENTS.md": setup.instructions,
+            },
+            links={f"{setup.scratch}/sessions": f"{setup.state}/sessions"},
+        )
+
+    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
+        thread = setup.conversation
+        if not client.warm:
+            await _ask(client, "initialize", {"clientInfo": {"name": "plugbox", "version": "1"}})
+            client.send({"method": "initialized"})
+            resume = {"threadId": thread, "excludeTurns": True, "model": setup.model.name}
+            match await (_ask(client, "thread/resume", resume) if setup.resume else _ask(client, "thread/start", {})):
+                case {"result": {"thread": {"id": str(thread)}}}:
+                    pass
+                case {"error": {"message": str(message)}}:
+                    if message.startswith(("no rollout found", "invalid session id")):
+                        raise ConversationLost
+                    yield Finished.failed(f"Codex cannot open the conversation: {message}")
+                    return
+                case _:
+                    return
+        start = {"threadId": thread, "input": [{"type": "text", "text": prompt}]}
+        client.send({"id": "turn", "method": "turn/start", "params": start})
+        yield Conversation(thread)
+        turn = _Turn()
+        async for line in client:
+            match line:
+                case {"id": request, "method": _}:
+                    client.send({"id": request, "error": {"code": -32601, "message": "Nobody is there to answer."}})
+                case {"id": "turn", "error": {"message": str(message)}}:
+                    yield Finished.failed(f"Codex refused the prompt: {message}")
+                case {"method": str(method), "params": dict(params)} if params.get("threadId") == thread:
+                    for event in turn.events(method, params):
+                        yield event
+
+
+async def _ask(client: Client, method: str, params: dict[str, Any]) -> dict[str, Any]:
+    """The response, or nothing if Codex ends first."""
+    client.send({"id": method, "method": method, "params": params})
+    async for line in client:
+        if line.get("id") == method:
+            return line
+    return {}
+
+
+class _Turn:
+    """Reads one turn's notifications. Those of earlier turns can still arrive, such as a resumed thread's usage."""
+
+    def __init__(self) -> None:
+        self._id: object = None
+        self._streamed: object = None
+        self._total: object = None
+
+    def events(self, method: str, params: dict[str, Any]) -> Iterator[Event]:
+        match method, params:
+            case "turn/started", {"turn": {"id": turn}}:
+                self._id = turn
+            case "turn/completed", {"turn": dict(turn)}:
+                yield _finished(turn)
+            case _ if params.get("turnId") != self._id:
+                pass
+            case "item/agentMessage/delta", {"delta": str(text), "itemId": item}:
+                self._streamed = item
+                yield Text(text)
+            case "item/reasoning/summaryTextDelta" | "item/reasoning/textDelta", {"delta": str(text)}:
+                yield Reasoning(text)
+            case "item/completed", {"item": {"type": "agentMessage", "id": item, "text": str(text)}}:
+                if item != self._streamed:
+                    yield Text(text)
+            case "item/started", {"item": {"id": str(call)} as item}:
+                yield from _call(call, item)
+            case "item/completed", {"item": {"id": str(call)} as item}:
+                yield from _result(call, item)
+            case "thread/tokenUsage/updated", {"tokenUsage": {"last": dict(counts), "total": total}}:
+                if total != self._total:  # The count is repeated when no request was answered.
+                    self._total = total
+                    yield usage(counts, *_TOKENS, input_has_cache=True)
+            case "error", {"willRetry": True, "error": {"message": str(message)}}:
+                yield Notice(message)
+
+
+def _call(call: str, item: dict[str, Any]) -> Iterator[ToolCall]:
+    match item:
+        case {"type": "mcpToolCall", "server": str(server), "tool": str(tool), "arguments": arguments}:
+            yield ToolCall(call, tool, arguments if isinstance(arguments, dict) else {}, server)
+        case {"type": "commandExecution", "command": command}:
+            yield ToolCall(call, "shell", {"command": command})
+        case {"type": "fileChange", "changes": changes}:
+            yield ToolCall(call, "apply_patch", {"changes": changes})
+        case {"type": "imageView", "path": path}:
+            yield ToolCall(call, "view_image", {"path": path})
+
+
+def _result(call: str, item: dict[str, Any]) -> Iterator[ToolResult]:
+    failed = item.get("status", "completed") != "completed"
+    match item:
+        case {"type": "mcpToolCall", "result": {"content": content}}:
+            yield ToolResult(call, content_text(content), failed)
+        case {"type": "mcpToolCall", "error": {"message": str(text)}} | {"aggregatedOutput": str(text)}:
+            yield ToolResult(call, text, failed)
+        case {"type": "mcpToolCall" | "commandExecution" | "fileChange" | "imageView"}:
+            yield ToolResult(call, "", failed)
+
+
+def _finished(turn: dict[str, Any]) -> Finished:
+    match turn:
+        case {"status": "completed"}:
+            return Finished("completed")
+        case {"error": {"message": str(message)}} if message.endswith("reason: max_output_tokens"):
+            return Finished("incomplete", "max_output_tokens")
+        case {"error": {"message": str(message)}}:
+            return Finished.failed(message, "provider_error")
+    return Finished.failed("Codex broke the turn off.")

@@ -1,0 +1,131 @@
+"""Pi, through its RPC mode."""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
+from plugbox.agents.content import content_text, plain_prompt, usage
+from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
+
+_APIS = {"chat": "openai-completions", "responses": "openai-responses", "anthropic": "anthropic-messages"}
+#: Pi's own providers. They know their models' context windows, reasoning levels and input types.
+_CATALOGUES = {"responses": "openai", "anthropic": "anthropic"}
+_TOKENS = ("input", "output", "cacheRead", "cacheWrite")
+_RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
+# Node saves its compile cache only on a clean exit, which Pi seldom gets. This saves it while the model thinks.
+_PRELOAD = """
+const { enableCompileCache, flushCompileCache } = require("node:module");
+const sent = require("node:diagnostics_channel").channel("undici:request:bodySent");
+enableCompileCache(%s);
+sent.subscribe(function save() {
+  sent.unsubscribe(save);
+  setImmediate(flushCompileCache);
+});
+"""
+
+
+class Pi(Adapter):
+    commands = ("pi",)
+    install = "npm install -g @earendil-works/pi-coding-agent@1.11.0"
+    apis = ("chat", "responses", "anthropic")
+    blockable = frozenset({"read", "bash", "edit", "write", "grep", "find", "ls", *_RESOURCE_TOOLS})
+    stays = True
+
+    def launch(self, setup: Setup) -> Launch:
+        model, folder = setup.model, setup.scratch
+        # Anthropic's SDK adds `/v1` itself.
+        url = model.base_url.removesuffix("/v1") if model.api == "anthropic" else model.base_url
+        route = {"baseUrl": url, "apiKey": model.key}
+        providers: dict[str, Any] = {"plugbox": route | {"api": _APIS[model.api], "models": [{"id": model.name}]}}
+        if catalogue := _CATALOGUES.get(model.api):
+            providers[catalogue] = route
+        servers = {
+            server.name: {
+                "command": server.argv[0],
+                "args": server.argv[1:],
+                "exposure": "direct",
+                "timeout": TOOL_SECONDS,
+            }
+            for server in setup.servers
+        }
+        node = ("node", "--require", f"{folder}/preload.cjs") if setup.program.endswith(".js") else ()
+        return Launch(
+            argv=(
+                *(*node, setup.program, "--mode", "rpc", "--offline", "--no-approve", "--agent-dir", folder),
+                *("--no-extensions", "--extension", "builtin:mcp", "--no-skills", "--no-prompt-templates"),
+                *("--no-themes", "--session-dir", f"{setup.state}/sessions", "--session-id", setup.conversation),
+                *(("--exclude-tools", ",".join(sorted(setup.blocked))) if setup.blocked else ()),
+            ),
+            files={
+                f"{folder}/models.json": json.dumps({"providers": providers}),
+                f"{folder}/mcp.json": json.dumps({"mcpServers": servers}),
+                # Warming would call the model between turns.
+                f"{folder}/settings.json": json.dumps({"cacheWarming": "off", "transport": "sse"}),
+                f"{folder}/APPEND_SYSTEM.md": setup.instructions,
+                f"{folder}/preload.cjs": _PRELOAD % json.dumps(setup.cache),
+            },
+        )
+
+    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
+        if not client.warm:
+            match await _ask(client, "get_state"):
+                case {"data": {"messageCount": 0}} if setup.resume:
+                    raise ConversationLost
+            # Unlike `--model`, this takes the name as it is, and never a similar one.
+            for provider in filter(None, (_CATALOGUES.get(setup.model.api), "plugbox")):
+                if (await _ask(client, "set_model", provider=provider, modelId=setup.model.name)).get("success"):
+                    break
+            else:
+                return
+        client.send({"type": "prompt", "message": plain_prompt(prompt)})
+        yield Conversation(setup.conversation)
+        outcome = Finished.failed("Pi ended the turn without an answer.")
+        async for line in client:
+            match line:
+                case {"type": "response", "success": False, "error": str(text)}:
+                    yield Finished.failed(f"Pi refused the prompt: {text}")
+                case {"type": "message_end", "message": {"role": "assistant"} as message}:
+                    outcome = _outcome(message)
+                case {"type": "agent_settled"}:
+                    yield outcome
+            for event in _events(setup, line):
+                yield event
+
+
+async def _ask(client: Client, command: str, **fields: str) -> dict[str, Any]:
+    """The response, or nothing if Pi ends first."""
+    client.send({"type": command, **fields})
+    async for line in client:
+        if line.get("command") == command:
+            return line
+    return {}
+
+
+def _outcome(message: dict[str, Any]) -> Finished:
+    """How the turn ends if this is the model's last message."""
+    match message.get("stopReason"):
+        case "error" | "aborted":
+            return Finished.failed(str(message.get("errorMessage") or "The request was aborted."), "provider_error")
+        case "length":
+            return Finished("incomplete", "max_output_tokens")
+    return Finished("completed")
+
+
+def _events(setup: Setup, line: dict[str, Any]) -> Iterator[Event]:
+    match line:
+        case {"assistantMessageEvent": {"type": "text_delta", "delta": str(text)}}:
+            yield Text(text)
+        case {"assistantMessageEvent": {"type": "thinking_delta", "delta": str(text)}}:
+            yield Reasoning(text)
+        case {"type": "tool_execution_start", "toolCallId": str(call), "toolName": str(name)}:
+            yield setup.tool_call(call, name, line.get("args"), prefix="mcp__")
+        case {"type": "tool_execution_end", "toolCallId": str(call), "result": dict(result)}:
+            yield ToolResult(call, content_text(result.get("content")), line.get("isError") is True)
+        case {"type": "message_end", "message": {"role": "assistant", "usage": dict(counts)}} | {
+            "type": "compaction_end",
+            "result": {"usage": dict(counts)},
+        }:
+            yield usage(counts, *_TOKENS, input_has_cache=False)
+        case {"type": "auto_retry_start", "errorMessage": str(text)}:
+            yield Notice(f"Trying the model again after: {text}")

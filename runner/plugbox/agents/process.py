@@ -1,0 +1,91 @@
+"""A client's process, as an adapter sees it. All that it prints is untrusted."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Self
+
+import msgspec
+
+from plugbox.agents.adapter import Launch
+from plugbox.sandbox.guest import clients
+from plugbox.sandbox.process import Process
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.tasks import Tasks
+from plugbox_bridge.lines import LineSplitter, Oversized
+
+_ERROR_BYTES = 2000
+_DECODER = msgspec.json.Decoder(dict[str, Any])
+
+
+class ClientProcess:
+    def __init__(self, process: Process, line_bytes: int) -> None:
+        self.process = process
+        self.warm = False
+        self._splitter = LineSplitter(line_bytes)
+        self._lines: deque[bytes | Oversized] = deque()
+        self._errors = b""
+        self._errors_ended = asyncio.Event()
+
+    @classmethod
+    async def start(cls, sandbox: Sandbox, launch: Launch, scratch: str, env: dict[str, str]) -> Self:
+        await sandbox.ask(clients.stage, [scratch], launch.files, launch.links, launch.sql)
+        return cls(await sandbox.spawn(launch.argv, env=env | launch.env), sandbox.limits.message_bytes)
+
+    def send(self, message: object) -> None:
+        self.write(msgspec.json.encode(message) + b"\n")
+
+    def write(self, data: bytes) -> None:
+        self.process.stdio.write(data)
+
+    def write_eof(self) -> None:
+        self.process.stdio.write_eof()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> dict[str, Any]:
+        while self._lines or await self._read():
+            if isinstance(line := self._lines.popleft(), bytes):
+                try:
+                    return _DECODER.decode(line)
+                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                    continue
+        raise StopAsyncIteration
+
+    async def _read(self) -> bool:
+        stdio = self.process.stdio
+        with suppress(BrokenPipeError):
+            await stdio.drain()  # Else a client that asks and never listens would pile our answers up.
+        while not self._lines:
+            data = await stdio.read()
+            self._lines.extend(self._splitter.feed(data) if data else self._splitter.finish())
+            if not data:
+                break
+        return bool(self._lines)
+
+    async def errors(self) -> str:
+        await self.process.wait()
+        await self._errors_ended.wait()
+        return self._errors.decode(errors="replace").strip()
+
+    @asynccontextmanager
+    async def attended(self) -> AsyncIterator[None]:
+        """Meanwhile its stderr is read, and its exit ends what it started, which would hold its output open."""
+        tasks = Tasks()
+        tasks.start(self._collect_errors())
+        tasks.start(self._reap())
+        try:
+            yield
+        finally:
+            await tasks.aclose()
+
+    async def _collect_errors(self) -> None:
+        async for data in self.process.stderr:
+            self._errors = (self._errors + data)[-_ERROR_BYTES:]
+        self._errors_ended.set()
+
+    async def _reap(self) -> None:
+        await self.process.wait()
+        self.process.kill()
