@@ -1,0 +1,59 @@
+"""Which requests a model's key may be spent on, and how each API takes the key."""
+
+import re
+from typing import Literal, NamedTuple
+
+Api = Literal["openai", "anthropic", "gemini"]
+
+#: The path of a credential route's local base URL.
+PREFIX = "/v1"
+KEY_HEADERS: dict[Api, tuple[bytes, bytes]] = {
+    "openai": (b"Authorization", b"Bearer "),
+    "anthropic": (b"x-api-key", b""),
+    "gemini": (b"x-goog-api-key", b""),
+}
+
+Purpose = Literal["inference", "counting", "models"]
+# No segment starts with a dot and nothing is percent-encoded, so that no server can read a path as another.
+_MODEL = r"[A-Za-z0-9][A-Za-z0-9._@-]*"
+_VERSION = r"(?:/v1(?:alpha|beta)?)?"
+_MODELS = rf"GET /models(?:/{_MODEL}(?::{_MODEL})?)?"
+_REQUESTS: dict[Api, dict[Purpose, str]] = {
+    "openai": {"inference": r"POST /(?:responses|responses/compact|chat/completions)", "models": _MODELS},
+    "anthropic": {"inference": r"POST /messages", "counting": r"POST /messages/count_tokens", "models": _MODELS},
+    "gemini": {
+        "inference": rf"POST {_VERSION}/models/{_MODEL}:(?:generateContent|streamGenerateContent)",
+        "counting": rf"POST {_VERSION}/models/{_MODEL}:countTokens",
+        "models": rf"GET {_VERSION}/models(?:/{_MODEL})?",
+    },
+}
+#: What clients add to a query. Anything else is dropped: some servers take a method or a key from there.
+_PARAMETER = re.compile(
+    r"(?:alt|beta|limit|after_id|before_id|pageSize|pageToken|client_version|api-version)=[A-Za-z0-9._~%=-]*"
+)
+
+
+class Call(NamedTuple):
+    purpose: Purpose
+    #: What follows the base URL.
+    path: str
+    parameters: list[str]
+
+
+def recognise(api: Api, method: str, target: str) -> Call | None:
+    path, _, query = target.partition("?")
+    if not path.startswith(f"{PREFIX}/"):
+        return None
+    path = path.removeprefix(PREFIX)
+    for purpose, pattern in _REQUESTS[api].items():
+        if re.fullmatch(pattern, f"{method} {path}"):
+            return Call(purpose, path, [each for each in query.split("&") if _PARAMETER.fullmatch(each)])
+    return None
+
+
+def upstream_target(base_path: str, base_query: str, call: Call) -> str:
+    """The base URL's own parameters, such as Azure's `api-version`, win over the client's."""
+    fixed = [each for each in base_query.split("&") if each]
+    names = {each.partition("=")[0] for each in fixed}
+    query = "&".join([*fixed, *(each for each in call.parameters if each.partition("=")[0] not in names)])
+    return base_path.rstrip("/") + call.path + (f"?{query}" if query else "")

@@ -1,0 +1,191 @@
+"""One session's way out. This is on the start-up path, so all that judges or speaks a protocol loads at first use."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from plugbox.gate import environment
+from plugbox.gate.findings import Findings
+from plugbox.gate.secrets import Secrets, is_credential_header
+from plugbox.gate.trust import bundle_file, operator_trust
+from plugbox.log import Log
+from plugbox.plugins.composition import Composition, EffectiveServer, NetworkRequest
+from plugbox.plugins.model import Finding, RemoteServer
+from plugbox.sandbox import layout
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.guest import certificates
+from plugbox.sandbox.listener import Listener
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.settings import Settings
+from plugbox.tasks import uninterrupted
+
+if TYPE_CHECKING:
+    from plugbox.gate.credentials import CredentialRoute, Watcher
+    from plugbox.gate.endpoints import Api
+    from plugbox.gate.grants import GrantBook
+    from plugbox.gate.resolver import Lookup
+    from plugbox.gate.route import Route
+    from plugbox.gate.router import Router
+    from plugbox.gate.stand_ins import StandIns
+
+
+class Gate:
+    """It outlives any one sandbox. `lookup` replaces the system's resolver."""
+
+    def __init__(self, settings: Settings, log: Log, *, lookup: Lookup | None = None) -> None:
+        self._settings, self._log, self._lookup = settings, log, lookup
+        self._secrets, self._refusals = Secrets(), Findings()
+        self._warnings: list[Finding] = []
+        self._request: NetworkRequest | None = None
+        self._listeners: list[Listener] = []
+        self._stand_ins: dict[Sandbox, StandIns] = {}
+        self._trust = operator_trust(settings, os.environ)
+        self._indexes, self._withheld_logins = environment.index_variables(os.environ)
+        self._grants: GrantBook | None = None
+        if settings.grants.env or settings.grants.headers:
+            from plugbox.gate import grants
+
+            self._grants = grants.GrantBook(settings.grants, settings.home, os.environ)
+
+    async def attach(self, sandbox: Sandbox) -> None:
+        """Open the sandbox's way out, and point its programs there. An earlier sandbox loses its own."""
+        self._detach()
+        sandbox.environment |= environment.PROXY_VARIABLES | self._indexes
+        *self._listeners, _, _ = await asyncio.gather(
+            sandbox.listen(environment.PROXY_ADDRESS, self._serve_proxy),
+            sandbox.listen_datagrams((layout.RESOLVER, 53), partial(self._answer_query, sandbox)),
+            self._install_trust(sandbox),
+            self._mirror_loopback(sandbox),
+        )
+
+    async def aclose(self) -> None:
+        self._detach()
+        if "_router" in vars(self):
+            self._narrow(NetworkRequest("none"))
+
+    async def configure(self, composition: Composition) -> None:
+        """Take a configuration's narrowing, and bind the grants to its servers."""
+        if composition.network != self._request:
+            self._narrow(composition.network)
+        for server in composition.servers:
+            if isinstance(spec := server.spec, RemoteServer):
+                for value in (spec.auth, *(spec.headers[name] for name in filter(is_credential_header, spec.headers))):
+                    self.add_secret(value or "")
+        if self._grants:
+            for value in self._grants.secrets:
+                self.add_secret(value)
+            self._warnings = await asyncio.to_thread(self._grants.bind, composition.servers)
+
+    def findings(self) -> list[Finding]:
+        fix = "Point it to a mirror that needs no login."
+        logins = [
+            Finding("network", f"The login in {name} stays out of the sandbox.", rule="index-login", fix=fix)
+            for name in self._withheld_logins
+        ]
+        return [*self._warnings, *logins, *self._refusals.all()]
+
+    def granted_env(self, server: EffectiveServer) -> dict[str, str]:
+        """For a server of the last configuration. A remote server's variables are for its headers alone."""
+        return self._grants.env(server) if self._grants else {}
+
+    def granted_headers(self, url: str) -> dict[str, str]:
+        return self._grants.headers(url) if self._grants else {}
+
+    def add_secret(self, value: str) -> None:
+        self._secrets.add(value)
+
+    def redact(self, text: str) -> str:
+        return self._secrets.redact(text)
+
+    async def route(self, host: str, port: int, *, tls: bool | None = None) -> Route:
+        """How the worker may dial a plugin's URL. Raises `EgressRefused` or `Unreachable`.
+
+        `tls` picks between `HTTPS_PROXY` and `HTTP_PROXY`; unset, the port does.
+        """
+        return await self._router.route(host, port, port != 80 if tls is None else tls)
+
+    @property
+    def ca_bundle(self) -> str | None:
+        """A file of the system's authorities and the operator's; None if the operator has added none."""
+        return bundle_file(self._trust, self._settings.home) if self._trust else None
+
+    @asynccontextmanager
+    async def credential_route(
+        self,
+        sandbox: Sandbox,
+        base_url: str,
+        key: str,
+        *,
+        api: Api,
+        trusted: bool,
+        watcher: Watcher | None = None,
+        list_models: bool = True,
+    ) -> AsyncIterator[CredentialRoute]:
+        """Lend the sandbox a model's API for the length of the block.
+
+        `trusted` is for the operator's own URL, which needs no policy entry. Without `list_models`, a request for
+        the model list gets 404 at once.
+        """
+        from plugbox.gate.credentials import CredentialRoute
+
+        self.add_secret(key := key.strip())
+        route = CredentialRoute(
+            self._router, self._trust, self.redact, base_url, key, api, trusted, watcher, list_models
+        )
+        try:
+            await route.open(sandbox)
+            yield route
+        finally:
+            await uninterrupted(route.aclose())
+
+    @cached_property
+    def _router(self) -> Router:
+        from plugbox.gate.policy import Policy
+        from plugbox.gate.router import Router
+
+        network = self._settings.network
+        return Router(network, Policy(network), self._refusals, self._log, self._lookup)
+
+    def _narrow(self, request: NetworkRequest | None) -> None:
+        from plugbox.gate.policy import Policy
+
+        self._router.adopt(Policy(self._settings.network, request))
+        self._request = request
+
+    def _detach(self) -> None:
+        while self._listeners:
+            self._listeners.pop().close()
+        while self._stand_ins:
+            self._stand_ins.popitem()[1].close()
+
+    def _stand_ins_of(self, sandbox: Sandbox) -> StandIns:
+        from plugbox.gate.stand_ins import StandIns
+
+        if sandbox not in self._stand_ins:
+            self._stand_ins[sandbox] = StandIns(sandbox, self._router, self._trust)
+        return self._stand_ins[sandbox]
+
+    async def _install_trust(self, sandbox: Sandbox) -> None:
+        if trust := self._trust:
+            files = {environment.BUNDLE: trust.bundle, environment.EXTRA_AUTHORITIES: trust.extra}
+            await sandbox.ask(certificates.write, files)
+            sandbox.environment |= environment.TRUST_VARIABLES
+
+    async def _mirror_loopback(self, sandbox: Sandbox) -> None:
+        if self._settings.network.allow_hosts:
+            await self._stand_ins_of(sandbox).mirror_loopback()
+
+    async def _serve_proxy(self, channel: Channel) -> None:
+        from plugbox.gate.proxy import ProxyConnection
+
+        await ProxyConnection(channel, self._router, self._trust).serve()
+
+    async def _answer_query(self, sandbox: Sandbox, datagram: bytes) -> bytes | None:
+        from plugbox.gate.nameserver import answer
+
+        return await answer(datagram, self._stand_ins_of(sandbox).address_for)

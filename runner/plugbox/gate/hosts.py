@@ -1,0 +1,122 @@
+"""One spelling for each host, origin and `--allow-host` entry."""
+
+import re
+import socket
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from plugbox.errors import InvalidInput
+
+Address = IPv4Address | IPv6Address
+LOOPBACK: tuple[Address, ...] = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
+_NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
+_NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
+_HOST_AND_PORT = re.compile(r"(\[[^\]]*\](?:/[0-9]+)?|[^:]*):([0-9]{1,5})")
+
+
+def canonical_host(text: str) -> str:
+    """A lower-case ASCII name, or an address in its usual form. Raises `ValueError` for anything else."""
+    if ":" in text and "%" not in text:
+        return str(unmapped(IPv6Address(text[1:-1] if text[0] + text[-1] == "[]" else text)))
+    host = (text if text.isascii() else text.encode("idna").decode()).lower().removesuffix(".")
+    if len(host) > 253 or not _NAME.fullmatch(host):
+        raise ValueError("not a host name")
+    if not _NUMBER.fullmatch(host.rpartition(".")[2]):
+        return host
+    try:  # Resolvers read 2130706433, 0x7f.1 and 0177.0.0.1 as addresses too.
+        return socket.inet_ntoa(socket.inet_aton(host))
+    except OSError:
+        raise ValueError("not an address") from None
+
+
+def unmapped(address: Address) -> Address:
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def literal(host: str) -> Address | None:
+    """The address that a canonical host is, if it is one."""
+    return ip_address(host) if ":" in host or host.rpartition(".")[2].isdigit() else None
+
+
+def is_localhost(host: str) -> bool:
+    return host == "localhost" or host.endswith(".localhost")
+
+
+def authority(host: str, port: int | None) -> str:
+    bracketed = f"[{host}]" if ":" in host else host
+    return bracketed if port is None else f"{bracketed}:{port}"
+
+
+def split_port(text: str) -> tuple[str, int | None]:
+    if not (match := _HOST_AND_PORT.fullmatch(text)):
+        return text, None
+    if not 0 < int(match[2]) < 65536:
+        raise ValueError("not a port")
+    return match[1], int(match[2])
+
+
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    @property
+    def authority(self) -> str:
+        return authority(self.host, None if self.port == DEFAULT_PORTS[self.scheme] else self.port)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
+
+def origin_of(url: str) -> Origin:
+    """Raises `ValueError` unless this is an HTTP URL whose host every parser reads alike."""
+    parts = urlsplit(url)
+    if parts.scheme not in DEFAULT_PORTS or "\\" in parts.netloc or not url.isprintable() or parts.port == 0:
+        raise ValueError("not an http or https URL")
+    return Origin(parts.scheme, canonical_host(parts.hostname or ""), parts.port or DEFAULT_PORTS[parts.scheme])
+
+
+class Entry(NamedTuple):
+    """One allowed host: a name, `*.` and a name, or a range of addresses."""
+
+    host: str | IPv4Network | IPv6Network
+    port: int | None
+
+    def has_port(self, port: int | None) -> bool:
+        return port is None or self.port in (None, port)
+
+    def has_name(self, name: str) -> bool:
+        if not isinstance(self.host, str):
+            return is_localhost(name) and any(map(self.has_address, LOOPBACK))
+        return name.endswith(self.host[1:]) if self.host.startswith("*.") else name == self.host
+
+    def has_address(self, address: Address) -> bool:
+        if isinstance(self.host, str):
+            return self.host == "localhost" and address in LOOPBACK
+        return address in self.host
+
+    def has_host(self, host: str) -> bool:
+        address = literal(host)
+        return self.has_name(host) if address is None else self.has_address(address)
+
+
+def parse_entry(text: str) -> Entry:
+    try:
+        host, port = split_port(text.strip())
+        if "/" in host:
+            return Entry(ip_network(host.replace("[", "").replace("]", "")), port)
+        name = canonical_host(host.removeprefix("*."))
+        address = literal(name)
+        if not host.startswith("*."):
+            return Entry(name if address is None else ip_network(address), port)
+        if address is None:
+            return Entry(f"*.{name}", port)
+    except ValueError:
+        pass
+    raise InvalidInput(
+        f"{text[:300]!r} is not a host to allow. Write HOST or HOST:PORT, with no scheme or path, "
+        "such as api.example.com, *.example.com:443, localhost:8000, [::1]:8000 or 10.0.0.0/8."
+    )

@@ -1,0 +1,19 @@
+"""The gate's answer to "may this be dialled, and how?"."""
+
+from msgspec import Struct
+
+from plugbox.errors import PlugboxError
+
+
+class Unreachable(PlugboxError):
+    """The policy has no objection, but the host does not resolve or does not answer."""
+
+    code, status = "plugbox_unreachable", 502
+
+
+class Route(Struct, frozen=True):
+    #: The judged addresses, best first. Dial these and never the name, which may resolve differently next time.
+    #: There are none only if `proxy` is to resolve the name.
+    addresses: tuple[str, ...]
+    #: The URL of the operator's upstream proxy, with its credentials.
+    proxy: str | None = None

@@ -1,0 +1,114 @@
+"""For programs that ignore proxy variables: addresses on the sandbox's loopback that stand for hosts outside."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from ipaddress import IPv4Address
+
+from plugbox.errors import PlugboxError
+from plugbox.gate.hosts import LOOPBACK, literal
+from plugbox.gate.machine import listening_ports
+from plugbox.gate.router import Router
+from plugbox.gate.trust import Trust
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.connection import Refused
+from plugbox.sandbox.listener import Listener
+from plugbox.sandbox.sandbox import Sandbox
+
+_FIRST_ADDRESS = IPv4Address("127.64.0.1")
+_ADDRESSES = 1 << 21
+_MOST_NAMES = 256
+_WEB_PORTS = (80, 443)
+#: SSH, mail, databases and queues. While one is open, a server in the sandbox cannot bind that port on 0.0.0.0,
+#: so they stay open only for a moment after a lookup.
+_SERVICE_PORTS = (22, 465, 587, 993, 1433, 3306, 5432, 5671, 6379, 6380, 6443, 6543, 7687, 8443, 9200, 27017)
+_LEASE_SECONDS = 5
+
+
+class _StandIn:
+    def __init__(self, address: str, host: str) -> None:
+        self.address, self.host = address, host
+        self.listeners: dict[int, Listener] = {}
+        self.lock = asyncio.Lock()
+        self.lease: asyncio.TimerHandle | None = None
+
+    def close(self, keep: Iterable[int] = ()) -> None:
+        if self.lease:
+            self.lease.cancel()
+        for port in self.listeners.keys() - keep:
+            self.listeners.pop(port).close()
+
+
+class StandIns:
+    """Those of one sandbox."""
+
+    def __init__(self, sandbox: Sandbox, router: Router, trust: Trust | None) -> None:
+        self._sandbox, self._router, self._trust = sandbox, router, trust
+        self._names: dict[str, _StandIn] = {}
+        self._mirrors: list[_StandIn] = []
+        self._issued = 0
+
+    async def mirror_loopback(self) -> None:
+        """Show each allowed port of the host's loopback at the same address."""
+        ports: dict[tuple[str, str], set[int]] = {}
+        for entry in self._router.policy.entries:
+            if entry.has_name("localhost"):
+                places = [(str(address), "localhost") for address in LOOPBACK if entry.has_address(address)]
+                if entry.host != "localhost":
+                    places = [(address, address) for address, _ in places]
+            elif not isinstance(entry.host, str) and entry.host.is_loopback and entry.host.num_addresses == 1:
+                places = [(str(entry.host[0]),) * 2]
+            else:
+                continue
+            found = {entry.port} if entry.port else await asyncio.to_thread(listening_ports)
+            for place in places:
+                ports.setdefault(place, set()).update(found)
+        self._mirrors = [_StandIn(*place) for place in ports]
+        await asyncio.gather(*map(self._open, self._mirrors, ports.values()))
+
+    async def address_for(self, name: str) -> str:
+        """Raises `EgressRefused` or `Unreachable`. Each connection is judged again, with its port."""
+        assert literal(name) is None
+        await self._router.plan(name, None, "dns")
+        stand_in = self._names.pop(name, None) or self._issue(name)
+        self._names[name] = stand_in
+        if len(self._names) > _MOST_NAMES:
+            self._names.pop(next(iter(self._names))).close()
+        policy = self._router.policy
+        named = [entry.port for entry in (*policy.entries, *policy.requested) if entry.port and entry.has_name(name)]
+        lasting = {*_WEB_PORTS, *named[:64]}
+        if stand_in.lease:
+            stand_in.lease.cancel()
+        await self._open(stand_in, lasting.union(_SERVICE_PORTS))
+        if stand_in.lease:
+            stand_in.lease.cancel()
+        if self._names.get(name) is stand_in:
+            stand_in.lease = asyncio.get_running_loop().call_later(_LEASE_SECONDS, stand_in.close, lasting)
+        else:
+            stand_in.close()
+        return stand_in.address
+
+    def close(self) -> None:
+        for stand_in in (*self._names.values(), *self._mirrors):
+            stand_in.close()
+        self._names.clear()
+
+    def _issue(self, name: str) -> _StandIn:
+        self._issued += 1
+        return _StandIn(str(_FIRST_ADDRESS + (self._issued - 1) % _ADDRESSES), name)
+
+    async def _open(self, stand_in: _StandIn, ports: set[int]) -> None:
+        async def listen(port: int) -> None:
+            with suppress(Refused):  # A server in the sandbox has the port, or there is no IPv6.
+                handler = partial(self._serve, stand_in.host, port)
+                stand_in.listeners[port] = await self._sandbox.listen((stand_in.address, port), handler)
+
+        async with stand_in.lock:
+            await asyncio.gather(*map(listen, ports - stand_in.listeners.keys()))
+
+    async def _serve(self, host: str, port: int, channel: Channel) -> None:
+        from plugbox.gate.tunnel import tunnel
+
+        with suppress(PlugboxError):  # The program sees its connection close; the log and the report say why.
+            await tunnel(channel, self._router, self._trust, host, port, "direct")
