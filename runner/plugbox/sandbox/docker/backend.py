@@ -1,0 +1,163 @@
+"""Starts and removes containers and their volumes."""
+
+import asyncio
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from plugbox.errors import InvalidInput, SandboxError
+from plugbox.log import log
+from plugbox.sandbox import layout, shipping
+from plugbox.sandbox.backend import GUEST_ARGUMENTS, Backend, Check, Instance, Workspace
+from plugbox.sandbox.bubblewrap import seccomp
+from plugbox.sandbox.docker import container, leases
+from plugbox.sandbox.docker.container import User
+from plugbox.sandbox.docker.engine import Engine, EngineRefused
+from plugbox.sandbox.docker.images import Image, Images
+from plugbox.sandbox.docker.instance import Container
+from plugbox.sandbox.docker.workspace import Share, check_engine, choose_user, share
+from plugbox.settings import Settings
+from plugbox.tasks import uninterrupted
+
+if TYPE_CHECKING:
+    from docker import APIClient
+
+_ENTRY = (Path(__file__).parent / "entry.py").read_text()
+
+
+class DockerBackend(Backend):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.engine = Engine()
+        self.images = Images(self.engine, settings.docker)
+        self._lease: leases.Lease | None = None
+        #: Containers that may exist.
+        self._containers: set[str] = set()
+
+    async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
+        shared = await self._share(workspace) if workspace else None
+        worker, spare = User(os.geteuid(), os.getegid()), User(self.settings.sandbox_uid, self.settings.sandbox_uid)
+        user = choose_user(worker, spare, await self._owner(storage), workspace, shared.owner if shared else None)
+        image = await self.images.prepare(user)
+        program = _entry(image, shared)
+        mounts = shared.mounts if shared else []
+        body = container.configuration(self.settings, image.id, user, storage, self._runner(), mounts)
+        name = f"plugbox-{storage}-{os.urandom(4).hex()}"
+        self._containers.add(name)
+        instance = None
+        try:
+            # A removal must not overtake the creation.
+            created = await uninterrupted(self.engine.call(lambda c: c.create_container_from_config(body, name)))
+            _check_limits(created.get("Warnings") or [])
+            instance = Container(self.engine, name, await self.engine.attach(name), self.settings.limits, self._discard)
+            await uninterrupted(self.engine.call(lambda client: client.start(name)))
+        except BaseException:
+            await uninterrupted(instance.stop() if instance else self._discard(name))
+            raise
+        instance.environment = image.environment
+        instance.write(program)
+        return instance
+
+    async def remove(self, storage: str) -> None:
+        for name in container.volumes(storage).values():
+            try:
+                await self.engine.call(partial(_remove_volume, name))
+            except EngineRefused as error:
+                if error.http_status != 409:
+                    raise
+                await self.collect()  # An orphan may hold it.
+                await self.engine.call(partial(_remove_volume, name))
+
+    async def collect(self) -> None:
+        await self.engine.client()
+        for lease in leases.abandoned(self.settings.home, self.engine.host):
+            settled = False
+            try:
+                await self.engine.call(partial(_remove_containers, f"{container.RUNNER_LABEL}={lease.label}"))
+                settled = True
+            finally:
+                lease.release(settled=settled)
+
+    async def diagnose(self) -> list[Check]:
+        from plugbox.sandbox.docker.diagnosis import diagnose
+
+        return await diagnose(self.engine, self.images, self.settings)
+
+    async def aclose(self) -> None:
+        if self._lease:
+            self._lease.release(settled=not self._containers)
+        self._lease = None
+        self.engine.close()
+
+    def _runner(self) -> str:
+        try:
+            self._lease = self._lease or leases.acquire(self.settings.home, self.engine.host)
+        except OSError as error:
+            raise SandboxError(f"The sandbox did not start: {error}.") from None
+        return self._lease.label
+
+    async def _share(self, workspace: Workspace) -> Share:
+        check_engine(await self.engine.call(lambda client: client.info()), workspace)
+        try:
+            self._runner()  # This makes the state folder, which may have to be hidden.
+            return await asyncio.to_thread(share, workspace, self.settings.home, self.engine.socket)
+        except OSError as error:
+            raise InvalidInput(f"The workspace {workspace.path} cannot be shared: {error}.") from None
+
+    async def _owner(self, storage: str) -> User | None:
+        """A storage keeps the user that it was made for."""
+        try:
+            volume = await self.engine.call(lambda c: c.inspect_volume(container.volumes(storage)[layout.STATE]))
+        except EngineRefused as error:
+            if error.http_status == 404:
+                return None
+            raise
+        label = (volume["Labels"] or {}).get(container.USER_LABEL)
+        return User(*map(int, label.split(":"))) if label else None
+
+    async def _discard(self, name: str) -> None:
+        try:
+            await self.engine.call(partial(_remove_container, name))
+            self._containers.discard(name)
+        except SandboxError as error:
+            log.info("container_left", container=name, cause=error.message)
+
+
+def _entry(image: Image, shared: Share | None) -> bytes:
+    """What the container's Python runs first. It then reads the guest as it read this."""
+    rules = seccomp.program(image.machine, shares_files=bool(shared), pins_cpus=False)
+    calls = [f"check_mounts({shared.inodes!r})"] if shared else []
+    return shipping.counted("\n".join([_ENTRY, *calls, f"filter_calls({rules!r})", GUEST_ARGUMENTS[-1]]).encode())
+
+
+def _check_limits(warnings: list[str]) -> None:
+    """An engine that cannot hold a limit only warns."""
+    if dropped := [warning for warning in warnings if "discarded" in warning.lower()]:
+        raise SandboxError(
+            f"The Docker engine cannot hold the sandbox's limits: {' '.join(dropped)} Give the engine the memory, "
+            "pids and cpu controllers, or use --sandbox bubblewrap."
+        )
+
+
+def _remove_container(name: str, client: "APIClient") -> None:
+    """Returns once it is gone."""
+    from docker.errors import APIError, NotFound
+
+    with suppress(NotFound):
+        try:
+            client.remove_container(name, v=True, force=True)
+        except APIError as error:
+            if error.status_code != 409:
+                raise
+            client.wait(name, timeout=client.timeout, condition="removed")  # The engine is at it already.
+
+
+def _remove_containers(label: str, client: "APIClient") -> None:
+    for found in client.containers(all=True, filters={"label": label}):
+        _remove_container(found["Id"], client)
+
+
+def _remove_volume(name: str, client: "APIClient") -> None:
+    client.remove_volume(name, force=True)

@@ -1,0 +1,85 @@
+"""Shares the user's own project with a container."""
+
+import os
+import stat
+from pathlib import Path, PurePath
+from typing import Any
+
+from msgspec import Struct
+
+from plugbox.errors import InvalidInput
+from plugbox.sandbox import layout
+from plugbox.sandbox.backend import Workspace
+from plugbox.sandbox.docker.container import User
+from plugbox.sandbox.shields import shields
+
+
+class Share(Struct, frozen=True):
+    owner: User
+    mounts: list[dict[str, Any]]
+    #: For `entry.check_mounts`. Another sandbox may plant a link between this look and the engine's.
+    inodes: list[tuple[str, int | None]]
+
+
+def share(workspace: Workspace, home: Path, socket: str | None) -> Share:
+    """This blocks."""
+    root = workspace.path
+    if socket and Path(socket).resolve().is_relative_to(root):
+        raise InvalidInput(f"The workspace {root} holds the Docker engine's socket; name a folder that does not.")
+    seen = {PurePath(): os.stat(root)}
+
+    def kind(path: PurePath) -> int | None:
+        try:
+            seen[path] = os.lstat(root / path)
+        except FileNotFoundError:
+            return None
+        return stat.S_IFMT(seen[path].st_mode)
+
+    mounts: list[dict[str, Any]] = []
+    inodes: list[tuple[str, int | None]] = []
+    for path, access in shields(workspace, home.resolve(), kind):
+        target = str(layout.WORKSPACE / path)
+        if access == "hidden":
+            mounts.append({"Type": "tmpfs", "Target": target, "ReadOnly": True})
+            inodes.append((target, None))
+            continue
+        # Not recursive, since older engines leave the mounts below a read-only one writable.
+        options = {"ReadOnly": access == "read-only", "BindOptions": {"NonRecursive": True}}
+        mounts.append({"Type": "bind", "Source": str(root / path), "Target": target, **options})
+        inodes.append((target, (seen.get(path) or os.lstat(root / path)).st_ino))
+    return Share(User(seen[PurePath()].st_uid, seen[PurePath()].st_gid), mounts, inodes)
+
+
+def choose_user(
+    worker: User, spare: User, stored: User | None, workspace: Workspace | None, owner: User | None
+) -> User:
+    """Who a sandbox runs as. `stored` owns the session's data, if it has any; `owner` owns the workspace."""
+    # An engine with user namespaces has only 16 bits of ids.
+    usual = worker if 0 < min(worker.uid, worker.gid) <= max(worker.uid, worker.gid) < 65534 else spare
+    if not workspace or not owner:
+        return stored or usual
+    # Only root may act for another. A root group would reach the files of the host's root.
+    wanted = worker if worker.uid else owner
+    wanted = User(wanted.uid, wanted.gid or spare.gid)
+    if workspace.read_only:
+        return stored or (wanted if wanted.uid else usual)
+    if not wanted.uid:
+        raise InvalidInput(
+            f"The workspace {workspace.path} belongs to root, and a Docker sandbox that could write there would run as "
+            "the host's root. Share it with `:ro`, give it to an ordinary user, or use --sandbox bubblewrap."
+        )
+    if stored and stored.uid != wanted.uid:
+        raise InvalidInput(
+            f"This session's data belongs to uid {stored.uid}, and what it makes in {workspace.path} must belong to "
+            f"uid {wanted.uid}. Use another --session for this folder, or share it with `:ro`."
+        )
+    return stored or wanted
+
+
+def check_engine(info: dict[str, Any], workspace: Workspace) -> None:
+    """Refuse an engine whose uids are not the host's. `info` is its answer to `GET /info`."""
+    if not workspace.read_only and {"name=rootless", "name=userns"} & set(info.get("SecurityOptions") or ()):
+        raise InvalidInput(
+            f"This Docker engine remaps users, so files made in {workspace.path} would not belong to you. "
+            "Share it with `:ro`, or use --sandbox bubblewrap."
+        )

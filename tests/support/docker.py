@@ -1,0 +1,68 @@
+"""Fixtures for the Docker back end. They use the engine that the `docker` command would."""
+
+import asyncio
+import fcntl
+from contextlib import closing, suppress
+
+import pytest
+
+from plugbox.errors import SandboxError
+from plugbox.sandbox.backend import new_storage, open_backend
+from plugbox.sandbox.docker.container import HOME_LABEL
+from plugbox.sandbox.docker.engine import Engine
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.settings import Docker, Settings
+from tests.support.needs import lacking
+
+#: The image with the agents is the sandbox image and more, so it serves every test.
+DOCKER = Docker(agents=True)
+
+
+async def _start_once(home):
+    backend, storage = open_backend(Settings(home=home, sandbox="docker", docker=DOCKER)), new_storage()
+    with closing(backend.engine):
+        await (await Sandbox.start(backend, storage)).aclose()
+        await backend.remove(storage)
+        await backend.aclose()
+
+
+def containers(client, home):
+    return client.containers(all=True, filters={"label": f"{HOME_LABEL}={home}"})
+
+
+def volumes(client, home):
+    return [each["Name"] for each in client.volumes({"label": f"{HOME_LABEL}={home}"})["Volumes"] or []]
+
+
+def _in_a_loop(work):
+    """Unlike `asyncio.run`, this leaves the current test's loop in place."""
+    with closing(asyncio.new_event_loop()) as loop:
+        return loop.run_until_complete(work)
+
+
+@pytest.fixture(scope="session")
+def docker_client(tmp_path_factory):
+    """The SDK's client, on an engine that has the images."""
+    with closing(Engine()) as engine:
+        try:
+            client = _in_a_loop(engine.client())
+        except SandboxError as error:
+            lacking(f"a Docker engine (scripts/prepare-docker starts one): {error}")
+        with open(tmp_path_factory.getbasetemp().parent / "docker-images.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            _in_a_loop(_start_once(tmp_path_factory.mktemp("home")))
+        yield client
+
+
+@pytest.fixture
+def docker_settings(docker_client, home):
+    from docker.errors import APIError
+
+    yield Settings(home=home, sandbox="docker", docker=DOCKER)
+    for container in containers(docker_client, home):
+        with suppress(APIError):  # It may be removing itself.
+            docker_client.remove_container(container["Id"], v=True, force=True)
+        with suppress(APIError):
+            docker_client.wait(container["Id"], condition="removed")
+    for volume in volumes(docker_client, home):
+        docker_client.remove_volume(volume, force=True)
