@@ -160,4 +160,7 @@ def _remove_containers(label: str, client: "APIClient") -> None:
 
 
 def _remove_volume(name: str, client: "APIClient") -> None:
-    client.remove_volume(name, force=True)
+    from docker.errors import NotFound
+
+    with suppress(NotFound):
+        client.remove_volume(name)
