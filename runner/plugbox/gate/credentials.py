@@ -77,18 +77,22 @@ class CredentialRoute:
             raise InvalidInput("The model's key has a line break, or a character that is not ASCII.")
         self._key, self._tls = key.encode(), self._remote.scheme == "https"
         self.placeholder = f"plugbox-{os.urandom(16).hex()}"
+        self._port = _PORT
         self._tasks = Tasks()
         self._idle: list[Server] = []
         self._listener: Listener | None = None
 
-    async def open(self, sandbox: Sandbox) -> None:
+    async def open(self, sandbox: Sandbox, reuse: "CredentialRoute | None") -> None:
+        if reuse:
+            self.placeholder, self._port = reuse.placeholder, reuse._port
         if not self._trusted:
             await self._router.plan(self._remote.host, self._remote.port, "model", tls=self._tls)
         try:
-            self._listener = await sandbox.listen(("127.0.0.1", _PORT), self._accept)
+            self._listener = await sandbox.listen(("127.0.0.1", self._port), self._accept)
         except Refused:
             self._listener = await sandbox.listen(("127.0.0.1", 0), self._accept)
-        self.origin = f"http://127.0.0.1:{self._listener.port}"
+        self._port = self._listener.port
+        self.origin = f"http://127.0.0.1:{self._port}"
         self.base_url = self.origin + PREFIX
 
     async def aclose(self) -> None:

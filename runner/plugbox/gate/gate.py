@@ -125,11 +125,13 @@ class Gate:
         trusted: bool,
         watcher: Watcher | None = None,
         list_models: bool = True,
+        reuse: CredentialRoute | None = None,
     ) -> AsyncIterator[CredentialRoute]:
         """Lend the sandbox a model's API for the length of the block.
 
         `trusted` is for the operator's own URL, which needs no policy entry. Without `list_models`, a request for
-        the model list gets 404 at once.
+        the model list gets 404 at once. `reuse` is a closed route whose placeholder, and port if it is free, to take
+        over, for a client that is still running.
         """
         from plugbox.gate.credentials import CredentialRoute
 
@@ -138,7 +140,7 @@ class Gate:
             self._router, self._trust, self.redact, base_url, key, api, trusted, watcher, list_models
         )
         try:
-            await route.open(sandbox)
+            await route.open(sandbox, reuse)
             yield route
         finally:
             await uninterrupted(route.aclose())
