@@ -26,7 +26,7 @@ from plugbox.tasks import Tasks
 
 #: Above the ports that the kernel hands out, and the same each turn, so that a client's config need not change.
 _PORT = 61443
-_ERROR_BYTES = 64 << 10
+_ERROR_BYTES = 16 << 10
 _MOST_IDLE = 4
 _CARRY_KEYS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
 # With these, a request could reach another method or path behind the base URL, or bill another account.
@@ -186,12 +186,13 @@ class CredentialRoute:
                 watcher.answered(status, "")
             return await pass_on(client, server, response, hidden)
         body = bytearray()
-        async for piece in server.body():
-            body += piece.data
-            if len(body) > 2 * _ERROR_BYTES:
-                break
+        with suppress(OSError, h11.RemoteProtocolError):  # The status matters even if the body is cut off.
+            async for piece in server.body():
+                body += piece.data
+                if len(body) > 4 * _ERROR_BYTES:
+                    break
         # Cut after redacting, so that the cut leaves no part of a key.
-        text = self._redact(body.decode(errors="replace"))[: _ERROR_BYTES // 4]
+        text = self._redact(body.decode(errors="replace"))[:_ERROR_BYTES]
         if status < 400:
             text = f"The model's base URL redirects ({status}), and Plugbox follows no redirect with a key."
         if watcher:

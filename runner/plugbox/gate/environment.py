@@ -1,8 +1,8 @@
 """The variables that lead programs in a sandbox to the gate, the operator's authorities and package indexes."""
 
-from collections.abc import Mapping
-
+from plugbox.errors import InvalidInput
 from plugbox.sandbox import layout
+from plugbox.settings import Network
 
 PROXY_ADDRESS = (layout.RESOLVER, 61080)
 BUNDLE = f"{layout.RUN}/ca-bundle.pem"
@@ -19,19 +19,34 @@ TRUST_VARIABLES = {
     **dict.fromkeys(("GIT_SSL_CAINFO", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO"), BUNDLE),
     **dict.fromkeys(("NODE_EXTRA_CA_CERTS", "DENO_CERT"), EXTRA_AUTHORITIES),
 }
-_INDEX_VARIABLES = (
-    *("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL"),
-    *("npm_config_registry", "NPM_CONFIG_REGISTRY"),
-)
 
 
-def index_variables(environ: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """The operator's package indexes without their logins, and the names of the variables that lost one."""
-    given = {name: environ[name].split() for name in _INDEX_VARIABLES if environ.get(name)}
-    passed = {name: [_without_login(url) for url in urls] for name, urls in given.items()}
-    return {name: " ".join(urls) for name, urls in passed.items()}, [n for n in given if given[n] != passed[n]]
+def package_indexes(network: Network) -> tuple[dict[str, str], list[str]]:
+    """The variables that name the operator's indexes, and the entries that allow their hosts.
+
+    The worker's own `PIP_INDEX_URL` and its kin are not passed on, since their URLs often hold a token.
+    """
+    variables, hosts = {}, []
+    if url := network.python_index:
+        hosts.append(host := _index_host("python_index", url))
+        variables |= {"PIP_INDEX_URL": url, "UV_DEFAULT_INDEX": url}
+        if url.startswith("http:"):
+            variables["PIP_TRUSTED_HOST"] = host
+    if url := network.npm_registry:
+        hosts.append(_index_host("npm_registry", url))
+        variables["npm_config_registry"] = url
+    return variables, hosts
 
 
-def _without_login(url: str) -> str:
-    scheme, slashes, rest = url.partition("://")
-    return scheme + slashes + rest.rpartition("@")[2].partition("?")[0]
+def _index_host(setting: str, url: str) -> str:
+    from urllib.parse import urlsplit
+
+    from plugbox.gate.hosts import authority, origin_of
+
+    try:
+        origin = origin_of(url)
+    except ValueError:
+        raise InvalidInput(f"The `{setting}` setting must be an http:// or https:// URL.") from None
+    if urlsplit(url).username is not None:
+        raise InvalidInput(f"The `{setting}` setting holds a login, which every plugin could read. Use a URL without.")
+    return authority(origin.host, origin.port)

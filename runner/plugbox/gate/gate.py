@@ -1,13 +1,15 @@
-"""One session's way out. This is on the start-up path, so all that judges or speaks a protocol loads at first use."""
+"""A sandbox's way out. This is on the start-up path, so all that judges or speaks a protocol loads at first use."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from plugbox.gate import environment
 from plugbox.gate.findings import Findings
@@ -15,7 +17,7 @@ from plugbox.gate.secrets import Secrets, is_credential_header
 from plugbox.gate.trust import bundle_file, operator_trust
 from plugbox.log import Log
 from plugbox.plugins.composition import Composition, EffectiveServer, NetworkRequest
-from plugbox.plugins.model import Finding, RemoteServer
+from plugbox.plugins.model import Finding, RemoteServer, StdioServer
 from plugbox.sandbox import layout
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.guest import certificates
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 
 
 class Gate:
-    """It outlives any one sandbox. `lookup` replaces the system's resolver."""
+    """`lookup` replaces the system's resolver."""
 
     def __init__(self, settings: Settings, log: Log, *, lookup: Lookup | None = None) -> None:
         self._settings, self._log, self._lookup = settings, log, lookup
@@ -43,9 +45,11 @@ class Gate:
         self._warnings: list[Finding] = []
         self._request: NetworkRequest | None = None
         self._listeners: list[Listener] = []
-        self._stand_ins: dict[Sandbox, StandIns] = {}
+        self._servers: Sequence[EffectiveServer] = ()
+        self._stand_ins: StandIns | None = None
         self._trust = operator_trust(settings, os.environ)
-        self._indexes, self._withheld_logins = environment.index_variables(os.environ)
+        self._indexes, index_hosts = environment.package_indexes(settings.network)
+        self._network = replace(settings.network, allow_hosts=(*settings.network.allow_hosts, *index_hosts))
         self._grants: GrantBook | None = None
         if settings.grants.env or settings.grants.headers:
             from plugbox.gate import grants
@@ -72,22 +76,19 @@ class Gate:
         """Take a configuration's narrowing, and bind the grants to its servers."""
         if composition.network != self._request:
             self._narrow(composition.network)
+        self._servers = composition.servers
         for server in composition.servers:
             if isinstance(spec := server.spec, RemoteServer):
                 for value in (spec.auth, *(spec.headers[name] for name in filter(is_credential_header, spec.headers))):
-                    self.add_secret(value or "")
+                    if value and "${" not in value:  # A placeholder is no secret, and warnings quote it.
+                        self.add_secret(value)
         if self._grants:
             for value in self._grants.secrets:
                 self.add_secret(value)
             self._warnings = await asyncio.to_thread(self._grants.bind, composition.servers)
 
     def findings(self) -> list[Finding]:
-        fix = "Point it to a mirror that needs no login."
-        logins = [
-            Finding("network", f"The login in {name} stays out of the sandbox.", rule="index-login", fix=fix)
-            for name in self._withheld_logins
-        ]
-        return [*self._warnings, *logins, *self._refusals.all()]
+        return [*self._warnings, *self._refusals.all()]
 
     def granted_env(self, server: EffectiveServer) -> dict[str, str]:
         """For a server of the last configuration. A remote server's variables are for its headers alone."""
@@ -150,27 +151,31 @@ class Gate:
         from plugbox.gate.policy import Policy
         from plugbox.gate.router import Router
 
-        network = self._settings.network
-        return Router(network, Policy(network), self._refusals, self._log, self._lookup)
+        return Router(self._network, Policy(self._network), self._refusals, self._log, self._lookup)
 
     def _narrow(self, request: NetworkRequest | None) -> None:
         from plugbox.gate.policy import Policy
 
-        self._router.adopt(Policy(self._settings.network, request))
+        self._router.adopt(Policy(self._network, request))
         self._request = request
 
     def _detach(self) -> None:
         while self._listeners:
             self._listeners.pop().close()
-        while self._stand_ins:
-            self._stand_ins.popitem()[1].close()
+        if self._stand_ins:
+            self._stand_ins.close()
+            self._stand_ins = None
 
     def _stand_ins_of(self, sandbox: Sandbox) -> StandIns:
         from plugbox.gate.stand_ins import StandIns
 
-        if sandbox not in self._stand_ins:
-            self._stand_ins[sandbox] = StandIns(sandbox, self._router, self._trust)
-        return self._stand_ins[sandbox]
+        self._stand_ins = self._stand_ins or StandIns(sandbox, self._router, self._trust, self._server_texts)
+        return self._stand_ins
+
+    def _server_texts(self) -> Iterator[str]:
+        for server in self._servers:
+            if isinstance(server.spec, StdioServer):
+                yield from (*server.spec.args, *server.spec.env.values(), *self.granted_env(server).values())
 
     async def _install_trust(self, sandbox: Sandbox) -> None:
         if trust := self._trust:
@@ -179,7 +184,7 @@ class Gate:
             sandbox.environment |= environment.TRUST_VARIABLES
 
     async def _mirror_loopback(self, sandbox: Sandbox) -> None:
-        if self._settings.network.allow_hosts:
+        if self._network.allow_hosts:
             await self._stand_ins_of(sandbox).mirror_loopback()
 
     async def _serve_proxy(self, channel: Channel) -> None:

@@ -7,16 +7,18 @@ from http import HTTPStatus
 
 import h11
 
-from plugbox.gate.dial import Wire, dial
+from plugbox.gate.dial import dial
 from plugbox.gate.hosts import authority
 from plugbox.gate.route import Unreachable
 from plugbox.gate.router import Passage
 from plugbox.gate.trust import Trust
+from plugbox.gate.wire import Wire
 from plugbox.sandbox.channel import Channel
 
 Headers = list[tuple[bytes, bytes]]
 
 _HEAD_BYTES = 64 << 10
+_DISCARD_SECONDS = 5
 # RFC 9110 §7.6.1. The two headers that frame a body pass, since h11 frames it anew by them.
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te trailer upgrade expect".split()
@@ -67,6 +69,7 @@ class Client(Peer):
         while isinstance(request := await self.next(), h11.Request):
             self._is_head = request.method == b"HEAD"
             yield request
+            await self.discard_body()
             if not self.recycle():
                 return
 
@@ -75,13 +78,17 @@ class Client(Peer):
         if self.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return
         headers = [*headers, (b"Content-Length", b"%d" % len(body))]
+        if self.state.they_are_waiting_for_100_continue:  # Whether a body follows now is the client's choice.
+            headers.append((b"Connection", b"close"))
         await self.send(h11.Response(status_code=status, headers=headers, reason=reason or _phrase(status)))
         await self.send(h11.Data(b"" if self._is_head else body))
         await self.send(h11.EndOfMessage())
-        # Many clients read nothing until they have sent all, and a close would cut them off first.
+
+    async def discard_body(self) -> None:
+        """Many clients read no answer until they have sent all, and a close would cut them off first."""
         if self.state.their_state is h11.SEND_BODY:
             with suppress(TimeoutError, h11.RemoteProtocolError):
-                async with asyncio.timeout(5):
+                async with asyncio.timeout(_DISCARD_SECONDS):
                     async for _ in self.body():
                         pass
 

@@ -9,6 +9,7 @@ import h11
 from plugbox.errors import PlugboxError
 from plugbox.gate.hosts import Origin, canonical_host, origin_of, split_port
 from plugbox.gate.messages import Client, Server, end_to_end, exchange, pass_on
+from plugbox.gate.route import Unreachable
 from plugbox.gate.router import Router
 from plugbox.gate.trust import Trust
 from plugbox.gate.tunnel import tunnel
@@ -45,6 +46,7 @@ class ProxyConnection:
             # Many programs show the status line of a refused CONNECT and nothing else.
             reason = error.message.encode("ascii", "replace").decode()
             await self._client.reply(error.status, f"{error.message}\n".encode(), _TEXT, reason)
+            await self._client.discard_body()
         except h11.RemoteProtocolError as error:
             await self._client.reply(error.error_status_hint, b"Plugbox's proxy takes HTTP/1.1.\n", _TEXT)
 
@@ -66,11 +68,16 @@ class ProxyConnection:
             raise BadRequest("Plugbox's proxy needs a whole URL, such as http://example.com/.") from None
         # Some clients, such as axios, ask a proxy for an https URL itself and leave TLS to it.
         tls = origin.scheme == "https"
-        server = await self._server_for(origin)
+        last, server = self._server, await self._server_for(origin)
         target, extra = server.target((url.path or b"/") + (b"?" + url.query if url.query else b""), tls)
         headers = [(b"Host", origin.authority.encode()), *end_to_end(request, [b"host"]), *extra]
         request = h11.Request(method=request.method, target=target, headers=headers)
-        await exchange(self._client, server, request, partial(pass_on, self._client, server))
+        try:
+            await exchange(self._client, server, request, partial(pass_on, self._client, server))
+        except Unreachable:
+            if server is last:  # It closed a kept connection just then. Clients know to try again after that.
+                raise ConnectionResetError from None
+            raise
         server.recycle()
 
     async def _server_for(self, origin: Origin) -> Server:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
 from typing import NoReturn
@@ -16,6 +16,7 @@ from plugbox.gate.policy import Policy, Refusal
 from plugbox.gate.resolver import Lookup, Resolver
 from plugbox.gate.route import Route, Unreachable
 from plugbox.gate.upstream import Upstream, choose_upstream
+from plugbox.gate.wire import Wire
 from plugbox.log import Log
 from plugbox.plugins.model import Finding
 from plugbox.settings import Network
@@ -29,9 +30,7 @@ class Passage:
     def __init__(self, host: str, port: int, addresses: tuple[str, ...], upstream: Upstream | None) -> None:
         self.host, self.port, self.addresses, self.upstream = host, port, addresses, upstream
         self.dialled: str | None = None
-        self.sent = self.received = 0
-        #: Cuts the connection, once there is one.
-        self.cut: Callable[[], None] = lambda: None
+        self.link: Wire | None = None
 
 
 class Router:
@@ -45,8 +44,8 @@ class Router:
     def adopt(self, policy: Policy) -> None:
         self.policy = policy
         for passage in list(self._open):
-            if policy.judge_host(passage.host, passage.port):
-                passage.cut()
+            if passage.link and policy.judge_host(passage.host, passage.port):
+                passage.link.close()
 
     def check(self, host: str, port: int | None, via: str) -> None:
         """Raise `EgressRefused` if the policy rules this canonical host out, whatever it resolves to."""
@@ -90,11 +89,12 @@ class Router:
             outcome = "refused" if isinstance(error, EgressRefused) else "unreachable"
             raise
         finally:
+            if passage:
+                self._open.discard(passage)
             if outcome != "refused":  # A refusal has left its line already.
                 fields = {"via": via, "host": host, "port": port, "outcome": outcome}
-                if passage:
-                    self._open.discard(passage)
-                    fields |= {"address": passage.dialled, "sent": passage.sent, "received": passage.received}
+                if passage and (link := passage.link):
+                    fields |= {"address": passage.dialled, "sent": link.sent, "received": link.received}
                 self._log.info("connection", **fields, seconds=round(time.monotonic() - started, 3))
 
     async def _resolve(self, host: str, upstream: Upstream | None) -> list[str]:

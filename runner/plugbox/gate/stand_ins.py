@@ -1,13 +1,14 @@
 """For programs that ignore proxy variables: addresses on the sandbox's loopback that stand for hosts outside."""
 
 import asyncio
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from ipaddress import IPv4Address
 
 from plugbox.errors import PlugboxError
-from plugbox.gate.hosts import LOOPBACK, literal
+from plugbox.gate.hosts import LOOPBACK, Entry, is_localhost
 from plugbox.gate.machine import listening_ports
 from plugbox.gate.router import Router
 from plugbox.gate.trust import Trust
@@ -19,10 +20,11 @@ from plugbox.sandbox.sandbox import Sandbox
 _FIRST_ADDRESS = IPv4Address("127.64.0.1")
 _ADDRESSES = 1 << 21
 _MOST_NAMES = 256
+_MOST_NAMED_PORTS = 32
 _WEB_PORTS = (80, 443)
-#: SSH, mail, databases and queues. While one is open, a server in the sandbox cannot bind that port on 0.0.0.0,
+#: SSH, mail, databases and the like. While one is open, a server in the sandbox cannot bind that port on 0.0.0.0,
 #: so they stay open only for a moment after a lookup.
-_SERVICE_PORTS = (22, 465, 587, 993, 1433, 3306, 5432, 5671, 6379, 6380, 6443, 6543, 7687, 8443, 9200, 27017)
+_SERVICE_PORTS = (22, 465, 587, 993, 1433, 3306, 5432, 5671, 6379, 6380, 6443, 6543, 7687, 8080, 8443, 9200, 27017)
 _LEASE_SECONDS = 5
 
 
@@ -40,11 +42,22 @@ class _StandIn:
             self.listeners.pop(port).close()
 
 
-class StandIns:
-    """Those of one sandbox."""
+def _loopback_places(entry: Entry) -> list[tuple[str, str]]:
+    """Each address of the sandbox's loopback that an entry opens, with the host that it stands for."""
+    if isinstance(entry.host, str):
+        is_local = is_localhost(entry.host) and "*" not in entry.host
+        return [(str(address), entry.host) for address in LOOPBACK if is_local]
+    addresses = [entry.host[0]] if entry.host.num_addresses == 1 else filter(entry.has_address, LOOPBACK)
+    return [(str(address), str(address)) for address in addresses if address.is_loopback]
 
-    def __init__(self, sandbox: Sandbox, router: Router, trust: Trust | None) -> None:
-        self._sandbox, self._router, self._trust = sandbox, router, trust
+
+class StandIns:
+    """Those of one sandbox. `texts` yields its servers' arguments and variables, where a host may have a port."""
+
+    def __init__(
+        self, sandbox: Sandbox, router: Router, trust: Trust | None, texts: Callable[[], Iterable[str]]
+    ) -> None:
+        self._sandbox, self._router, self._trust, self._texts = sandbox, router, trust, texts
         self._names: dict[str, _StandIn] = {}
         self._mirrors: list[_StandIn] = []
         self._issued = 0
@@ -53,31 +66,20 @@ class StandIns:
         """Show each allowed port of the host's loopback at the same address."""
         ports: dict[tuple[str, str], set[int]] = {}
         for entry in self._router.policy.entries:
-            if entry.has_name("localhost"):
-                places = [(str(address), "localhost") for address in LOOPBACK if entry.has_address(address)]
-                if entry.host != "localhost":
-                    places = [(address, address) for address, _ in places]
-            elif not isinstance(entry.host, str) and entry.host.is_loopback and entry.host.num_addresses == 1:
-                places = [(str(entry.host[0]),) * 2]
-            else:
-                continue
-            found = {entry.port} if entry.port else await asyncio.to_thread(listening_ports)
-            for place in places:
+            for place in _loopback_places(entry):
+                found = {entry.port} if entry.port else await asyncio.to_thread(listening_ports)
                 ports.setdefault(place, set()).update(found)
         self._mirrors = [_StandIn(*place) for place in ports]
         await asyncio.gather(*map(self._open, self._mirrors, ports.values()))
 
     async def address_for(self, name: str) -> str:
         """Raises `EgressRefused` or `Unreachable`. Each connection is judged again, with its port."""
-        assert literal(name) is None
         await self._router.plan(name, None, "dns")
         stand_in = self._names.pop(name, None) or self._issue(name)
         self._names[name] = stand_in
         if len(self._names) > _MOST_NAMES:
             self._names.pop(next(iter(self._names))).close()
-        policy = self._router.policy
-        named = [entry.port for entry in (*policy.entries, *policy.requested) if entry.port and entry.has_name(name)]
-        lasting = {*_WEB_PORTS, *named[:64]}
+        lasting = {*_WEB_PORTS, *self._named_ports(name)[:_MOST_NAMED_PORTS]}
         if stand_in.lease:
             stand_in.lease.cancel()
         await self._open(stand_in, lasting.union(_SERVICE_PORTS))
@@ -93,6 +95,12 @@ class StandIns:
         for stand_in in (*self._names.values(), *self._mirrors):
             stand_in.close()
         self._names.clear()
+
+    def _named_ports(self, name: str) -> list[int]:
+        policy, mention = self._router.policy, re.compile(rf"{re.escape(name)}:([0-9]{{1,5}})", re.IGNORECASE)
+        listed = [entry.port for entry in (*policy.entries, *policy.requested) if entry.port and entry.has_name(name)]
+        mentioned = [int(port) for text in self._texts() for port in mention.findall(text)]
+        return [port for port in dict.fromkeys([*listed, *mentioned]) if 0 < port < 65536]
 
     def _issue(self, name: str) -> _StandIn:
         self._issued += 1

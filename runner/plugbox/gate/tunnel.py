@@ -3,9 +3,10 @@
 import asyncio
 from contextlib import suppress
 
-from plugbox.gate.dial import Wire, dial
+from plugbox.gate.dial import dial
 from plugbox.gate.router import Router
 from plugbox.gate.trust import Trust
+from plugbox.gate.wire import Wire
 from plugbox.sandbox.channel import Channel
 
 #: How long a connection may stay silent once one side has finished. A peer that never closes would hold it for good.
@@ -47,7 +48,6 @@ async def splice(channel: Channel, wire: Wire) -> None:
                 wire.write(data)
                 await wire.drain()
             wire.write_eof()
-            await wire.flush()
 
     async def download() -> bool:
         """Whether the other direction is still of use."""

@@ -17,6 +17,9 @@ class Network(Section, frozen=True, kw_only=True):
     proxy_resolves: bool = False
     #: A PEM file of more authorities to trust. Unset, `SSL_CERT_FILE` and its kin apply; empty, there is none.
     ca_bundle: str | None = None
+    #: The URLs that pip and uv, and npm, install from. Their hosts are allowed, and sandboxes see the URLs.
+    python_index: str | None = None
+    npm_registry: str | None = None
 
 
 class EnvGrant(Section, frozen=True, kw_only=True):
