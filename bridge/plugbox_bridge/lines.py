@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 _EDGE_BYTES = 4096
+_SMALL_PIECE_BYTES = 1024
 _TOKEN = re.compile(rb'"[^"]*"?|[][{},]')
 
 
@@ -13,11 +14,10 @@ class Oversized:
 
     __slots__ = ("head", "size", "tail")
 
-    def __init__(self) -> None:
-        self.head = self.tail = b""
-        self.size = 0
+    def __init__(self, data: bytes = b"") -> None:
+        self.head, self.tail, self.size = data[:_EDGE_BYTES], data[-_EDGE_BYTES:], len(data)
 
-    def add(self, data: bytes | memoryview) -> None:
+    def add(self, data: bytes) -> None:
         self.head += data[: _EDGE_BYTES - len(self.head)]
         self.tail = (self.tail + data[-_EDGE_BYTES:])[-_EDGE_BYTES:]
         self.size += len(data)
@@ -71,30 +71,31 @@ def _separators(text: bytes, openers: bytes) -> Iterator[int]:
 class MessageBuffer:
     """Collects the pieces of one message. Past the limit it keeps only the two ends."""
 
-    __slots__ = ("_data", "_limit", "_oversized")
+    __slots__ = ("_limit", "_oversized", "_pieces", "size")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._data = bytearray()
+        self._pieces: list[bytes] = []
         self._oversized: Oversized | None = None
+        self.size = 0
 
-    def __len__(self) -> int:
-        return self._oversized.size if self._oversized else len(self._data)
-
-    def add(self, piece: bytes | memoryview) -> None:
-        if self._oversized is None:
-            if len(self._data) + len(piece) <= self._limit:
-                self._data += piece
-                return
-            self._oversized = Oversized()
-            self._oversized.add(memoryview(self._data))
-            self._data = bytearray()
-        self._oversized.add(piece)
+    def add(self, piece: bytes) -> None:
+        self.size += len(piece)
+        pieces = self._pieces
+        if self.size > self._limit:
+            self._oversized = self._oversized or Oversized()
+            for each in (*pieces, piece):
+                self._oversized.add(each)
+            pieces.clear()
+        elif pieces and len(pieces[-1]) < _SMALL_PIECE_BYTES:
+            pieces[-1] += piece  # a trickle of tiny objects would take many times its size
+        else:
+            pieces.append(piece)
 
     def take(self) -> bytes | Oversized:
         """The message so far. The buffer is empty afterwards."""
-        message = self._oversized or bytes(self._data)
-        self._data, self._oversized = bytearray(), None
+        message = self._oversized or b"".join(self._pieces)
+        self._pieces, self._oversized, self.size = [], None, 0
         return message
 
 
@@ -113,15 +114,14 @@ class LineSplitter:
         start = 0
         while (end := data.find(b"\n", start)) >= 0:
             line: bytes | Oversized = data[start:end]
-            if not start and self._partial:
+            if not start and self._partial.size:
                 self._partial.add(data[:end])
                 line = self._partial.take()
             start = end + 1
             if isinstance(line, bytes):
                 line = line.removesuffix(b"\r")
                 if len(line) > self._limit:
-                    whole, line = line, Oversized()
-                    line.add(whole)
+                    line = Oversized(line)
             if line:
                 lines.append(line)
         if start < len(data):

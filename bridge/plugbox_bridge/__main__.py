@@ -1,0 +1,5 @@
+import sys
+
+from plugbox_bridge.cli import main
+
+sys.exit(main())

@@ -1,0 +1,226 @@
+"""An HTTP client for one origin: libcurl's multi interface, driven by an event loop.
+
+libcurl may not be called from its own callbacks. So those only take notes, and `_drive` acts on them afterwards.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import pycurl
+
+from plugbox_bridge import dialing, urls
+from plugbox_bridge.loop import Alarm, Loop
+from plugbox_bridge.remote import Remote, Route
+from plugbox_bridge.transfer import Transfer
+
+#: Looks up the route, and later calls back with it, or with the reason why there is none.
+Router = Callable[[Callable[[Route | Exception], None]], None]
+
+_MAX_REDIRECTS = 5
+_MAX_IDLE = 64
+_REDIRECTS = {"GET": (301, 302, 303, 307, 308), "POST": (307, 308), "DELETE": (307, 308)}
+
+
+class Client:
+    """No method calls a transfer back before it has returned."""
+
+    def __init__(self, loop: Loop, remote: Remote, router: Router | None) -> None:
+        self._loop, self._router, self._origin = loop, router, remote.origin
+        self._limit = remote.max_message_bytes
+        self._options = dialing.fixed_options(remote)
+        self._headers = [*remote.header_lines(), b"Expect:"]
+        self._ways = None if router else dialing.unrouted_ways(remote)
+        self._unrouted: list[Transfer] = []
+        self._active: dict[pycurl.Curl, Transfer] = {}
+        self._idle: list[pycurl.Curl] = []
+        self._arrived: list[Transfer] = []
+        self._stalled: list[Transfer] = []
+        self._watched: dict[int, int] = {}
+        self._alarm = Alarm(loop)
+        self._woken = self._closed = self.paused = False
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_MAXCONNECTS, _MAX_IDLE)
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._on_socket)
+        self._multi.setopt(pycurl.M_TIMERFUNCTION, self._on_timer)
+
+    def start(self, transfer: Transfer) -> None:
+        if self._ways is None:
+            assert self._router
+            self._unrouted.append(transfer)
+            if len(self._unrouted) == 1:
+                self._router(self._on_route)
+            return
+        curl = transfer.curl = self._idle.pop() if self._idle else self._new_handle()
+        setopt = curl.setopt
+        for option, value in self._ways[transfer.way % len(self._ways)].items():
+            setopt(option, value)
+        setopt(pycurl.URL, transfer.url)
+        setopt(pycurl.HTTPHEADER, self._headers + transfer.headers)
+        if transfer.verb == "POST":
+            setopt(pycurl.POSTFIELDS, transfer.body)
+        else:
+            setopt(pycurl.HTTPGET, 1)
+            setopt(pycurl.CUSTOMREQUEST, transfer.verb)
+        setopt(pycurl.PREREQFUNCTION, transfer.before_sending)
+        setopt(pycurl.HEADERFUNCTION, transfer.head.append)
+        setopt(pycurl.WRITEFUNCTION, partial(self._on_data, transfer))
+        self._active[curl] = transfer
+        self._multi.add_handle(curl)
+
+    def cancel(self, transfer: Transfer) -> None:
+        """Close the transfer's connection. It is not called back again."""
+        transfer.over = True
+        self._release(transfer)
+
+    def resume(self) -> None:
+        self.paused = False
+        stalled, self._stalled = self._stalled, []
+        for transfer in stalled:
+            if transfer.curl:
+                with suppress(pycurl.error):  # the transfer then ends with that error
+                    transfer.curl.pause(pycurl.PAUSE_CONT)
+                self._wake()
+
+    def close(self) -> None:
+        self._closed = True
+        for transfer in [*self._active.values(), *self._unrouted]:
+            self.cancel(transfer)
+        for fd in list(self._watched):
+            self._on_socket(pycurl.POLL_REMOVE, fd)
+        self._alarm.clear()
+        self._multi.close()
+        while self._idle:
+            self._idle.pop().close()
+
+    def _new_handle(self) -> pycurl.Curl:
+        curl = pycurl.Curl()
+        for option, value in self._options.items():
+            curl.setopt(option, value)
+        return curl
+
+    def _release(self, transfer: Transfer) -> None:
+        if curl := transfer.curl:
+            transfer.curl = None
+            del self._active[curl]
+            self._multi.remove_handle(curl)
+            # An idle handle keeps its last transfer alive, so only those of small POSTs are kept.
+            if transfer.verb == "POST" and len(transfer.body) < 16384 and len(self._idle) < _MAX_IDLE:
+                self._idle.append(curl)
+            else:
+                curl.close()
+
+    def _on_route(self, route: Route | Exception) -> None:
+        waiting, self._unrouted = self._unrouted, []
+        if not isinstance(route, Exception):
+            try:
+                self._ways = dialing.routed_ways(route, self._origin.port)
+            except ValueError as error:
+                route = error
+        for transfer in waiting:
+            if transfer.over:
+                continue
+            if isinstance(route, Exception):
+                transfer.end(f"cannot connect to {self._origin}: {str(route) or type(route).__name__}")
+            else:
+                self.start(transfer)
+
+    def _on_socket(self, wanted: int, fd: int, *_: object) -> None:
+        before = self._watched.pop(fd, 0)
+        if wanted == pycurl.POLL_REMOVE or self._closed:
+            wanted = 0
+        else:
+            self._watched[fd] = wanted
+        added, removed = wanted & ~before, before & ~wanted
+        if added & pycurl.POLL_IN:
+            self._loop.add_reader(fd, partial(self._drive, fd, pycurl.CSELECT_IN))
+        if added & pycurl.POLL_OUT:
+            self._loop.add_writer(fd, partial(self._drive, fd, pycurl.CSELECT_OUT))
+        if removed & pycurl.POLL_IN:
+            self._loop.remove_reader(fd)
+        if removed & pycurl.POLL_OUT:
+            self._loop.remove_writer(fd)
+
+    def _on_timer(self, milliseconds: int) -> None:
+        if milliseconds > 0 and not self._closed:
+            self._alarm.set(milliseconds / 1000, self._on_wake)
+            return
+        self._alarm.clear()
+        if milliseconds == 0:
+            self._wake()
+
+    def _wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            self._loop.call_soon(self._on_wake)
+
+    def _on_wake(self) -> None:
+        self._woken = False
+        self._drive(pycurl.SOCKET_TIMEOUT, 0)
+
+    def _on_data(self, transfer: Transfer, chunk: bytes) -> int | None:
+        if self.paused and transfer.on_event:
+            self._stalled.append(transfer)
+            return pycurl.WRITEFUNC_PAUSE
+        if not transfer.chunks:
+            self._arrived.append(transfer)
+        transfer.chunks.append(chunk)
+        return None
+
+    def _drive(self, fd: int, events: int) -> None:
+        if self._closed:
+            return
+        self._multi.socket_action(fd, events)
+        _, done, failed = self._multi.info_read()
+        ended = [(self._active[curl], 0, "") for curl in done] if done else []
+        for curl, code, detail in failed:
+            ended.append((self._active[curl], code, detail))
+        while self._arrived:
+            transfer = self._arrived.pop(0)
+            if transfer.curl:
+                if not transfer.status:
+                    transfer.read_head(transfer.curl, self._limit)
+                if not transfer.read_chunks(self._limit):
+                    ended.append((transfer, 0, ""))
+        for transfer, code, detail in ended:
+            if transfer.curl and not transfer.over:
+                self._finish(transfer, transfer.curl, code, detail)
+
+    def _finish(self, transfer: Transfer, curl: pycurl.Curl, code: int, detail: str) -> None:
+        if not transfer.status:
+            transfer.read_head(curl, self._limit)
+        error = None
+        if code and transfer.sent:
+            silent = code in (pycurl.E_ABORTED_BY_CALLBACK, pycurl.E_COULDNT_CONNECT, pycurl.E_GOT_NOTHING)
+            error = f"the connection to {self._origin} was cut " + ("before any reply" if silent else f"({detail})")
+        elif code:
+            error = f"cannot connect to {self._origin}: {dialing.explain(curl, code, detail)}"
+        self._release(transfer)
+        if code and not transfer.sent and self._try_another_way(transfer):
+            return
+        if not error and transfer.status in _REDIRECTS[transfer.verb] and (place := transfer.header(b"location")):
+            error = self._redirect(transfer, place)
+            if not error:
+                return
+        transfer.end(error)
+
+    def _try_another_way(self, transfer: Transfer) -> bool:
+        transfer.way += 1
+        if self._ways and transfer.way < len(self._ways):
+            transfer.restart(transfer.url)
+            self.start(transfer)
+            return True
+        if self._router:
+            self._ways = None
+        return False
+
+    def _redirect(self, transfer: Transfer, place: bytes) -> str | None:
+        transfer.redirects += 1
+        if transfer.redirects > _MAX_REDIRECTS:
+            return f"{self._origin} redirected more than {_MAX_REDIRECTS} times"
+        try:
+            transfer.restart(urls.within_origin(transfer.url, place))
+        except ValueError as error:
+            return f"refused a redirect from {self._origin}: {error}"
+        self.start(transfer)
+        return None

@@ -1,0 +1,76 @@
+"""What an HTTP reply means when it is not the answer that was hoped for."""
+
+import re
+from typing import Any
+
+from plugbox_bridge import messages
+from plugbox_bridge.lines import Oversized
+from plugbox_bridge.messages import Failure
+from plugbox_bridge.remote import Remote
+from plugbox_bridge.transfer import Transfer
+
+DENIALS = (401, 403, 407)
+#: Method not found, invalid params, internal error: the session was good enough to get that far.
+_DISPATCH_CODES = (-32601, -32602, -32603)
+_MAX_ERROR_BYTES = 1 << 16
+
+
+def _small_body(transfer: Transfer) -> bytes:
+    reply = transfer.reply
+    return reply if isinstance(reply, bytes) and len(reply) <= _MAX_ERROR_BYTES else b""
+
+
+def rpc_error(transfer: Transfer) -> tuple[object, dict[str, Any]]:
+    """The id and the error object of the JSON-RPC error in a reply. The object is empty if there is none."""
+    message = messages.members(_small_body(transfer))
+    error = messages.as_object(message.get("error"))
+    return message.get("id"), error if type(error.get("code")) is int else {}
+
+
+def session_is_gone(transfer: Transfer, request_ids: list[messages.Id]) -> bool:
+    """Whether a request was turned away for its session. The specification says 404; many servers say 400."""
+    if transfer.error or transfer.status not in (400, 404, 410):
+        return False
+    answered, error = rpc_error(transfer)
+    if error.get("code") in _DISPATCH_CODES:
+        return False
+    return b"session" in _small_body(transfer).lower() or (transfer.status != 400 and answered not in request_ids)
+
+
+def too_large(what: str, limit: int) -> str:
+    return f"{what} is larger than the limit of {limit:,} bytes for one message"
+
+
+def failure_of(transfer: Transfer, remote: Remote, expected: str) -> Failure:
+    """Name the cause. Of the body only a JSON-RPC error is quoted: other pages echo requests in any encoding."""
+    status, server = transfer.status or None, remote.origin
+    if transfer.error and (transfer.ok or transfer.status < 400):
+        return Failure(remote.redact(transfer.error), status)
+    if isinstance(transfer.reply, Oversized) and transfer.ok:
+        return Failure(too_large(f"the reply from {server}", remote.max_message_bytes), status)
+    text = f"{server} answered HTTP {_status_text(transfer.status)}"
+    if status in DENIALS:
+        return Failure(f"{text}: credentials are missing or were not accepted", status)
+    if error := rpc_error(transfer)[1]:
+        said = remote.redact(str(error.get("message")))[:500]
+        # A client of the stateless revision picks another version from this member.
+        supported = messages.as_object(error.get("data")).get("supported")
+        return Failure(f"{text}: {said}", status, error["code"], {"supported": supported} if supported else {})
+    return Failure(f"{text} with {_content(transfer)}, not {expected}", status)
+
+
+def _status_text(status: int) -> str:
+    from http import HTTPStatus
+
+    return next((f"{status} {known.phrase}" for known in HTTPStatus if known == status), str(status))
+
+
+def _content(transfer: Transfer) -> str:
+    if transfer.events:
+        return "an event stream that ended early"
+    if transfer.media_type == "text/html":
+        return "an HTML page"
+    if not transfer.reply:
+        return "an empty body"
+    named = re.fullmatch(r"[a-z]{1,20}/[-+.a-z0-9]{1,40}", transfer.media_type)
+    return f"a body of type {transfer.media_type if named else 'unknown'}"

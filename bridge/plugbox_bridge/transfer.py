@@ -1,0 +1,94 @@
+"""One HTTP request, and what has come of it so far."""
+
+from collections.abc import Callable
+
+import pycurl
+
+from plugbox_bridge.lines import MessageBuffer, Oversized
+from plugbox_bridge.sse import EventParser
+
+EVENT_STREAM = "text/event-stream"
+
+
+class Transfer:
+    """An event stream goes to `on_event` as it arrives. Any other reply is in `reply` when `on_end` is called."""
+
+    curl: pycurl.Curl | None = None
+    #: Whether any of the request may have reached the server.
+    sent = False
+    #: Whether `on_end` has been called, or never will be.
+    over = False
+    status = 0
+    media_type = ""
+    reply: bytes | Oversized = b""
+    events: EventParser | None = None
+    #: What went wrong below HTTP, if anything did.
+    error: str | None = None
+    redirects = 0
+    way = 0
+    _buffer: MessageBuffer | None = None
+
+    def __init__(
+        self,
+        verb: str,
+        url: str,
+        headers: list[bytes],
+        body: bytes,
+        on_event: Callable[["Transfer", bytes, bytes | Oversized], None] | None,
+        on_end: Callable[["Transfer"], None],
+    ) -> None:
+        """Without `on_event` the reply is not for the client, so a slow client does not hold it up."""
+        self.verb, self.url, self.headers, self.body = verb, url, headers, body
+        self.on_event, self.on_end = on_event, on_end
+        self.head: list[bytes] = []
+        self.chunks: list[bytes] = []
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def header(self, name: bytes) -> bytes | None:
+        for line in self.head:
+            key, _, value = line.partition(b":")
+            if key.lower() == name:
+                return value.strip()
+        return None
+
+    def before_sending(self, *_addresses: object) -> int:
+        """libcurl sends a request again if a reused connection dies in silence. The first one may have run."""
+        if self.sent and self.verb == "POST":
+            return pycurl.PREREQFUNC_ABORT
+        self.sent = True
+        return pycurl.PREREQFUNC_OK
+
+    def read_head(self, curl: pycurl.Curl, limit: int) -> None:
+        self.status = curl.getinfo(pycurl.RESPONSE_CODE)
+        content_type: bytes = curl.getinfo_raw(pycurl.CONTENT_TYPE) or b""
+        self.media_type = content_type.partition(b";")[0].strip().lower().decode("latin-1")
+        if self.media_type == EVENT_STREAM and self.on_event and self.ok:
+            self.events = EventParser(limit)
+        else:
+            self._buffer = MessageBuffer(limit)
+
+    def read_chunks(self, limit: int) -> bool:
+        """Take in what has arrived. False means that the reply is over the limit."""
+        chunks, self.chunks = self.chunks, []
+        if self._buffer:
+            for chunk in chunks:
+                self._buffer.add(chunk)
+            return self._buffer.size <= limit
+        assert self.events and self.on_event
+        for chunk in chunks:
+            for kind, data in self.events.feed(chunk):
+                if data and not self.over:
+                    self.on_event(self, kind, data)
+        return True
+
+    def restart(self, url: str) -> None:
+        self.url, self.sent, self.status, self.head, self._buffer = url, False, 0, [], None
+
+    def end(self, error: str | None) -> None:
+        self.over, self.error = True, error
+        if self._buffer:
+            self.reply = self._buffer.take()
+        self.on_end(self)
