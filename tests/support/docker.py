@@ -2,7 +2,7 @@
 
 import asyncio
 import fcntl
-from contextlib import closing, suppress
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 
 import pytest
 
@@ -19,11 +19,10 @@ DOCKER = Docker(agents=True)
 
 
 async def _start_once(home):
-    backend, storage = open_backend(Settings(home=home, sandbox="docker", docker=DOCKER)), new_storage()
-    with closing(backend.engine):
+    storage = new_storage()
+    async with aclosing(open_backend(Settings(home=home, sandbox="docker", docker=DOCKER))) as backend:
         await (await Sandbox.start(backend, storage)).aclose()
         await backend.remove(storage)
-        await backend.aclose()
 
 
 def containers(client, home):
@@ -55,6 +54,13 @@ def docker_client(tmp_path_factory):
 
 
 @pytest.fixture
+async def engine_socket(docker_client):
+    with closing(Engine()) as engine:
+        await engine.client()
+        return engine.socket or lacking("a Docker engine on a unix socket")
+
+
+@pytest.fixture
 def docker_settings(docker_client, home):
     from docker.errors import APIError
 
@@ -66,3 +72,12 @@ def docker_settings(docker_client, home):
             docker_client.wait(container["Id"], condition="removed")
     for volume in volumes(docker_client, home):
         docker_client.remove_volume(volume, force=True)
+
+
+@asynccontextmanager
+async def started(settings, storage=None, workspace=None):
+    """A sandbox on a back end of its own. Its storage stays."""
+    async with aclosing(open_backend(settings)) as backend:
+        sandbox = await Sandbox.start(backend, storage or new_storage(), workspace)
+        async with aclosing(sandbox):
+            yield sandbox
