@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox import layout
+from plugbox.sandbox import layout, seccomp
 from plugbox.sandbox.backend import GUEST_ARGUMENTS, Workspace
-from plugbox.sandbox.bubblewrap import arguments, seccomp
+from plugbox.sandbox.bubblewrap import arguments
 from plugbox.sandbox.bubblewrap.cgroups import Cgroup, Hierarchy
 from plugbox.sandbox.bubblewrap.toolchains import Toolchains
 from plugbox.settings import Settings

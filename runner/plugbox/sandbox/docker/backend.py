@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from plugbox.errors import InvalidInput, SandboxError
 from plugbox.log import log
-from plugbox.sandbox import layout, shipping
+from plugbox.sandbox import layout, seccomp, shipping
 from plugbox.sandbox.backend import GUEST_ARGUMENTS, Backend, Check, Instance, Workspace
-from plugbox.sandbox.bubblewrap import seccomp
 from plugbox.sandbox.docker import container, leases
 from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import Engine, EngineRefused

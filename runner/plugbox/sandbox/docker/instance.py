@@ -88,10 +88,11 @@ class Container(Instance):
             return "its container was killed through Docker, by a command or because the engine is stopping"
         if "die" not in events:
             return "the connection to the Docker engine broke"
+        if (status := events["die"].get("exitCode")) != "137":
+            return f"its guest ended with status {status}"
         if len(self._memory_events) > kills:
             return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB)"
-        status = events["die"].get("exitCode")
-        return "it was killed" if status == "137" else f"its guest ended with status {status}"
+        return "it was killed"
 
     async def stop(self) -> None:
         self._writer.transport.abort()

@@ -1,7 +1,5 @@
 """The system calls that a sandbox may not make, as a classic BPF program."""
 
-import errno
-import socket
 import struct
 from functools import cache
 
@@ -50,7 +48,9 @@ _NEW_NAMESPACES = 0x7E020000
 _SET_ID_BITS = 0o6000
 _TERMINAL_INPUT = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
 # Others are left out because no network namespace confines AF_VSOCK, and the rare families are full of bugs.
-_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # 16 is AF_NETLINK.
+_FAMILIES = (1, 2, 10, 16)  # AF_UNIX, AF_INET, AF_INET6, AF_NETLINK
+# Linux's numbers, since a worker that starts containers may run on another system.
+_EPERM, _ENOSYS, _EAFNOSUPPORT = 1, 38, 97
 
 _LOAD, _IF_EQUAL, _IF_GREATER, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 _ALLOW, _ERRNO, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
@@ -70,10 +70,10 @@ def _by_argument(index: int, test: int, values: tuple[int, ...], match: int, oth
 def program(machine: str, *, shares_files: bool, pins_cpus: bool) -> bytes:
     """With `shares_files`, no set-id file can be made. With `pins_cpus`, changing the affinity has no effect."""
     if machine not in _MACHINES:
-        raise SandboxError(f"The bubblewrap back end has no seccomp filter for {machine}; use --sandbox docker.")
+        raise SandboxError(f"Plugbox has no seccomp filter for {machine}; it needs x86_64 or aarch64.")
     column, architecture = _MACHINES[machine]
-    denied, absent = _ERRNO | errno.EPERM, _ERRNO | errno.ENOSYS
-    families = _by_argument(0, _IF_EQUAL, _FAMILIES, _ALLOW, _ERRNO | errno.EAFNOSUPPORT)
+    denied, absent = _ERRNO | _EPERM, _ERRNO | _ENOSYS
+    families = _by_argument(0, _IF_EQUAL, _FAMILIES, _ALLOW, _ERRNO | _EAFNOSUPPORT)
     namespaces = _by_argument(0, _IF_ANY_BIT, (_NEW_NAMESPACES,), denied, _ALLOW)
     rules: list[tuple[Call, list[Instruction]]] = [
         (_IOCTL, _by_argument(1, _IF_EQUAL, _TERMINAL_INPUT, denied, _ALLOW)),
