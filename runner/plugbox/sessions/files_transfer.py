@@ -1,0 +1,61 @@
+"""Streams to and from a job, which may stall, lie or die at any moment."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+from plugbox.sandbox.process import JobFailed, Process
+from plugbox.sandbox.sandbox import Job, Sandbox
+
+T = TypeVar("T")
+Content = bytes | AsyncIterable[bytes]
+
+PIECE = 1 << 20
+STALL_SECONDS = 300
+_TIDY_SECONDS = 2
+
+
+async def promptly(step: Awaitable[T]) -> T:
+    """Bound one wait for the sandbox. Waits for the caller's own source or reader are the caller's to bound."""
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await step
+    except TimeoutError:
+        raise JobFailed(f"File work in the sandbox made no progress for {STALL_SECONDS} s.") from None
+
+
+async def pieces(content: Content) -> AsyncIterator[bytes]:
+    """None is empty, or longer than `PIECE`."""
+    if isinstance(content, bytes | bytearray | memoryview):
+        for start in range(0, len(content), PIECE):
+            yield content[start : start + PIECE]
+    else:
+        async for data in content:
+            async for piece in pieces(data):
+                yield piece
+
+
+@asynccontextmanager
+async def feeding(sandbox: Sandbox, job: Job, *arguments: object) -> AsyncIterator[Process]:
+    """A job to `send` to. Leaving the block ends its input, and raises its error."""
+    with await promptly(sandbox.job(job, *arguments)) as process:
+        try:
+            yield process
+        except BaseException:
+            process.stdio.write_eof()  # It finds its input cut off, and removes what it has written.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _TIDY_SECONDS)
+            raise
+        process.stdio.write_eof()
+        await promptly(process.succeeded())
+
+
+async def send(process: Process, *parts: bytes) -> None:
+    try:
+        await promptly(process.stdio.drain())
+    except BrokenPipeError:
+        await promptly(process.succeeded())
+        raise JobFailed("File work in the sandbox ended before its input did.") from None
+    for part in parts:
+        process.stdio.write(part)
