@@ -53,6 +53,7 @@ async def test_a_read_only_workspace_takes_no_write(start_sandbox, tmp_path):
 
 async def test_a_state_folder_in_the_workspace_is_hidden_and_pinned(settings, project, start_sandbox):
     inner = replace(settings, home=project / "a b" / "state")
+    inner.home.mkdir(0o755)
     storage = (await start_sandbox(workspace=Workspace(project))).storage  # The fixture removes it.
     async with started(inner, storage, Workspace(project)) as sandbox:
         assert any(inner.home.iterdir())

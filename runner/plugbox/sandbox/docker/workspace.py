@@ -40,7 +40,7 @@ def share(workspace: Workspace, home: Path, socket: str | None) -> Share:
     for path, access in shields(workspace, home.resolve(), kind):
         target = str(layout.WORKSPACE / path)
         if access == "hidden":
-            mounts.append({"Type": "tmpfs", "Target": target, "ReadOnly": True, "TmpfsOptions": {"Mode": 0o755}})
+            mounts.append({"Type": "tmpfs", "Target": target, "ReadOnly": True})
             inodes.append((target, None))
             continue
         # Not recursive, since older engines leave the mounts below a read-only one writable.

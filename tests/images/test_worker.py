@@ -1,0 +1,68 @@
+"""The worker image, as `scripts/build-images` last built it."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support.needs import lacking
+
+IMAGE = "localhost/plugbox-worker"
+
+IMPORT_EVERYTHING = """
+import importlib, pkgutil, plugbox, plugbox_bridge
+for package in (plugbox, plugbox_bridge):
+    for module in pkgutil.walk_packages(package.__path__, package.__name__ + "."):
+        if not module.name.endswith("__main__"):
+            print(importlib.import_module(module.name).__name__)
+"""
+
+# Imports inside functions are as needed as the others.
+IMPORT_THE_LATE_ONES = """
+import ast, importlib, pathlib, plugbox, plugbox_bridge
+for package in (plugbox, plugbox_bridge):
+    for file in pathlib.Path(package.__path__[0]).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            names = [a.name for a in node.names] if isinstance(node, ast.Import) else [getattr(node, "module", None)]
+            for name in filter(None, names):
+                if name != "_typeshed":
+                    print(importlib.import_module(name).__name__)
+"""
+
+
+@pytest.fixture
+def worker(docker_client):
+    if not docker_client.images(IMAGE):
+        lacking("the worker image (build it with scripts/build-images worker)")
+
+    def run(*command, options=()):
+        words = ["docker", "run", "--rm", "--network=none", "--read-only", "--cap-drop=ALL", *options, IMAGE, *command]
+        return subprocess.run(words, capture_output=True, text=True, timeout=150)
+
+    return run
+
+
+@pytest.mark.parametrize(("code", "one"), [(IMPORT_EVERYTHING, "plugbox.cli.main"), (IMPORT_THE_LATE_ONES, "docker")])
+def test_every_module_imports(worker, code, one):
+    ran = worker("-c", code, options=["--entrypoint=python"])
+    assert ran.returncode == 0, ran.stderr
+    assert one in ran.stdout.split()
+
+
+def test_an_unprivileged_worker_runs_sandboxes_beside_itself(worker, engine_socket, docker_client):
+    home = f"plugbox-test-{os.urandom(6).hex()}"
+    outside = [f"--volume={engine_socket}:/var/run/docker.sock", f"--volume={home}:/var/lib/plugbox"]
+    member = [*outside, f"--group-add={os.stat(engine_socket).st_gid}"]
+    try:
+        denied = worker("exec", "--", "true", options=outside)
+        assert denied.returncode == 1 and "denies access" in denied.stderr and "usermod" in denied.stderr
+        first = worker("exec", "--", "sh", "-c", "id -u >uid; ! ls /var/run/docker.sock", options=member)
+        assert first.returncode == 0, first.stderr
+        assert worker("exec", "--", "cat", "uid", options=member).stdout == "10001\n"
+        # The worker's /usr/src is not the engine's.
+        elsewhere = worker("exec", "--workspace=/usr/src:ro", "--", "ls", options=member)
+        assert (elsewhere.returncode, elsewhere.stdout) == (1, "")
+    finally:
+        removed = worker("sessions", "rm", "default", options=member)
+        docker_client.remove_volume(home)
+    assert removed.returncode == 0, removed.stderr
