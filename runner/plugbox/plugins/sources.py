@@ -9,6 +9,8 @@ from msgspec import Struct
 from plugbox.errors import InvalidInput
 from plugbox.plugins.paths import readable
 
+#: A password, and with HTTP the user name too, which is often a token.
+_CREDENTIALS = r"^((?:git\+)?https?://)[^/]*@|^([\w+]+://[^/:]*):[^/]*(?=@)"
 _URL = r"(?:git\+)?((?:https?|ssh|git|file)://[^/]*|[\w.-]+@[\w.-]+:)(.*)"
 
 
@@ -18,9 +20,8 @@ class GitSource(Struct, frozen=True):
     folder: str = ""
 
     def __str__(self) -> str:
-        """The canonical form. It leaves out a password, and the user name of HTTP, which is often a token."""
-        url = re.sub(r"^(https?://)[^/]*@|^(\w+://[^/:]*):[^/]*(?=@)", r"\1\2", self.url)
-        return url + f"#{self.ref}:{self.folder}".removesuffix(":").removesuffix("#")
+        """The canonical form."""
+        return shown_source(self.url) + f"#{self.ref}:{self.folder}".removesuffix(":").removesuffix("#")
 
 
 def git_source(text: str) -> GitSource | None:
@@ -54,3 +55,8 @@ def real_path(text: str | os.PathLike[str], base: Path = Path()) -> Path:
     if not os.fspath(text) or "\0" in os.fspath(text):
         raise InvalidInput("A source must be a folder, a file, a git URL or the name of an installed plugin.")
     return Path(os.path.realpath(base / os.path.expanduser(text)))
+
+
+def shown_source(text: str) -> str:
+    """A SOURCE as it was typed, but a git URL without its credentials."""
+    return readable(re.sub(_CREDENTIALS, r"\1\2", text))
