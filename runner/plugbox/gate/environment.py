@@ -26,7 +26,8 @@ def package_indexes(network: Network) -> tuple[dict[str, str], list[str]]:
 
     The worker's own `PIP_INDEX_URL` and its kin are not passed on, since their URLs often hold a token.
     """
-    variables, hosts = {}, []
+    variables: dict[str, str] = {}
+    hosts = []
     if url := network.python_index:
         hosts.append(host := _index_host("python_index", url))
         variables |= {"PIP_INDEX_URL": url, "UV_DEFAULT_INDEX": url}

@@ -108,7 +108,13 @@ class Gate:
 
         `tls` picks between `HTTPS_PROXY` and `HTTP_PROXY`; unset, the port does.
         """
-        return await self._router.route(host, port, port != 80 if tls is None else tls)
+        from urllib.parse import unquote, urlsplit
+
+        route = await self._router.route(host, port, port != 80 if tls is None else tls)
+        if password := urlsplit(route.proxy or "").password:
+            self.add_secret(password)
+            self.add_secret(unquote(password))
+        return route
 
     @property
     def ca_bundle(self) -> str | None:

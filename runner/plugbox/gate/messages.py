@@ -126,7 +126,7 @@ class Server(Peer):
 
     @property
     def reusable(self) -> bool:
-        return self.state.our_state is h11.IDLE and self.wire.quiet
+        return self.state.our_state is h11.IDLE and self.wire.quiet and not self.state.trailing_data[0]
 
     async def response(self) -> h11.Response:
         try:
