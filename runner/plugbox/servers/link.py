@@ -1,0 +1,45 @@
+"""What the relay needs of the things around it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from plugbox_bridge.lines import Oversized
+
+
+class Link(Protocol):
+    """Whole messages to and from one run of a server."""
+
+    def send(self, message: bytes) -> None: ...
+
+    async def drain(self) -> None: ...
+
+    async def receive(self) -> bytes | Oversized | None:
+        """The next message, or None at the end."""
+
+    async def explain(self) -> str:
+        """Why the messages ended, as a clause: "it exited with status 1". Bounded in time."""
+
+    async def aclose(self) -> None: ...
+
+
+class Stream(Protocol):
+    """Bytes to and from a client."""
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end."""
+
+    def write(self, data: bytes) -> None: ...
+
+    async def drain(self) -> None: ...
+
+
+#: How many messages one peer may have handled before the event loop's other work gets a turn.
+FAIR_SHARE = 128
+
+
+async def until(changed: asyncio.Event, holds: Callable[[], object]) -> None:
+    """Wait for a condition. Whatever may make it true sets `changed`."""
+    while not holds():
+        changed.clear()
+        await changed.wait()

@@ -1,0 +1,101 @@
+"""What a server wrote to stderr: a bounded file for `plugbox logs`, and the tail that a report shows."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from plugbox.errors import ServerNotFound
+from plugbox.log import Log
+
+#: A file that has grown to twice this is cut back to it.
+KEPT_BYTES = 1 << 20
+LINE_BYTES = 64 << 10
+TAIL_CHARACTERS = 2000
+
+#: Colour codes, and every control character with which a server could drive the reader's terminal.
+_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _path(logs: Path, server: str) -> Path:
+    """A package picks its servers' names, so a name only hints at the file's."""
+    digest = hashlib.sha256(server.encode(errors="replace")).hexdigest()[:16]
+    return logs / f"{re.sub(r'[^A-Za-z0-9_-]', '_', server[:40])}.{digest}.log"
+
+
+def read_log(logs: Path, server: str) -> str:
+    """The end of what a server has written in a session. This blocks."""
+    try:
+        with _path(logs, server).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        raise ServerNotFound(f"No server named {server!r} has been started in this session.", server=server) from None
+
+
+def _append(path: Path, data: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        size = file.seek(0, os.SEEK_END)
+        if size + len(data) > 2 * KEPT_BYTES:
+            file.seek(max(0, size - KEPT_BYTES))
+            data = (file.read() + data)[-KEPT_BYTES:].partition(b"\n")[2]
+            file.truncate(0)
+        file.write(data)
+
+
+class ServerLog:
+    """Takes whole lines, so that no secret is cut in two before it is redacted."""
+
+    def __init__(self, logs: Path, server: str, redact: Callable[[str], str], log: Log) -> None:
+        self._path = _path(logs, server)
+        self._redact = redact
+        self._log = log
+        self._unwritable = False
+        #: The end of what the present run has written.
+        self.tail = ""
+
+    def clean(self, text: str) -> str:
+        """Untrusted text, fit to be shown."""
+        return self._redact(printable(text))
+
+    async def write(self, lines: bytes) -> None:
+        """The writer waits for the disk, which is what slows a server that floods."""
+        if len(lines) > 4 * KEPT_BYTES:
+            lines = b"[plugbox] Left out %d bytes.\n" % len(lines)
+        try:
+            await asyncio.to_thread(self._write, lines)
+        except OSError as error:
+            if not self._unwritable:
+                self._log.warning("server_log_unwritable", error=str(error))
+            self._unwritable = True
+
+    def _write(self, lines: bytes) -> None:
+        text = self.clean(lines.decode(errors="replace"))
+        self.tail = (self.tail + text)[-TAIL_CHARACTERS:]
+        _append(self._path, text.encode())
+
+    async def follow(self, read: Callable[[], Awaitable[bytes]]) -> None:
+        """Copy a stream until it ends. Even a silent server gets a file, which shows that it was started."""
+        await self.write(b"")
+        partial, skipping = b"", False
+        while data := await read():
+            if skipping:
+                _, found, data = data.partition(b"\n")
+                skipping = not found
+            lines, found, partial = (partial + data).rpartition(b"\n")
+            if len(partial) > LINE_BYTES:
+                found += b"[plugbox] Left out a line of more than %d bytes.\n" % LINE_BYTES
+                partial, skipping = b"", True
+            if found:
+                await self.write(lines + found)
+        if partial:
+            await self.write(partial + b"\n")

@@ -1,0 +1,61 @@
+"""Joins a byte stream of newline-delimited JSON-RPC to a relay's client."""
+
+import asyncio
+
+from plugbox.servers.client import Client
+from plugbox.servers.link import FAIR_SHARE, Stream
+from plugbox_bridge.lines import LineSplitter
+
+#: Small messages go out together, up to this much. A larger one is not copied to have its line ending added.
+_WRITE_BYTES = 256 << 10
+
+
+async def pump(stream: Stream, client: Client, *, linger: float | None = None) -> None:
+    """Serve until the stream breaks, or its input has ended and every request has its answer. Closes the client.
+
+    With `linger`, the answers are waited for no longer than that many seconds.
+    """
+
+    async def read() -> None:
+        await _read(stream, client)
+        if linger is not None:
+            await asyncio.sleep(linger)
+            client.close()
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            reading = group.create_task(read())
+            await _write(stream, client)
+            reading.cancel()
+    except* ConnectionError:
+        pass
+    finally:
+        client.close()
+
+
+async def _read(stream: Stream, client: Client) -> None:
+    splitter = LineSplitter(client.limit)
+    while data := await stream.read():
+        for handled, line in enumerate(splitter.feed(data), 1):
+            client.send(line)
+            if not handled % FAIR_SHARE:
+                await client.drain()
+                await asyncio.sleep(0)
+        await client.drain()
+    for line in splitter.finish():
+        client.send(line)
+    client.end_input()
+
+
+async def _write(stream: Stream, client: Client) -> None:
+    while (message := await client.receive()) is not None:
+        if len(message) > _WRITE_BYTES:
+            stream.write(message)
+            stream.write(b"\n")
+        else:
+            lines, size = [message], len(message)
+            while size < _WRITE_BYTES and (message := client.receive_nowait()) is not None:
+                lines.append(message)
+                size += len(message)
+            stream.write(b"\n".join([*lines, b""]))
+        await stream.drain()
