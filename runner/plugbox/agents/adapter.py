@@ -1,7 +1,7 @@
 """What an adapter is: a pure function from a prepared session to a launch, and a dialogue that yields events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
@@ -125,8 +125,8 @@ class Adapter(ABC):
         """The client's config files and command line. This does no I/O."""
 
     @abstractmethod
-    def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
-        """Give the client its prompt, and yield what it does, as an async generator.
+    def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+        """Give the client its prompt, and yield what it does.
 
         Yield `Conversation` as early as possible, and `Finished` once the conversation is saved: the client may
         then be killed. Each `Usage` adds to the turn's. An end without `Finished` is the client's failure.

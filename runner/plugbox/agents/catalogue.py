@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib import import_module
+from typing import cast
 
 from plugbox.agents.adapter import Adapter
 from plugbox.errors import UnsupportedBase
@@ -20,12 +21,10 @@ def names() -> list[str]:
 @cache
 def find(name: str) -> Adapter:
     if name in BUILT_IN:
-        kind: type[Adapter] = getattr(import_module(f"plugbox.agents.{name}"), name.capitalize())
-        return kind()
+        return cast(Adapter, getattr(import_module(f"plugbox.agents.{name}"), name.capitalize())())
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINTS, name=name):
-        kind = entry.load()
-        return kind()
+        return cast(Adapter, entry.load()())
     known = names()
     raise UnsupportedBase(f"There is no agent `{name}`; there are {', '.join(known)}.", param="agent", supported=known)

@@ -1,6 +1,6 @@
 """OpenAI's Codex, through its app server. Unlike `codex exec`, that streams text and counts each request's tokens."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import tomli_w
@@ -80,7 +80,7 @@ class Codex(Adapter):
             links={f"{setup.scratch}/sessions": f"{setup.state}/sessions"},
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
+    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
         thread = setup.conversation
         if not client.warm:
             await _ask(client, "initialize", {"clientInfo": {"name": "plugbox", "version": "1"}})

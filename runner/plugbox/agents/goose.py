@@ -1,7 +1,7 @@
 """Goose, through `goose run`. Its ACP server reports a model's error as an answer, and only one request's tokens."""
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Endpoint, Launch, Setup
@@ -67,7 +67,7 @@ class Goose(Adapter):
             sql={f"{setup.state}/sessions/sessions.db": _FORGET} if setup.resume else {},
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
+    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
         client.write(plain_prompt(prompt).encode())
         client.write_eof()
         # Goose is silent until the model answers. Only a missing conversation makes it exit before that.

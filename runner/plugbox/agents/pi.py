@@ -1,7 +1,7 @@
 """Pi, through its RPC mode."""
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
@@ -67,7 +67,7 @@ class Pi(Adapter):
             },
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncIterator[Event]:
+    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
         if not client.warm:
             match await _ask(client, "get_state"):
                 case {"data": {"messageCount": 0}} if setup.resume:

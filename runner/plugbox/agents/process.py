@@ -16,6 +16,7 @@ from plugbox.tasks import Tasks
 from plugbox_bridge.lines import LineSplitter, Oversized
 
 _ERROR_BYTES = 2000
+_EXIT_SECONDS = 0.5
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
@@ -89,3 +90,9 @@ class ClientProcess:
     async def _reap(self) -> None:
         await self.process.wait()
         self.process.kill()
+
+    async def aclose(self) -> None:
+        """End it, with all that it started."""
+        self.process.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), _EXIT_SECONDS)

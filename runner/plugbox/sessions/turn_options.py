@@ -1,15 +1,18 @@
 """What a caller may say about a turn."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Required, TypedDict
 
 from plugbox.agents.model import Model
+from plugbox.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from plugbox.plugins.configuration import Configuration
+    from plugbox.sessions.session import Configurable
 
 MAX_STEPS = 400
 TIMEOUT_SECONDS = 7200.0
+_UNSENDABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 class TurnOptions(TypedDict, total=False):
@@ -22,7 +25,7 @@ class TurnOptions(TypedDict, total=False):
     #: key and bypasses the network policy, so it must never come from a request.
     operator_base_url: str | None
     #: Replaces the session's configuration, once the turn is claimed.
-    configuration: "Configuration | None"
+    configuration: "Configurable | None"
     #: Added to the client's own, for this turn.
     system_prompt: str | None
     #: Written into the workspace first, by relative path.
@@ -37,3 +40,28 @@ class TurnOptions(TypedDict, total=False):
     #: Model requests that the agent may make.
     max_steps: int | None
     timeout_seconds: float | None
+
+
+def check(prompt: str, options: TurnOptions) -> None:
+    """Raise `InvalidInput` for what no client could be given."""
+    if unknown := options.keys() - TurnOptions.__annotations__.keys():
+        raise InvalidInput(f"A turn has no option `{min(unknown)}`.", param=min(unknown))
+    if "agent" not in options:
+        raise InvalidInput("Name the agent that should take the turn.", param="agent")
+    if not prompt.strip():
+        raise InvalidInput("The prompt is empty.", param="prompt")
+    for name, budget in ("max_steps", options.get("max_steps")), ("timeout_seconds", options.get("timeout_seconds")):
+        if budget is not None and not 0 < budget < 1 << 31:
+            raise InvalidInput(f"`{name}` must be above 0, and below {1 << 31}.", param=name)
+    model, env = options.get("model"), options.get("env") or {}
+    if bad := [name for name in env if not name or "=" in name]:
+        raise InvalidInput(f"{bad[0]!r} cannot be the name of a variable.", param="env")
+    texts = {
+        "prompt": prompt.replace("\0", ""),  # It never stands in a command line.
+        "system_prompt": options.get("system_prompt"),
+        "model": model.name if isinstance(model, Model) else model,
+        "env": "".join([*env, *env.values()]),
+    }
+    for name, text in texts.items():
+        if text and _UNSENDABLE.search(text):
+            raise InvalidInput(f"`{name}` holds a NUL, or bytes that are not UTF-8.", param=name)

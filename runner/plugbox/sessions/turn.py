@@ -1,0 +1,83 @@
+"""One agent turn, as its caller holds it."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Self, Unpack
+
+from plugbox.agents.events import Event, Finished
+from plugbox.errors import PlugboxError
+from plugbox.sessions.turn_options import TIMEOUT_SECONDS, TurnOptions, check
+from plugbox.sessions.turn_progress import Progress
+from plugbox.sessions.turn_work import TurnWork
+from plugbox.tasks import uninterrupted
+
+if TYPE_CHECKING:
+    from plugbox.sessions.session import Session
+
+
+class Turn:
+    """Enter it with `async with`, then iterate over its events.
+
+    Entering raises a `PlugboxError` if the turn cannot begin. After that nothing is raised, and the last event is
+    `Finished`. Leaving before that cancels the turn.
+    """
+
+    def __init__(self, session: Session, prompt: str, **options: Unpack[TurnOptions]) -> None:
+        self._session, self._prompt, self._options = session, prompt, options
+        self._progress = Progress()
+        self._begun = asyncio.Event()
+        self._refusal: Exception | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._task:
+            raise RuntimeError("A turn runs once.")
+        check(self._prompt, self._options)
+        self._task = asyncio.create_task(self._run())
+        try:
+            await self._begun.wait()
+            if self._refusal:
+                raise self._refusal
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        assert self._task
+        self.cancel()
+        await uninterrupted(asyncio.wait([self._task]))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._task:
+            raise RuntimeError("Enter the turn with `async with` first.")
+        return await self._progress.next_event()
+
+    def cancel(self) -> None:
+        """End the agent and all that it started. This does nothing to a turn that has ended."""
+        self._progress.end(Finished("cancelled"))
+
+    async def _run(self) -> None:
+        progress, log = self._progress, self._session.log
+        seconds = self._options.get("timeout_seconds") or TIMEOUT_SECONDS
+        budget = asyncio.get_running_loop().call_later(seconds, progress.end, Finished("incomplete", "timeout"))
+        try:
+            await TurnWork(self._session, self._prompt, self._options, progress).run(self._begun.set)
+        except Exception as error:
+            if not self._begun.is_set():
+                self._refusal = error
+            elif isinstance(error, PlugboxError):
+                progress.end(Finished.failed(error.message, error.code))
+            else:
+                log.error("turn_crashed", exc_info=error)
+                progress.end(Finished.failed("The turn broke down; the worker's log has the cause."))
+        finally:
+            budget.cancel()
+            outcome = progress.finish()
+            self._begun.set()
+            if not self._refusal:
+                log.info("turn", agent=self._options["agent"], status=outcome.status, reason=outcome.reason)

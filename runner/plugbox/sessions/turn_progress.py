@@ -1,0 +1,81 @@
+"""What a turn has to show so far, and how it ends."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec.structs import astuple
+
+from plugbox.agents.events import Event, Finished, Usage
+from plugbox.sessions.turn_secrets import Redaction
+
+#: With this many events unread, the client has to wait for the caller.
+_BACKLOG = 64
+
+
+class Progress:
+    def __init__(self) -> None:
+        #: The first cause to end the turn decides this.
+        self.outcome: Finished | None = None
+        self.redaction = Redaction(str, ())
+        self._usage = Usage()
+        self._events: deque[Event] = deque()
+        self._changed = asyncio.Event()
+        self._deadline: asyncio.Timeout | None = None
+        self._finished = False
+
+    async def emit(self, event: Event) -> None:
+        if isinstance(event, Usage):
+            self._usage = Usage(*map(sum, zip(astuple(self._usage), astuple(event), strict=True)))
+            return
+        self._add(event)
+        while len(self._events) >= _BACKLOG:
+            await self._change()
+
+    async def next_event(self) -> Event:
+        while not self._events:
+            if self._finished:
+                raise StopAsyncIteration
+            await self._change()
+        self._changed.set()
+        return self._events.popleft()
+
+    def settle(self, outcome: Finished) -> None:
+        self.outcome = self.outcome or outcome
+
+    def end(self, outcome: Finished, grace: float = 0) -> None:
+        """Interrupt the work, after `grace` seconds in which it may end by itself."""
+        self.settle(outcome)
+        if (deadline := self._deadline) and not deadline.expired():
+            when = asyncio.get_running_loop().time() + grace
+            deadline.reschedule(min(when, deadline.when() or when))
+
+    @asynccontextmanager
+    async def until_ended(self) -> AsyncIterator[None]:
+        """A block that `end` cuts short."""
+        deadline = asyncio.timeout(0 if self.outcome else None)
+        try:
+            async with deadline as self._deadline:
+                yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        finally:
+            self._deadline = None
+
+    def finish(self) -> Finished:
+        outcome = self.outcome or Finished("cancelled")
+        if self._usage != Usage():  # Clients count zero for what a provider did not report.
+            self._add(self._usage)
+        self._add(outcome)
+        self._finished = True
+        return outcome
+
+    def _add(self, event: Event) -> None:
+        self._events.extend(self.redaction.apply(event))
+        self._changed.set()
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()

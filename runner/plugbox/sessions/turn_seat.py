@@ -1,0 +1,102 @@
+"""An agent's place in a sandbox: its program, its folders, its last conversation, and a client that was kept."""
+
+import os
+from typing import Annotated, Literal, Self
+from weakref import WeakKeyDictionary
+
+import msgspec
+from msgspec import Meta, Struct
+
+from plugbox.agents.adapter import Adapter, Setup
+from plugbox.agents.process import ClientProcess
+from plugbox.errors import UnsupportedBase
+from plugbox.gate.credentials import CredentialRoute
+from plugbox.plugins.composition import Composition
+from plugbox.sandbox import layout
+from plugbox.sandbox.guest import clients
+from plugbox.sessions.live import Live
+from plugbox.tasks import uninterrupted
+
+#: An id goes into command lines and file names.
+CONVERSATION_ID = r"\A[A-Za-z0-9]([A-Za-z0-9._-]{0,126}[A-Za-z0-9])?\Z"
+
+
+class Record(Struct, frozen=True):
+    """It lies beside the conversation, so that a checkpoint holds both."""
+
+    version: Literal[1]
+    conversation: Annotated[str, Meta(pattern=CONVERSATION_ID)]
+    #: New for each turn. It shows a kept client that another process, or a restore, has moved the conversation on.
+    stamp: str
+
+
+class Circumstances(Struct, frozen=True):
+    """All that a running client depends on."""
+
+    record: Record | None
+    setup: Setup
+    composition: Composition
+    env: dict[str, str]
+
+
+class Kept(Struct, frozen=True):
+    client: ClientProcess
+    circumstances: Circumstances
+    #: Closed. The next turn's route takes over its address and placeholder, which the client has.
+    route: CredentialRoute
+
+
+_kept: WeakKeyDictionary[Live, Kept] = WeakKeyDictionary()
+
+
+class Seat:
+    def __init__(self, live: Live, agent: str) -> None:
+        self._live, self._sandbox = live, live.sandbox
+        self.state, self.scratch, self.cache = (
+            f"{folder}/{agent}" for folder in (f"{layout.HOME}/.plugbox", layout.RUN, layout.CACHE)
+        )
+        self._record_file = f"{self.state}/last-turn.json"
+        self.program = ""
+        self.record: Record | None = None
+
+    @classmethod
+    async def find(cls, live: Live, agent: str, adapter: Adapter) -> Self:
+        seat, sandbox = cls(live, agent), live.sandbox
+        path = sandbox.environment.get("PATH", "")
+        answer = await sandbox.ask(clients.survey, adapter.commands, adapter.natives, path, seat._record_file)
+        program, _, record = answer.partition(b"\0")
+        if not program:
+            raise UnsupportedBase(
+                f"The agent `{agent}` is not installed. Run `{adapter.install}` on the worker. With Docker, set "
+                "`agents = true` in [docker] (PLUGBOX_DOCKER__AGENTS=true), or use an image that has it.",
+                param="agent",
+            )
+        seat.program = program.decode(errors="replace")
+        try:
+            seat.record = msgspec.json.decode(record, type=Record)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            seat.record = None
+        return seat
+
+    async def remember(self, conversation: str) -> None:
+        self.record = Record(1, conversation, os.urandom(8).hex())
+        await self._sandbox.ask(
+            clients.stage, [], {self._record_file: msgspec.json.encode(self.record).decode()}, {}, {}
+        )
+
+    @property
+    def last_route(self) -> CredentialRoute | None:
+        return kept.route if (kept := _kept.get(self._live)) else None
+
+    def keep(self, kept: Kept) -> None:
+        kept.client.warm = True
+        _kept[self._live] = kept
+
+    async def take(self, circumstances: Circumstances) -> ClientProcess | None:
+        """The kept client, if it still runs and nothing has changed. Any other is ended."""
+        if not (kept := _kept.pop(self._live, None)):
+            return None
+        if kept.circumstances == circumstances and kept.client.process.status is None:
+            return kept.client
+        await uninterrupted(kept.client.aclose())
+        return None

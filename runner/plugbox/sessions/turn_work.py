@@ -1,0 +1,153 @@
+"""The course of a turn: claim the session, wait for its servers, lend it the model, and talk to the client."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing
+from typing import TYPE_CHECKING
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from plugbox.agents import catalogue
+from plugbox.agents.adapter import ConversationLost, Endpoint, Setup
+from plugbox.agents.events import Conversation, Finished, Started, ToolCall
+from plugbox.agents.instructions import instructions
+from plugbox.agents.model import Model, resolve
+from plugbox.agents.process import ClientProcess
+from plugbox.sessions.placement import skill_path
+from plugbox.sessions.turn_options import MAX_STEPS, TurnOptions
+from plugbox.sessions.turn_progress import Progress
+from plugbox.sessions.turn_seat import CONVERSATION_ID, Circumstances, Kept, Seat
+from plugbox.sessions.turn_secrets import Redaction
+from plugbox.sessions.turn_servers import TurnServers
+from plugbox.sessions.turn_steps import Steps
+from plugbox.tasks import Tasks, uninterrupted
+
+if TYPE_CHECKING:
+    from plugbox.sessions.session import Session
+
+
+class TurnWork:
+    def __init__(self, session: Session, prompt: str, options: TurnOptions, progress: Progress) -> None:
+        self._session, self._prompt, self._options, self._progress = session, prompt, options, progress
+        self._agent = options["agent"]
+        self._adapter = catalogue.find(self._agent)
+        model = choice if isinstance(choice := options.get("model"), Model) else Model(choice)
+        self._upstream = resolve(model, self._adapter.apis, os.environ, options.get("operator_base_url"))
+        self._env = dict(options.get("env") or {})
+        self._max_steps = options.get("max_steps") or MAX_STEPS
+        self._steps = Steps(self._max_steps, progress)
+
+    async def run(self, begun: Callable[[], None]) -> None:
+        """Call `begun` once nothing can refuse the turn. Its outcome is left in the progress."""
+        # The stack is the outer block, so that an interruption never cuts its clean-up short.
+        async with AsyncExitStack() as stack, self._progress.until_ended():
+            endpoint = await self._prepare(stack)
+            await self._progress.emit(Started(self._agent, endpoint.name))
+            begun()
+            following = Tasks()
+            stack.push_async_callback(following.aclose)
+            following.start(self._servers.follow())
+            setup = await self._set_up(endpoint)
+            if wanted := self._wanted_conversation():
+                try:
+                    return await self._attempt(replace(setup, conversation=wanted, resume=True))
+                except ConversationLost:
+                    self._session.log.info("conversation_lost", agent=self._agent)
+            return await self._attempt(setup, lost=wanted)
+
+    async def _prepare(self, stack: AsyncExitStack) -> Endpoint:
+        session, options, upstream = self._session, self._options, self._upstream
+        stack.enter_context(session.claim_turn())
+        if (configuration := options.get("configuration")) is not None:
+            await session.configure(configuration)
+        live = await stack.enter_async_context(session.using())
+        self._sandbox, self._composition = live.sandbox, session.composition
+        self._servers = TurnServers(live.servers, self._adapter, self._progress)
+        secrets = [self._env[name] for name in options.get("secret_env") or () if name in self._env]
+        for secret in secrets:
+            live.gate.add_secret(secret)
+        self._progress.redaction = Redaction(live.gate.redact, secrets)
+        self._seat = await Seat.find(live, self._agent, self._adapter)
+        self._route = route = await stack.enter_async_context(
+            live.gate.credential_route(
+                live.sandbox,
+                upstream.base_url,
+                upstream.key,
+                api="anthropic" if upstream.api == "anthropic" else "openai",
+                trusted=upstream.trusted,
+                watcher=self._steps,
+                list_models=False,
+                reuse=self._seat.last_route,
+            )
+        )
+        if files := options.get("files"):
+            await session.files.write_all(files)
+        return Endpoint(upstream.name, upstream.api, route.base_url, route.placeholder)
+
+    async def _set_up(self, endpoint: Endpoint) -> Setup:
+        composition, seat = self._composition, self._seat
+        servers = await self._servers.expose()
+        disabled = self._servers.enforcement(composition.disabled_tools)
+        if composition.disabled_tools:
+            await self._progress.emit(disabled)
+        skills = {skill_path(skill, composition): skill for skill in composition.skills}
+        return Setup(
+            program=seat.program,
+            state=seat.state,
+            scratch=seat.scratch,
+            cache=seat.cache,
+            model=endpoint,
+            servers=servers,
+            instructions=instructions(self._options.get("system_prompt") or "", skills, disabled.instructed),
+            blocked=self._adapter.blockable.intersection(disabled.blocked),
+            conversation=str(uuid4()),
+            max_steps=self._max_steps,
+        )
+
+    def _wanted_conversation(self) -> str | None:
+        resume, record = self._options.get("resume"), self._seat.record
+        if resume is True or resume is None:
+            return record.conversation if record else None
+        return resume or None
+
+    async def _attempt(self, setup: Setup, lost: str | None = None) -> None:
+        if not re.match(CONVERSATION_ID, setup.conversation):
+            raise ConversationLost
+        seat, progress = self._seat, self._progress
+        before = Circumstances(seat.record, setup, self._composition, self._env)
+        client = await seat.take(before) or await ClientProcess.start(
+            self._sandbox, self._adapter.launch(setup), setup.scratch, self._env
+        )
+        try:
+            async with client.attended():
+                claimed = await self._converse(setup, client, lost) or await self._unfinished(client)
+            progress.settle(self._steps.judge(claimed))
+        finally:
+            if progress.outcome == Finished("completed") and self._adapter.stays and seat.record:
+                resumed = replace(setup, conversation=seat.record.conversation, resume=True)
+                seat.keep(Kept(client, replace(before, record=seat.record, setup=resumed), self._route))
+            else:
+                await uninterrupted(client.aclose())
+
+    async def _converse(self, setup: Setup, client: ClientProcess, lost: str | None) -> Finished | None:
+        async with aclosing(self._adapter.converse(setup, self._prompt, client)) as events:
+            async for event in events:
+                match event:
+                    case Finished():
+                        return event
+                    case Conversation(id=conversation):
+                        await self._seat.remember(conversation)
+                        event = Conversation(conversation, setup.resume, lost)
+                    case ToolCall():
+                        event = self._servers.as_configured(event)
+                await self._progress.emit(event)
+        return None
+
+    async def _unfinished(self, client: ClientProcess) -> Finished:
+        errors = await client.errors()
+        ending = await self._sandbox.explain_exit(await client.process.wait())
+        return Finished.failed(f"The agent `{self._agent}` {ending}" + (f": {errors}" if errors else "."))
