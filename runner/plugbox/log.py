@@ -50,6 +50,9 @@ class Log:
     def bind(self, **fields: Any) -> "Log":
         return Log(**self._fields | fields)
 
+    def enabled(self, level: Level) -> bool:
+        return _RANKS[level] >= _threshold
+
     def debug(self, event: str, **fields: Any) -> None:
         self._emit("debug", event, fields)
 
@@ -63,7 +66,7 @@ class Log:
         self._emit("error", event, fields)
 
     def _emit(self, level: Level, event: str, fields: dict[str, Any]) -> None:
-        if _RANKS[level] >= _threshold:
+        if self.enabled(level):
             getattr(_backend(_as_json), level)(event, **self._fields | fields)
 
 

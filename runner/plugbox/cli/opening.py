@@ -49,7 +49,8 @@ def settings_for(options: argparse.Namespace) -> Settings:
     """The operator's settings under the flags of `add_sandbox_flags`. A command ends too soon to use a pool."""
     settings = Settings.load()
     level = "info" if options.verbose else settings.log_level
-    return replace(settings, sandbox=options.sandbox or settings.sandbox, log_level=level, pool_size=0)
+    docker = replace(settings.docker, agents=True) if "agent" in options else settings.docker
+    return replace(settings, sandbox=options.sandbox or settings.sandbox, docker=docker, log_level=level, pool_size=0)
 
 
 def _configuration(options: argparse.Namespace, settings: Settings) -> Configuration:
@@ -75,7 +76,7 @@ async def open_session(options: argparse.Namespace, *, start: Collection[str] | 
     settings = settings_for(options)
     # A grant follows its package's source, so then the packages load first; else while the sandbox starts.
     loaded = _configuration(options, settings) if options.grant_env else None
-    sources = [plugin.source for plugin in loaded.plugins if plugin.source] if loaded else []
+    sources = [each.source or f"sha256:{each.package.digest}" for each in loaded.plugins] if loaded else []
     async with Runner(network.apply_flags(options, settings, sources)) as runner:
         configuration = loaded or (lambda: _configuration(options, settings))
         yield await runner.open(options.session, configuration, workspace=options.workspace, start=start, wait=False)

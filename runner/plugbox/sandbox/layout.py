@@ -16,7 +16,7 @@ RUN = "/tmp/.plugbox"
 #: The name server in the sandbox's `/etc/resolv.conf`. The gate answers there.
 RESOLVER = "127.0.0.53"
 
-#: The uid and gid that programs in the sandbox see.
+#: The uid and gid that programs see under bubblewrap.
 UID = 1000
 
 

@@ -39,6 +39,8 @@ class Sandbox:
         self.environment = _ENVIRONMENT | instance.environment
         #: The Python that the guest runs on, as a command for `spawn`.
         self.python = instance.python
+        #: Held while the storage is archived or replaced. No program starts meanwhile.
+        self.stillness = asyncio.Lock()
         self._connection = Connection(instance)
         self._handlers = Tasks()
         self._memory_kills = 0
@@ -119,6 +121,9 @@ class Sandbox:
         terminal: bool = False,
     ) -> Process:
         """Start a program, without a shell. With `within`, `cwd` must resolve inside that folder, and is made."""
+        if self.stillness.locked():
+            async with self.stillness:
+                pass
         try:
             return await self._start("spawn", list(argv), self.environment | dict(env or {}), cwd, within, terminal)
         except Refused as refusal:
@@ -155,6 +160,10 @@ class Sandbox:
             process.abandon()
             raise
         return process
+
+    async def put(self, files: Mapping[str, bytes]) -> None:
+        """Write small new files. Unlike a job, this starts no process."""
+        await self._connection.request(self._connection.reserve(), "put", dict(files))
 
     def signal_all(self, number: int) -> None:
         """Signal every process but the guest, such as with SIGSTOP and SIGCONT."""

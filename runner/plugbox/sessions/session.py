@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from plugbox.errors import InvalidInput, SessionBusy
 from plugbox.locks import FileLock
@@ -19,8 +19,11 @@ from plugbox.sessions.supply import Supply
 if TYPE_CHECKING:
     from plugbox.plugins.composition import Composition, Configuration
     from plugbox.sessions.commands import Completed
+    from plugbox.sessions.files import Files
     from plugbox.sessions.live import Live
     from plugbox.sessions.report import Report
+    from plugbox.sessions.turn import Turn
+    from plugbox.sessions.turn_options import TurnOptions
 
     #: A function is called on a thread, while the sandbox starts.
     Configurable = Configuration | Composition | Callable[[], Configuration | Composition]
@@ -102,6 +105,19 @@ class Session:
         with self.claim_turn():
             async with self.lifecycle.halted() as live:
                 yield live
+
+    @property
+    def files(self) -> Files:
+        """The workspace's files."""
+        from plugbox.sessions.files import Files
+
+        return Files(self)
+
+    def turn(self, prompt: str, **options: Unpack[TurnOptions]) -> Turn:
+        """One agent turn. Enter it with `async with`, and iterate over its events."""
+        from plugbox.sessions.turn import Turn
+
+        return Turn(self, prompt, **options)
 
     async def call(self, server: str, tool: str, arguments: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Call a tool, and return the MCP result. A tool's own failure is a result, with `isError`."""

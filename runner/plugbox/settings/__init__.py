@@ -34,7 +34,7 @@ class Settings(Section, frozen=True, kw_only=True):
 
     home: Path = field(default_factory=_default_home)
     sandbox: BackendName = "bubblewrap" if sys.platform == "linux" else "docker"
-    #: The host uid and gid that a root worker's bubblewrap sandboxes run as.
+    #: The host uid and gid that a root worker's sandboxes run as.
     sandbox_uid: Count = 65123
     #: More host folders for bubblewrap to show, read-only.
     toolchains: tuple[str, ...] = ()

@@ -38,6 +38,13 @@ def _prepare(_: int, folders: list[str], limits: dict[str, int]) -> int:
     return 0
 
 
+def _put(_: int, files: dict[str, bytes]) -> int:
+    for path, content in files.items():
+        with open(path, "xb") as file:  # A new file, so the guest never waits on a planted pipe.
+            file.write(content)
+    return 0
+
+
 class Guest:
     def __init__(self) -> None:
         self.loop = Loop()
@@ -47,6 +54,7 @@ class Guest:
         self.processes = processes = Processes(self.loop, self._endpoints)
         self._operations: dict[str, Callable[..., int | None]] = {
             "prepare": _prepare,
+            "put": _put,
             "spawn": processes.spawn,
             "job": processes.job,
             "signal": processes.signal,
