@@ -10,13 +10,8 @@ from hypothesis import strategies as st
 from plugbox.errors import FileNotFound, FileTooLarge, InvalidInput
 from plugbox.sandbox.backend import Workspace
 from plugbox.sessions.files import FileConflict, Files, OutsideWorkspace, checked_path
+from tests.sessions.archives import shell
 from tests.support.sandboxes import every_backend
-
-
-async def shell(session, script):
-    done = await session.exec(["sh", "-ec", script])
-    assert done.status == 0, done.stderr
-    return done.stdout.decode(errors="replace").strip()
 
 
 async def paths(files, *arguments, **options):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -18,6 +18,8 @@ from plugbox.sessions.supply import Supply
 
 if TYPE_CHECKING:
     from plugbox.plugins.composition import Composition, Configuration
+    from plugbox.sessions.checkpoints import Restored
+    from plugbox.sessions.checkpoints_gzip import Checkpoint
     from plugbox.sessions.commands import Completed
     from plugbox.sessions.files import Files
     from plugbox.sessions.live import Live
@@ -138,6 +140,18 @@ class Session:
 
         async with self.using() as live:
             return await run_command(live.sandbox, command, stdin, env, cwd, seconds)
+
+    def checkpoint(self) -> AbstractAsyncContextManager[Checkpoint]:
+        """The workspace, conversations and PLUGIN_DATA as one archive: `async with session.checkpoint() as it`."""
+        from plugbox.sessions.checkpoints import checkpoint
+
+        return checkpoint(self)
+
+    async def restore(self, archive: bytes | AsyncIterable[bytes]) -> Restored:
+        """Replace the session's data with a checkpoint's. A bad or cut-off one changes nothing."""
+        from plugbox.sessions.checkpoints import restore
+
+        return await restore(self, archive)
 
     async def clear_cache(self) -> None:
         """Empty the download caches of npm, uv, pip and the like. PLUGIN_DATA stays."""

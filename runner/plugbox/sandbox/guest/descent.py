@@ -14,8 +14,12 @@ FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
+def nothing(path: str, name: str) -> bool:
+    return False
+
+
 def descend(
-    top: int, omit: Callable[[str, str], bool], *, unlock: bool = False, deep: bool = True
+    top: int, omit: Callable[[str, str], bool] = nothing, *, unlock: bool = False, deep: bool = True
 ) -> Iterator[tuple[int, str, str, os.stat_result]]:
     """Yield (folder's descriptor, name, path, status) for all below `top`, by name, each folder before its content.
 

@@ -112,7 +112,7 @@ def _receive(source: BufferedReader, folder: int, names: list[str]) -> None:
 
 def listing(source: BufferedReader, sink: BufferedWriter, root: str, path: str, deep: bool) -> None:
     top = _enter(os.open(root, FOLDER), _resolve(root, path))
-    for _, _, below, status in descend(top, lambda *_: False, deep=deep):
+    for _, _, below, status in descend(top, deep=deep):
         sink.write(describe(os.path.join(path, below), status))
 
 

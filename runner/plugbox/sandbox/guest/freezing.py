@@ -1,0 +1,42 @@
+"""Stops every other process of the sandbox, so that its files hold still."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import time
+
+_PATIENCE_SECONDS = (0.25, 1, 4, 25)
+
+
+def freeze() -> None:
+    """Return once every thread has stopped. The worker thaws, since this job may be killed."""
+    for patience in _PATIENCE_SECONDS:
+        deadline, pause = time.monotonic() + patience, 0.0002
+        while time.monotonic() < deadline:
+            _signal_others(_signal.SIGSTOP)
+            if not any(map(_is_running, set(filter(str.isdigit, os.listdir("/proc"))) - {"1", str(os.getpid())})):
+                return
+            time.sleep(pause := min(2 * pause, 0.02))  # Only a parent is told when a process stops.
+        # A process in `vfork` cannot stop while its child is stopped.
+        _signal_others(_signal.SIGCONT)
+        time.sleep(0.02)
+    raise OSError("a process of the sandbox would not hold still")
+
+
+def _signal_others(number: int) -> None:
+    try:
+        os.kill(-1, number)
+    except ProcessLookupError:
+        return
+
+
+def _is_running(pid: str) -> bool:
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/stat", "rb", 0) as file:
+                if file.read(4096).rpartition(b") ")[2][:1] not in b"TtZX":
+                    return True
+    except (FileNotFoundError, ProcessLookupError):
+        return os.path.exists(f"/proc/{pid}")
+    return False

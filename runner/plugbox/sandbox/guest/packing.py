@@ -1,0 +1,101 @@
+"""The job that writes a checkpoint's tar archive. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from plugbox.sandbox.guest.descent import FILE, descend, nothing
+from plugbox.sandbox.guest.freezing import freeze
+from plugbox.sandbox.guest.produced import changed
+from plugbox.sandbox.guest.tar import BLOCK, DIRECTORY, END, HARD_LINK, REGULAR, SYMLINK, Budget, header, shown, widen
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from io import BufferedReader, BufferedWriter
+
+FORMAT = b"1\n"
+HARNESS = ".harness"
+#: Names under `HARNESS`: Plugbox's notes, the home folder, PLUGIN_DATA, and the workspace's own `.harness`.
+NOTES, HOME, DATA, OWN = "plugbox", "home", "plugin-data", "own"
+
+_SMALL = 1 << 16
+
+
+def _is_cache(path: str, name: str) -> bool:
+    """Programs that ignore XDG_CACHE_HOME and npm's settings use these, in the home folder."""
+    return path in (".cache", ".npm/_cacache")
+
+
+def pack(
+    source: BufferedReader, sink: BufferedWriter, workspace: str, home: str, data: str, record: str, limit: int
+) -> None:
+    """Begin at the first byte of input: by then the worker is ready to thaw."""
+    if not source.read(1):
+        return
+    widen(1)
+    freeze()
+    archive = _Archive(sink, limit)
+    archive.note("format", FORMAT)
+    archive.note("unacknowledged", b"".join(os.fsencode(path) + b"\0" for path, _, _ in changed(workspace, record)))
+    for folder, name, path, status in descend(os.open(workspace, os.O_RDONLY), unlock=True):
+        own = path.partition("/")[0] == HARNESS
+        archive.add(f"{HARNESS}/{OWN}{path[len(HARNESS) :]}" if own else path, folder, name, status)
+    for root, place, omit in ((home, HOME, _is_cache), (data, DATA, nothing)):
+        if os.path.isdir(root):
+            for folder, name, path, status in descend(os.open(root, os.O_RDONLY), omit, unlock=True):
+                archive.add(f"{HARNESS}/{place}/{path}", folder, name, status)
+    sink.write(END)
+
+
+class _Archive:
+    def __init__(self, sink: BufferedWriter, limit: int) -> None:
+        self._sink, self._budget = sink, Budget(limit)
+        self._linked: dict[tuple[int, int], bytes] = {}
+
+    def note(self, name: str, text: bytes) -> None:
+        self._budget.spend(member := f"./{HARNESS}/{NOTES}/{name}".encode(), len(text))
+        self._sink.write(header(member, REGULAR, 0o644, 0, len(text)) + text + bytes(-len(text) % BLOCK))
+
+    def add(self, path: str, folder: int, name: str, status: os.stat_result) -> None:
+        """Sockets and FIFOs hold no data, and are left out."""
+        member, kind = b"./" + os.fsencode(path), stat.S_IFMT(status.st_mode)
+        if kind == stat.S_IFDIR:
+            self._begin(member + b"/", DIRECTORY, status)
+        elif kind == stat.S_IFLNK:
+            self._begin(member, SYMLINK, status, link=os.fsencode(os.readlink(name, dir_fd=folder)))
+        elif kind == stat.S_IFREG:
+            # A gateway serves regular entries only, and may drop one. So hard links are kept where it does not look.
+            linked = status.st_nlink > 1 and (path[0] == "." or "node_modules/" in path)
+            if linked and (first := self._linked.setdefault((status.st_dev, status.st_ino), member)) != member:
+                self._begin(member, HARD_LINK, status, link=first)
+            else:
+                self._file(member, folder, name, status)
+
+    def _begin(self, member: bytes, kind: bytes, status: os.stat_result, size: int = 0, link: bytes = b"") -> None:
+        self._budget.spend(member, size)
+        self._sink.write(header(member, kind, status.st_mode & 0o1777, status.st_mtime_ns // 10**9, size, link))
+
+    def _file(self, member: bytes, folder: int, name: str, status: os.stat_result) -> None:
+        self._begin(member, REGULAR, status, size := status.st_size)
+        if not size:
+            return
+        fd = open_anyway(folder, name, status.st_mode)
+        left = size - (self._sink.write(os.read(fd, size)) if size <= _SMALL else 0)
+        if left:
+            self._sink.flush()
+        while left:
+            if not (sent := os.sendfile(1, fd, None, min(left, 1 << 30))):
+                raise OSError(f"{shown(member)} shrank while it was read")
+            left -= sent
+        os.close(fd)
+        self._sink.write(END[: -size % BLOCK])
+
+
+def open_anyway(folder: int, name: str, mode: int) -> int:
+    """Open a file for reading, even one that its owner has locked itself out of."""
+    if mode & stat.S_IRUSR:
+        return os.open(name, FILE, dir_fd=folder)
+    os.chmod(name, mode & 0o777 | stat.S_IRUSR, dir_fd=folder)
+    os.fchmod(fd := os.open(name, FILE, dir_fd=folder), mode & 0o777)
+    return fd

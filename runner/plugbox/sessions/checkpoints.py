@@ -1,0 +1,179 @@
+"""A session's data as one archive, and back. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import signal
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from isal import igzip
+from msgspec import Struct
+
+from plugbox.errors import FileTooLarge, InvalidInput, PlugboxError, SandboxError, SessionBusy
+from plugbox.sandbox import layout
+from plugbox.sandbox.guest import journal, packing, tar, unpacking
+from plugbox.sandbox.process import JobFailed, Process
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.sessions.checkpoints_gzip import BadCheckpoint, Checkpoint, Deflater, Inflater
+from plugbox.sessions.files import ACKNOWLEDGED, StorageFull
+from plugbox.sessions.files_transfer import Content, feeding, pieces, promptly, send
+from plugbox.tasks import uninterrupted
+
+if TYPE_CHECKING:
+    from plugbox.sessions.session import Session
+
+#: Restoring this empties a session.
+EMPTY = igzip.compress(tar.END, mtime=0)
+
+_PLACES = (layout.WORKSPACE, layout.HOME, layout.DATA, ACKNOWLEDGED)
+#: For one pass over all of a session's data.
+_PASS_SECONDS = 1800
+_KILL_SECONDS = 5
+
+
+class Restored(Struct, frozen=True):
+    #: Files and links, of the workspace and the state.
+    files: int
+    #: The archive's size.
+    bytes: int
+    sha256: str
+
+
+@asynccontextmanager
+async def checkpoint(session: Session) -> AsyncIterator[Checkpoint]:
+    """The session is frozen while the archive is made, and runs again before the block begins."""
+    with ExitStack() as spool:
+        async with session.using() as live, live.sandbox.stillness:
+            if live.sandbox.restoring:
+                raise SessionBusy(f"Session `{session.id}` is being restored; try again when that ends.")
+            file = spool.enter_context(tempfile.TemporaryFile(dir=session.folder))
+            deflater = Deflater(file, session.settings.limits.disk_reserve_bytes)
+            async with live.tenancy.alone():
+                await _pack(live.sandbox, deflater)
+                archive = await asyncio.to_thread(deflater.finish)
+                _record(session).write_text(archive.sha256)
+        session.log.info("checkpoint_made", bytes=archive.size)
+        yield archive
+
+
+async def _pack(sandbox: Sandbox, deflater: Deflater) -> None:
+    limit, size = sandbox.limits.disk_bytes, 0
+    with await promptly(sandbox.job(packing.pack, *_PLACES, limit)) as job, _explaining(limit):
+        try:
+            job.stdio.write(b".")
+            async with asyncio.timeout(_PASS_SECONDS):
+                while data := await promptly(job.stdio.read()):
+                    _check_size(size := size + len(data), limit)
+                    await asyncio.to_thread(deflater.add, data)
+                await job.succeeded()
+        except TimeoutError:
+            raise JobFailed(f"The checkpoint was not done within {_PASS_SECONDS} s.") from None
+        finally:
+            await uninterrupted(_thaw(sandbox, job))
+
+
+async def _thaw(sandbox: Sandbox, job: Process) -> None:
+    if job.status is None:  # Else it could freeze the others again.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(job.finish(), _KILL_SECONDS)
+    sandbox.signal_all(signal.SIGCONT)
+
+
+async def restore(session: Session, archive: Content) -> Restored:
+    """Replace the session's data. Its servers run on until the whole archive has proved sound, and then restart."""
+    if session.workspace:
+        raise InvalidInput(
+            f"Session `{session.id}` uses your folder {session.workspace.path}, which is never restored."
+        )
+    with session.claim_turn():
+        async with session.using() as live, _restoring(live.sandbox), live.tenancy.alone():
+            try:
+                restored = await _unpack(live.sandbox, archive)
+                _record(session).unlink(missing_ok=True)
+                async with session.lifecycle.halted() as halted:
+                    await halted.sandbox.ask(journal.commit, layout.JOURNAL, layout.WORKSPACE, seconds=_PASS_SECONDS)
+                    _record(session).write_text(restored.sha256)
+            except BaseException:
+                with suppress(SandboxError):  # Then the next start does it.
+                    await uninterrupted(settle(live.sandbox))
+                raise
+    session.log.info("checkpoint_restored", bytes=restored.bytes, files=restored.files)
+    return restored
+
+
+@asynccontextmanager
+async def _restoring(sandbox: Sandbox) -> AsyncIterator[None]:
+    async with sandbox.stillness:  # A checkpoint that has begun ends first.
+        sandbox.restoring = True
+    try:
+        yield
+    finally:
+        sandbox.restoring = False
+
+
+async def _unpack(sandbox: Sandbox, archive: Content) -> Restored:
+    limit, inflater = sandbox.limits.disk_bytes, Inflater()
+    try:
+        with _explaining(limit):
+            async with feeding(sandbox, unpacking.unpack, layout.JOURNAL, *_PLACES, limit) as job:
+                async for data in pieces(archive):
+                    steps, more = inflater.feed(data), True
+                    while more:
+                        piece, more = await asyncio.to_thread(next, steps)
+                        _check_size(max(inflater.received, inflater.inflated), limit)
+                        await send(job, piece)
+                inflater.finish()
+                await send(job)
+                job.stdio.write_eof()
+                count = await promptly(job.stdio.read())
+    except JobFailed as failure:
+        if failure.errno == errno.EBADMSG:
+            raise BadCheckpoint(failure.message.partition("] ")[2].removesuffix(".")) from None
+        raise
+    return Restored(int(count[:19]) if count.isdigit() else 0, inflater.received, inflater.hash.hexdigest())
+
+
+async def settle(sandbox: Sandbox) -> None:
+    """Finish or undo a restore that was interrupted."""
+    workspace = None if sandbox.workspace else layout.WORKSPACE
+    await sandbox.ask(journal.settle, layout.JOURNAL, workspace, seconds=_PASS_SECONDS)
+
+
+def holds(session: Session, sha256: str) -> bool:
+    """Whether this is the checkpoint that the session last made or was restored from. It starts no sandbox."""
+    try:
+        return bool(sha256) and _record(session).read_text() == sha256.lower()
+    except FileNotFoundError:
+        return False
+
+
+def _record(session: Session) -> Path:
+    """Each back end has storage of its own."""
+    return session.folder / f"checkpoint.{session.settings.sandbox}.sha256"
+
+
+def _check_size(size: int, limit: int) -> None:
+    """The job counts exactly. This bound, with room for tar's headers, holds whatever the job does."""
+    if size > 2 * limit + (1 << 20):
+        raise _too_large(limit)
+
+
+def _too_large(limit: int) -> PlugboxError:
+    return FileTooLarge(f"The checkpoint's files pass limits.disk_bytes ({limit >> 20} MiB).", max_bytes=limit)
+
+
+@contextmanager
+def _explaining(limit: int) -> Iterator[None]:
+    try:
+        yield
+    except JobFailed as failure:
+        if failure.errno == errno.EFBIG:
+            raise _too_large(limit) from None
+        if failure.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StorageFull("The session's storage has no room for the checkpoint beside its data.") from None
+        raise
