@@ -17,6 +17,7 @@ _INSTRUCTION_BYTES = 131_000
 # A resumed conversation uses the extensions that are stored with it, and those of the config only if there are
 # none. Its token counts would include the earlier turns.
 _FORGET = """
+DELETE FROM usage_ledger;
 UPDATE sessions SET
     extension_data = json_remove(extension_data, '$."enabled_extensions.v0"'),
     accumulated_total_tokens = NULL, accumulated_input_tokens = NULL, accumulated_output_tokens = NULL,

@@ -1,0 +1,117 @@
+"""A turn's own behaviour, with an adapter that another package registers. Its prompt is a shell script."""
+
+import pytest
+
+from plugbox import Configuration, Runner
+from plugbox.agents import catalogue
+from plugbox.agents.adapter import Adapter, Launch
+from plugbox.agents.events import Conversation, Finished, Text
+from plugbox.agents.model import Model
+from plugbox.errors import EgressRefused, UnsupportedBase
+from tests.support.agents import take_turn
+from tests.support.sandboxes import eventually, with_limits
+
+DONE = """echo '{"done": true}'\n"""
+PID = """echo '{"text": "'$$'"}'\n""" + DONE
+
+
+class Script(Adapter):
+    commands = ("sh",)
+    install = "apt-get install dash"
+    apis = ("chat",)
+    stays = True
+
+    def launch(self, setup):
+        return Launch(argv=(setup.program,), env={"MODEL": setup.model.base_url, "KEY": setup.model.key})
+
+    async def converse(self, setup, prompt, client):
+        client.write(f"{prompt}\n".encode())
+        yield Conversation(setup.conversation)
+        async for line in client:
+            yield Finished("completed") if line.get("done") else Text(line["text"])
+
+
+class Absent(Script):
+    commands = ("no-such-client",)
+
+
+@pytest.fixture
+def agent(tmp_path, monkeypatch):
+    (info := tmp_path / "extra-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        f"[plugbox.agents]\nscript = {__name__}:Script\nabsent = {__name__}:Absent\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    yield "script"
+    catalogue.find.cache_clear()
+
+
+async def test_an_unknown_or_missing_client_is_refused_with_the_remedy(turn):
+    with pytest.raises(UnsupportedBase, match=r"there are absent, .*codex, "):
+        await turn(agent="codx")
+    with pytest.raises(UnsupportedBase, match="Run `apt-get install dash`"):
+        await turn(agent="absent")
+    await turn(prompt=DONE)
+
+
+async def test_a_requests_base_url_must_pass_the_policy(turn, model):
+    with pytest.raises(EgressRefused):
+        await turn(prompt=DONE, model=Model("m", base_url=model.url, key="their-key"))
+
+
+async def test_output_that_does_not_parse_or_is_too_long_is_skipped(settings, agent, model):
+    async with Runner(with_limits(settings, message_bytes=1000)) as runner:
+        session = await runner.open("s", Configuration())
+        noise = r"""echo banner; echo '[1]'; printf '{"text": "\377"}\n{"text": "%2000s"}\n{"text": "kept"}\n' x"""
+        assert (await take_turn(session, f"{noise}\n{DONE}", agent=agent)).text == "kept"
+
+
+async def test_a_client_that_dies_fails_the_turn_with_its_last_words(turn):
+    events = await turn(prompt="sleep 600 & echo out of luck >&2; exit 7", status="failed")
+    assert events[-1] == Finished.failed("The agent `script` exited with status 7: out of luck")
+
+
+async def test_a_sandbox_that_ends_fails_the_turn_and_the_session_goes_on(turn, session, agent):
+    async with session.turn("sleep 600", agent=agent) as running, session.using() as live:
+        async for event in running:
+            if isinstance(event, Conversation):
+                live.sandbox.abort("the test ended it")
+    assert "the test ended it" in event.error.message
+    await turn(prompt=DONE)
+
+
+async def test_a_client_is_kept_until_something_changes(turn, settings, agent):
+    first = (await turn(prompt=PID)).text
+    assert (await turn(prompt=PID)).text == first
+    second = (await turn(prompt=PID, env={"A": "b"})).text
+    assert second != first
+    async with Runner(settings) as other:
+        await take_turn(await other.open("s", Configuration()), DONE, agent=agent)
+    assert (await turn(prompt=PID, env={"A": "b"})).text != second
+
+
+async def test_the_model_is_out_of_reach_between_turns(turn, session, model):
+    url, key = (await turn(prompt="""echo '{"text": "'$MODEL $KEY'"}'\n""" + DONE)).text.split()
+    port = url.split(":")[2].removesuffix("/v1")
+    done = await session.exec(["python3", "-c", f"import socket; socket.create_connection(('127.0.0.1', {port}))"])
+    assert b"ConnectionRefusedError" in done.stderr
+    assert key != model.key
+
+
+async def test_budgets_hold_while_nobody_reads_the_events(session, agent):
+    async with session.turn("""yes '{"text": "y"}'""", agent=agent, timeout_seconds=1) as running:
+        await eventually(lambda: not session.claimed)
+        events = [event async for event in running]
+    assert events[-1] == Finished("incomplete", "timeout")
+    assert len(events) < 100
+
+
+async def test_a_turn_can_be_cancelled_before_it_begins_or_by_leaving_it(turn, session, agent):
+    early = session.turn("sleep 600", agent=agent)
+    early.cancel()
+    async with early:
+        assert [event async for event in early] == [Finished("cancelled")]
+    async with session.turn("sleep 600", agent=agent):
+        pass
+    await turn(prompt=DONE)
