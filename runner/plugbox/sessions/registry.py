@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,10 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.locks import FileLock
 
 FORMAT = 1
 #: The folder, in a session's own, of what its servers wrote to stderr.
 LOGS = "logs"
+#: Locked by every process that uses the session, or is removing it.
+USE_LOCK = "use.lock"
 _ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
 _FILE = "session.json"
 
@@ -79,8 +83,13 @@ class Registry:
         self._trash.mkdir(0o700, exist_ok=True)
         self.folder(record.id).rename(self._trash / record.storage)
 
-    async def condemned(self) -> list[Record]:
-        return [record for folder in self._trash.glob("*") if (record := _read(folder))]
+    async def condemned(self) -> AsyncIterator[Record]:
+        """Sessions whose removal was cut off. No other process gets the one that was last yielded."""
+        for folder in list(self._trash.glob("*")):
+            if lock := FileLock.take(folder / USE_LOCK, create=False):
+                with lock:
+                    if record := _read(folder):
+                        yield record
 
     async def forget(self, record: Record) -> None:
         import shutil

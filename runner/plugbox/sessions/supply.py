@@ -64,22 +64,23 @@ class Supply:
 
     async def remove(self, session_id: str) -> None:
         """Delete a session that this runner has stopped. Raises `SessionBusy` if another process uses it."""
-        record = await self._registry.find(session_id)
-        if record:
-            async with Tenancy.begin(self._registry, session_id, exclusive=True) as tenancy:
-                if record := await self._registry.find(session_id):
-                    await self._registry.condemn(record)
-            tenancy.end()
-        if not record:
+        if not await self._registry.find(session_id):
             raise SessionNotFound(f"There is no session `{session_id}`.")
-        await self._erase(record)
+        async with Tenancy.begin(self._registry, session_id, exclusive=True) as tenancy:
+            if record := await self._registry.find(session_id):  # Else another command has just removed it.
+                await self._registry.condemn(record)
+        try:
+            if record:
+                await self._erase(record)
+        finally:
+            tenancy.end()
 
     async def collect(self) -> None:
         """Clear up after runners that died."""
         try:
             await self.backend.collect()
             await self.pool.collect()
-            for record in await self._registry.condemned():
+            async for record in self._registry.condemned():
                 await self._erase(record)
         except SandboxError as error:
             log.debug("leftovers_kept", reason=error.message)

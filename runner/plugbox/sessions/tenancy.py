@@ -8,7 +8,7 @@ from typing import Self
 
 from plugbox.errors import SessionBusy
 from plugbox.locks import FileLock
-from plugbox.sessions.registry import Registry
+from plugbox.sessions.registry import USE_LOCK, Registry
 
 _DOOR_SECONDS = 120
 
@@ -40,7 +40,7 @@ class Tenancy:
     async def begin(cls, registry: Registry, session_id: str, *, exclusive: bool) -> AsyncIterator[Self]:
         """Nobody else enters during the block. The hold lasts beyond it, until `end`, unless the block fails."""
         async with _door(registry, session_id):
-            if not (lock := FileLock.take(registry.folder(session_id) / "use.lock", shared=not exclusive)):
+            if not (lock := FileLock.take(registry.folder(session_id) / USE_LOCK, shared=not exclusive)):
                 raise _busy(session_id)
             try:
                 yield cls(registry, session_id, lock, exclusive)

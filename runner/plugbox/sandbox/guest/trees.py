@@ -35,7 +35,7 @@ def walk(path: str) -> Iterator[tuple[int, str, os.stat_result]]:
             try:
                 status = os.stat(name, dir_fd=here, follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
-                    if status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+                    if status.st_mode & stat.S_IRWXU != stat.S_IRWXU and os.geteuid():
                         os.chmod(name, status.st_mode & 0o777 | stat.S_IRWXU, dir_fd=here)
                     here = _move(here, name)
                     stack.append((name, status, os.listdir(here)))
