@@ -1,7 +1,23 @@
 """The `[worker]` table."""
 
-from plugbox.settings.section import Section
+from typing import Annotated
+
+from msgspec import Meta
+
+from plugbox.settings.section import GIB, MIB, Amount, Count, Section
 
 
 class Worker(Section, frozen=True, kw_only=True):
-    pass
+    host: str = "127.0.0.1"
+    #: 0 picks a free one.
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8080
+    #: Names that a request may give in `Host` and `Origin`, besides those of loopback.
+    allowed_hosts: tuple[str, ...] = ()
+    #: One JSON request. A package of the largest size fits, as Base64.
+    body_bytes: Count = GIB
+    #: The events of one turn, which is ended if it makes more.
+    transcript_bytes: Count = 256 * MIB
+    #: How long running turns may go on after SIGTERM.
+    drain_seconds: Annotated[float, Meta(ge=0)] = 20
+    #: Delete a session, with all its data, once it has not been used for this long. Unset means never.
+    retention_seconds: Amount | None = None

@@ -1,0 +1,80 @@
+"""Any failure as a UHP error envelope that gives away nothing of the host."""
+
+import math
+import os
+import re
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from plugbox.errors import InvalidInput, PlugboxError, ServerFailed
+from plugbox.log import Log
+
+#: An absolute path, or a URL such as that of a Docker engine.
+_PLACE = re.compile(r"""(?:\b[a-z+]+://|(?<![\w.])/)[^\s'"`,;()]+(?<![.:])""")
+
+
+class MissingCredential(PlugboxError):
+    code, status = "missing_credential", 401
+
+
+class InvalidCredential(PlugboxError):
+    code, status = "invalid_credential", 401
+
+
+class ForeignOrigin(PlugboxError):
+    code, status = "plugbox_origin_refused", 403
+
+
+class RouteNotFound(PlugboxError):
+    code, status = "plugbox_route_not_found", 404
+
+
+class MethodNotAllowed(PlugboxError):
+    """`detail` holds `allow`."""
+
+    code, status = "plugbox_method_not_allowed", 405
+
+
+class RequestStalled(PlugboxError):
+    code, status = "plugbox_request_stalled", 408
+
+
+def public(error: BaseException, log: Log) -> PlugboxError:
+    """The error as a caller may see it. What is withheld goes to the log, under an id that the caller gets."""
+    match error:
+        case BaseExceptionGroup(exceptions=[only]):
+            return public(only, log)
+        case HTTPException(status_code=404):
+            return RouteNotFound("There is no such route; /openapi.json lists them.")
+        case HTTPException(status_code=405):
+            return MethodNotAllowed("The route does not take this method.", allow=(error.headers or {}).get("Allow"))
+        case HTTPException():
+            return InvalidInput(str(error.detail))
+        case ClientDisconnect():
+            return InvalidInput("The request was cut off.")
+        case PlugboxError() if (
+            error.status < 500 or isinstance(error, ServerFailed) or "retry_after_ms" in error.detail
+        ):
+            return error
+    reference = os.urandom(8).hex()
+    if isinstance(error, PlugboxError):
+        log.error("request_failed", correlation_id=reference, code=error.code, cause=error.message, **error.detail)
+        shown = type(error).__new__(type(error))
+        PlugboxError.__init__(shown, _PLACE.sub("[withheld]", error.message), correlation_id=reference)
+        return shown
+    log.error("request_failed", correlation_id=reference, exc_info=error)
+    return PlugboxError("The worker failed; its log has the cause.", correlation_id=reference)
+
+
+def error_response(error: PlugboxError) -> Response:
+    headers = {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    elif error.status == 405 and error.detail.get("allow"):
+        headers["Allow"] = error.detail["allow"]
+    elif error.status == 503:
+        headers["Retry-After"] = str(math.ceil(error.detail.get("retry_after_ms", 1000) / 1000))
+    return Response(msgspec.json.encode(error.envelope()), error.status, headers, "application/json")
