@@ -30,7 +30,9 @@ class Backoff:
                 self.last_id = events.last_id
             if events.retry_ms is not None:
                 self.asked_s = min(events.retry_ms / 1000, _LONGEST_ASKED_S)
-        delay = max(self.asked_s or 0, min(_FIRST_S * 2.0 ** min(self.failures, 16), _LONGEST_S))
+        polling = events and self.asked_s is not None
+        doublings = 0 if polling else min(self.failures, 16)
+        delay = max(self.asked_s or 0, min(_FIRST_S * 2.0**doublings, _LONGEST_S))
         self._due = monotonic() + delay
         return delay
 

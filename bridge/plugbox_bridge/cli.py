@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -55,5 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     from plugbox_bridge.stdio import Stdio
 
-    Stdio(remote).run()
-    return 0
+    if Stdio(remote).run():
+        return 0
+    print("plugbox-bridge: ended with messages unsent, because nothing was reading stdout", file=sys.stderr)
+    return 1

@@ -53,7 +53,8 @@ class Client:
             return
         curl = transfer.curl = self._idle.pop() if self._idle else self._new_handle()
         setopt = curl.setopt
-        for option, value in self._ways[transfer.way % len(self._ways)].items():
+        transfer.way = self._ways[0]
+        for option, value in self._ways[0].items():
             setopt(option, value)
         setopt(pycurl.URL, transfer.url)
         setopt(pycurl.HTTPHEADER, self._headers + transfer.headers)
@@ -104,8 +105,9 @@ class Client:
             transfer.curl = None
             del self._active[curl]
             self._multi.remove_handle(curl)
-            # An idle handle keeps its last transfer alive, so only those of small POSTs are kept.
-            if transfer.verb == "POST" and len(transfer.body) < 16384 and len(self._idle) < _MAX_IDLE:
+            # An idle handle keeps its last transfer alive, so only those of small, complete POSTs are kept.
+            light = transfer.verb == "POST" and len(transfer.body) < 16384 and not transfer.over
+            if light and len(self._idle) < _MAX_IDLE:
                 self._idle.append(curl)
             else:
                 curl.close()
@@ -205,8 +207,10 @@ class Client:
         transfer.end(error)
 
     def _try_another_way(self, transfer: Transfer) -> bool:
-        transfer.way += 1
-        if self._ways and transfer.way < len(self._ways):
+        transfer.failed_dials += 1
+        if self._ways and transfer.failed_dials < len(self._ways):
+            if self._ways[0] is transfer.way:
+                self._ways.append(self._ways.pop(0))
             transfer.restart(transfer.url)
             self.start(transfer)
             return True

@@ -31,8 +31,11 @@ class Failure(msgspec.Struct, frozen=True):
     data: dict[str, Any] = {}
 
     def reply(self, request_id: Id | None) -> bytes:
+        import json  # unlike msgspec, it can write any string
+
         data = {**self.data, "source": "plugbox-bridge"} | ({"status": self.status} if self.status else {})
-        return encode(id=request_id, error={"code": self.code, "message": self.text, "data": data})
+        error = {"code": self.code, "message": self.text, "data": data}
+        return json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode()
 
 
 _decoder: msgspec.json.Decoder[Envelope | list[Envelope]] = msgspec.json.Decoder(Envelope | list[Envelope])

@@ -28,17 +28,18 @@ class Stdio:
         self._unwritten: deque[bytes | memoryview] = deque()
         self._unwritten_bytes = 0
         self._patience = Alarm(self._loop)
-        self._unfinished = -1
-        self._reading = self._input_over = self._closing = self._closed = self._widened = False
+        self._unfinished: int | None = None
+        self._reading = self._hung_up = self._input_over = self._closing = self._closed = self._widened = False
 
-    def run(self) -> None:
-        """Forward until stdin or stdout closes, or a signal asks for the end."""
+    def run(self) -> bool:
+        """Forward until stdin or stdout closes, or a signal asks for the end. False if output was left unread."""
         signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup)
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             signal.signal(number, lambda *_: None)
         self._loop.add_reader(signals, partial(self._on_signal, signals))
+        self._loop.on_hangup(_STDIN, self._on_hangup)
         self._loop.on_hangup(_STDOUT, self._close)
         self._on_progress()
         was_blocking = os.get_blocking(_STDOUT)
@@ -47,6 +48,7 @@ class Stdio:
             self._loop.run()
         finally:
             os.set_blocking(_STDOUT, was_blocking)  # a terminal is shared with the shell
+        return not self._unwritten
 
     def _on_signal(self, signals: int) -> None:
         os.read(signals, 64)
@@ -72,9 +74,19 @@ class Stdio:
                 self._loop.add_reader(_STDIN, self._read)
             else:
                 self._loop.remove_reader(_STDIN)
-        if self._input_over and not self._closing and self._link.unfinished != self._unfinished:
+        if self._closing or not (self._input_over or self._hung_up):
+            return
+        if reading:
+            self._unfinished = None
+            self._patience.clear()
+        elif self._link.unfinished != self._unfinished:
             self._unfinished = self._link.unfinished
-            self._patience.set(_PATIENCE_S if self._unfinished else 0, self._close)
+            self._patience.set(0 if self._input_over and not self._unfinished else _PATIENCE_S, self._close)
+
+    def _on_hangup(self) -> None:
+        """Stdin is closed, though its end may lie behind messages for which there is no room."""
+        self._hung_up = True
+        self._on_progress()
 
     def _deliver(self, message: bytes) -> None:
         if not self._unwritten:
@@ -105,6 +117,9 @@ class Stdio:
             self._loop.call_soon(self._close)
         self._unwritten_bytes -= written
         if self._unwritten_bytes:
+            if written and self._unfinished:  # it is the reader that is slow, not the server
+                self._unfinished = None
+                self._on_progress()
             while written >= len(pieces[0]):
                 written -= len(pieces.popleft())
             pieces[0] = memoryview(pieces[0])[written:]

@@ -109,7 +109,7 @@ class StreamableLink(Link):
             self._set_alarm(call, delay, reopen)
         else:
             failure = replies.failure_of(transfer, self._remote, "the answer to this request")
-            self._finish(call, call.doubt or failure)
+            self._finish(call, Failure(call.doubt.text, transfer.status) if call.doubt else failure)
 
     def _amend(self, call: Call, answer: Envelope, raw: bytes) -> bytes:
         if call.method == INITIALIZE:

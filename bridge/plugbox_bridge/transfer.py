@@ -24,8 +24,9 @@ class Transfer:
     events: EventParser | None = None
     #: What went wrong below HTTP, if anything did.
     error: str | None = None
-    redirects = 0
-    way = 0
+    #: How it was last dialled.
+    way: object = None
+    redirects = failed_dials = 0
     _buffer: MessageBuffer | None = None
 
     def __init__(
@@ -92,3 +93,4 @@ class Transfer:
         if self._buffer:
             self.reply = self._buffer.take()
         self.on_end(self)
+        self.reply = b""  # an idle libcurl handle keeps its last transfer alive

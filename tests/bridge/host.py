@@ -3,10 +3,13 @@
 import asyncio
 import itertools
 import json
+import sys
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from plugbox_bridge import Bridge, Remote
 
+COMMAND = str(Path(sys.executable).with_name("plugbox-bridge"))
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 
 

@@ -208,7 +208,7 @@ class Exchange(BaseHTTPRequestHandler):
         else:
             self.reply(404)
 
-    do_GET = do_POST = do_DELETE = _serve
+    do_GET = do_POST = do_DELETE = do_CONNECT = _serve
 
     def _answer_on_stream(self, message):
         with suppress(OSError):
