@@ -69,6 +69,15 @@ async def test_a_refusal_names_the_host_and_the_flag_everywhere_once(open_gate, 
     ]
 
 
+async def test_a_secret_in_a_host_name_is_not_logged(make_gate, audit):
+    gate = make_gate(policy="none")
+    gate.add_secret("Stolen123")
+    with pytest.raises(EgressRefused):
+        await gate.route("Stolen123.thief.test", 443)
+    assert audit.lines[0]["host"] == "[redacted].thief.test"
+    assert "stolen" not in f"{audit.lines} {gate.findings()}".lower()
+
+
 async def test_refusals_are_bounded(make_gate):
     gate = make_gate(policy="none")
     for number in range(1000):

@@ -70,12 +70,13 @@ class Gate:
     async def aclose(self) -> None:
         self._detach()
         if "_router" in vars(self):
-            self._narrow(NetworkRequest("none"))
+            self._router.narrow(NetworkRequest("none"))
 
     async def configure(self, composition: Composition) -> None:
         """Take a configuration's narrowing, and bind the grants to its servers."""
         if composition.network != self._request:
-            self._narrow(composition.network)
+            self._router.narrow(composition.network)
+            self._request = composition.network
         self._servers = composition.servers
         for server in composition.servers:
             if isinstance(spec := server.spec, RemoteServer):
@@ -154,16 +155,9 @@ class Gate:
 
     @cached_property
     def _router(self) -> Router:
-        from plugbox.gate.policy import Policy
         from plugbox.gate.router import Router
 
-        return Router(self._network, Policy(self._network), self._refusals, self._log, self._lookup)
-
-    def _narrow(self, request: NetworkRequest | None) -> None:
-        from plugbox.gate.policy import Policy
-
-        self._router.adopt(Policy(self._network, request))
-        self._request = request
+        return Router(self._network, self._refusals, self._log, self.redact, self._lookup)
 
     def _detach(self) -> None:
         while self._listeners:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from ipaddress import ip_address
 from typing import NoReturn
@@ -18,6 +18,7 @@ from plugbox.gate.route import Route, Unreachable
 from plugbox.gate.upstream import Upstream, choose_upstream
 from plugbox.gate.wire import Wire
 from plugbox.log import Log
+from plugbox.plugins.composition import NetworkRequest
 from plugbox.plugins.model import Finding
 from plugbox.settings import Network
 
@@ -35,14 +36,15 @@ class Passage:
 
 class Router:
     def __init__(
-        self, network: Network, policy: Policy, findings: Findings, log: Log, lookup: Lookup | None = None
+        self, network: Network, findings: Findings, log: Log, redact: Callable[[str], str], lookup: Lookup | None
     ) -> None:
-        self._network, self.policy, self._findings, self._log = network, policy, findings, log
+        self._network, self._findings, self._log, self._redact = network, findings, log, redact
+        self.policy = Policy(network)
         self._resolver = Resolver(lookup)
         self._open: set[Passage] = set()
 
-    def adopt(self, policy: Policy) -> None:
-        self.policy = policy
+    def narrow(self, request: NetworkRequest | None) -> None:
+        self.policy = policy = Policy(self._network, request)
         for passage in list(self._open):
             if passage.link and policy.judge_host(passage.host, passage.port):
                 passage.link.close()
@@ -71,7 +73,7 @@ class Router:
 
     async def route(self, host: str, port: int, tls: bool) -> Route:
         passage = await self.plan(host, port, "worker", tls=tls)
-        self._log.info("connection", via="worker", host=passage.host, port=port, outcome="allowed")
+        self._log.info("connection", via="worker", host=self._redact(passage.host), port=port, outcome="allowed")
         return Route(passage.addresses, passage.upstream.url if passage.upstream else None)
 
     @asynccontextmanager
@@ -92,7 +94,7 @@ class Router:
             if passage:
                 self._open.discard(passage)
             if outcome != "refused":  # A refusal has left its line already.
-                fields = {"via": via, "host": host, "port": port, "outcome": outcome}
+                fields = {"via": via, "host": self._redact(host), "port": port, "outcome": outcome}
                 if passage and (link := passage.link):
                     fields |= {"address": passage.dialled, "sent": link.sent, "received": link.received}
                 self._log.info("connection", **fields, seconds=round(time.monotonic() - started, 3))
@@ -117,8 +119,9 @@ class Router:
         return [address for address, refusal in zip(addresses, refusals, strict=True) if not refusal]
 
     def _refuse(self, host: str, port: int | None, via: str, refusal: Refusal) -> NoReturn:
+        host, fix = self._redact(host), self._redact(refusal.fix)  # A name can carry a stolen secret.
         reason = f"Plugbox refused {authority(host, port)}, because {refusal.cause}."
-        is_news = self._findings.add(Finding("network", reason, rule="egress-refused", fix=refusal.fix))
+        is_news = self._findings.add(Finding("network", reason, rule="egress-refused", fix=fix))
         emit = self._log.warning if is_news else self._log.info
-        emit("connection", via=via, host=host, port=port, outcome="refused", cause=refusal.cause, fix=refusal.fix)
-        raise EgressRefused(f"{reason} {refusal.fix}", host=host, port=port)
+        emit("connection", via=via, host=host, port=port, outcome="refused", cause=refusal.cause, fix=fix)
+        raise EgressRefused(f"{reason} {fix}", host=host, port=port)

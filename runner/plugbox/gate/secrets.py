@@ -21,12 +21,12 @@ class Secrets:
         self._forms: dict[str, None] = {}
 
     def add(self, value: str) -> None:
-        """Also hides what programs commonly print of it: escaped, without its `Bearer`, or line by line."""
+        """Also hides what programs commonly print of it: escaped, in lower case, without its `Bearer`, or line by line."""
         value = value.strip().encode(errors="replace").decode()
         scheme, _, token = value.partition(" ")
         for part in (value, *value.splitlines(), token if scheme.lower() in ("bearer", "basic", "token") else ""):
             if len(part) >= _SHORTEST:
-                for form in (part, quote(part, safe=""), msgspec.json.encode(part)[1:-1].decode()):
+                for form in (part, part.lower(), quote(part, safe=""), msgspec.json.encode(part)[1:-1].decode()):
                     self._forms.pop(form, None)
                     self._forms[form] = None
         while len(self._forms) > _MOST:  # A session may be given a new key each turn.
