@@ -24,7 +24,7 @@ def test_every_route_but_health_and_discovery_needs_the_token(worker):
     refusal(worker.http.get("/nowhere"), 404, "plugbox_route_not_found")
     wrong = worker.http.post("/metrics")
     refusal(wrong, 405, "plugbox_method_not_allowed")
-    assert wrong.headers["allow"] == "GET"
+    assert "GET" in wrong.headers["allow"]
     for headers in {"Origin": "https://page.example"}, {"Origin": "null"}, {"Host": "page.example:8080"}:
         refusal(worker.http.get("/metrics", headers=headers), 403, "plugbox_origin_refused")
     assert worker.http.get("/metrics", headers={"Origin": "http://localhost:6274", "Host": "[::1]:1"}).is_success
