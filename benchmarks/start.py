@@ -50,8 +50,9 @@ async def _measure(rounds: int, scratch: Path) -> list[Result]:
         return elapsed * 1000
 
     async def many_peers() -> float:
-        began, words = perf_counter(), [*srt(scratch), *notes_server(scratch)]
-        await asyncio.gather(*(asyncio.to_thread(time_to_tools, words, scratch) for _ in many))
+        # Each has a folder of its own, since they fail on each other's mount points in a shared one.
+        began, words = perf_counter(), {folder: [*srt(folder), *notes_server(folder)] for folder in many}
+        await asyncio.gather(*(asyncio.to_thread(time_to_tools, words[folder], folder) for folder in many))
         return (perf_counter() - began) * 1000
 
     one = await interleaved(rounds, {"srt": peer, "command": command, "library": lambda: library([NOTES])})

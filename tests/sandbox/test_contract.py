@@ -219,6 +219,9 @@ open("f", "wb").write(b"x" * 10_000_000); os.chmod(".", 0)
 """
     await python(sandbox, code)
     assert 10_000_000 < int(await sandbox.ask(trees.usage, ["/workspace"])) < 20_000_000
+    await run(sandbox, "chmod", "111", "t")
+    await sandbox.ask(trees.usage, ["/workspace"])
+    assert (await run(sandbox, "stat", "-c%a", "t")).stdout == "111\n"
     await sandbox.ask(trees.delete, ["/workspace/t"])
     assert (await run(sandbox, "ls")).stdout == ""
     with pytest.raises(JobFailed, match="No such file") as failure:

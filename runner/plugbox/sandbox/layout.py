@@ -9,6 +9,8 @@ CACHE = f"{STATE}/cache"
 DATA = f"{STATE}/data"
 PLUGINS = f"{STATE}/plugins"
 SKILLS = f"{STATE}/skills"
+#: There while a restore is under way, or after one was interrupted.
+JOURNAL = f"{STATE}/restore"
 
 #: Sockets and scratch files of one sandbox. `/tmp` ends with the sandbox.
 RUN = "/tmp/.plugbox"

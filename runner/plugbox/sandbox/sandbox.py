@@ -41,6 +41,10 @@ class Sandbox:
         self.python = instance.python
         #: Held while the storage is archived or replaced. No program starts meanwhile.
         self.stillness = asyncio.Lock()
+        #: Whether a restore is under way, with the new data beside the old.
+        self.restoring = False
+        #: Whether the start found a restore that was interrupted.
+        self.unsettled = False
         self._connection = Connection(instance)
         self._handlers = Tasks()
         self._memory_kills = 0
@@ -75,7 +79,8 @@ class Sandbox:
         if not self.workspace:
             rlimits["RLIMIT_FSIZE"] = self.limits.disk_bytes
         folders = [layout.HOME, layout.CACHE, layout.DATA, layout.RUN]
-        await self._connection.request(self._connection.reserve(), "prepare", folders, rlimits)
+        found = await self._connection.request(self._connection.reserve(), "prepare", folders, rlimits, layout.JOURNAL)
+        self.unsettled = bool(found)
 
     @property
     def cause(self) -> str | None:

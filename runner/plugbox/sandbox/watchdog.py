@@ -128,7 +128,7 @@ class Watchdog:
         except (SandboxError, ValueError):
             use.failures += filling
             return self._judge_silence(sandbox, use)
-        limit = self._limits.disk_bytes
+        limit = self._limits.disk_bytes * (2 if sandbox.restoring or sandbox.unsettled else 1)
         # A session that is over its limit may run for as long as it shrinks.
         if used > limit and use.last is not None and used >= use.last:
             sandbox.abort(f"it passed its disk limit ({limit >> 20} MiB); delete files, or raise limits.disk_bytes")

@@ -31,6 +31,11 @@ class Live:
 
     async def begin(self) -> None:
         await self.sandbox.ready()
+        if self.sandbox.unsettled:
+            from plugbox.sessions.checkpoints import settle
+
+            await settle(self.sandbox)
+            self.sandbox.unsettled = False
         await self.gate.attach(self.sandbox)
 
     async def apply(self, composition: Composition, start: Collection[str] | None) -> None:

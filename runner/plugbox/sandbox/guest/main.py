@@ -28,14 +28,14 @@ def _hide() -> None:
         raise OSError("the guest cannot protect itself")
 
 
-def _prepare(_: int, folders: list[str], limits: dict[str, int]) -> int:
+def _prepare(_: int, folders: list[str], limits: dict[str, int], journal: str) -> int:
     for folder in folders:
         os.makedirs(folder, exist_ok=True)
     for name, limit in limits.items():
         kind = getattr(resource, name)
         ceiling = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (limit if ceiling < 0 else min(limit, ceiling),) * 2)
-    return 0
+    return os.path.lexists(journal)
 
 
 def _put(_: int, files: dict[str, bytes]) -> int:

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def walk(path: str) -> Iterator[tuple[int, str, os.stat_result]]:
+def walk(path: str, access: int = stat.S_IRUSR | stat.S_IXUSR) -> Iterator[tuple[int, str, os.stat_result]]:
     """Yield `path` and all below it, children first, as (folder's descriptor, name, status).
 
-    It follows no symlink, holds one descriptor however deep the tree is, and opens up folders whose owner has
-    locked itself out. It stops with an error if a folder is moved while it is inside.
+    It follows no symlink, and holds one descriptor however deep the tree is. A folder whose mode lacks `access`
+    has it while the walk is inside. It stops with an error if that folder is moved meanwhile.
     """
     parent, name = os.path.split(path)
     here = os.open(parent or ".", os.O_RDONLY | os.O_DIRECTORY)
@@ -29,14 +29,16 @@ def walk(path: str) -> Iterator[tuple[int, str, os.stat_result]]:
                 here = _move(here, "..")
                 if not os.path.samestat(os.fstat(here), stack[-1][1]):
                     raise OSError(f"{name} was moved while it was read")
+                if _locked(status, access):
+                    os.chmod(name, status.st_mode & 0o777, dir_fd=here)
                 yield here, name, status
                 continue
             name = stack[-1][2].pop()
             try:
                 status = os.stat(name, dir_fd=here, follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
-                    if status.st_mode & stat.S_IRWXU != stat.S_IRWXU and os.geteuid():
-                        os.chmod(name, status.st_mode & 0o777 | stat.S_IRWXU, dir_fd=here)
+                    if _locked(status, access):
+                        os.chmod(name, status.st_mode & 0o777 | access, dir_fd=here)
                     here = _move(here, name)
                     stack.append((name, status, os.listdir(here)))
                     continue
@@ -47,6 +49,10 @@ def walk(path: str) -> Iterator[tuple[int, str, os.stat_result]]:
         os.close(here)
 
 
+def _locked(folder: os.stat_result, access: int) -> bool:
+    return folder.st_mode & access != access and os.geteuid() != 0
+
+
 def _move(folder: int, name: str) -> int:
     there = os.open(name, _FOLDER, dir_fd=folder)
     os.close(folder)
@@ -55,7 +61,7 @@ def _move(folder: int, name: str) -> int:
 
 def remove(path: str) -> None:
     if os.path.lexists(path):
-        for folder, name, status in walk(path):
+        for folder, name, status in walk(path, stat.S_IRWXU):
             (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
 
 
