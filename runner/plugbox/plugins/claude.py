@@ -25,6 +25,7 @@ _NOT_RUN = {
     "outputStyles": "output-styles",
     "lspServers": ".lsp.json",
 }
+_MAX_SERVER_FILES = 8
 _READ = frozenset({"$schema", "name", "skills", "mcpServers", *METADATA_FIELDS})
 
 
@@ -140,6 +141,9 @@ def _server_tables(
             if path in visited:
                 continue
             visited.add(path)
+            if len(visited) > _MAX_SERVER_FILES:
+                reason = f"It names more than {_MAX_SERVER_FILES} files of servers, so {quoted(path)} is not read."
+                raise Violation(manifest.finding(("mcpServers",), reason, _RULE, "Merge the files."))
             document = read_document(tree, path, limits)
             findings.warnings += document.repeats()
             wrapped = isinstance(document.value, dict) and "mcpServers" in document.value

@@ -19,6 +19,8 @@ from plugbox.settings.limits import Limits
 #: The keys that lead from the top of a document to one value.
 Pointer = tuple[str, ...]
 
+# These two keep findings from growing faster than the document.
+_KEY_LENGTH, _MAX_REPEATS = 255, 20
 _JSON = "RFC 8259"
 _TOKEN = r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}\[\]\n]|NaN|Infinity'
 
@@ -60,7 +62,7 @@ class Document:
         """A finding for each key that an object has twice, since only the last value counts."""
         return [
             self.finding(at, f"The key {quoted(at[-1])} is repeated; only its last value counts.", _JSON, "Keep one.")
-            for at in (self._places[1] if self._has_repeats else ())
+            for at in (self._places[1][:_MAX_REPEATS] if self._has_repeats else ())
         ]
 
     @cached_property
@@ -98,7 +100,7 @@ class Document:
 
 def located(path: str, at: Pointer) -> str:
     """A file's path with a JSON Pointer (RFC 6901) into it."""
-    pointer = "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in at)
+    pointer = "".join("/" + key[:_KEY_LENGTH].replace("~", "~0").replace("/", "~1") for key in at)
     return f"{path}#{pointer}" if at else path
 
 

@@ -4,6 +4,7 @@ No path is handed to the system whole: each part is opened from its parent witho
 compares each piece with its checksum before handing it on.
 """
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -66,9 +67,7 @@ class _Folder:
                         found[path] = status
                     elif stat.S_ISLNK(status.st_mode):
                         listing.admit(path)
-                        # Only a name comes of this, which the listing looks up among the files of the walk.
-                        target = os.path.realpath(f"{self._root}/{path}")
-                        listing.links[path] = os.path.relpath(target, f"{self._root}/{folder}")
+                        listing.links[path] = self._target(path)
                     else:
                         listing.admit(path)
                         listing.omitted[path] = "special"
@@ -78,6 +77,16 @@ class _Folder:
             os.close(descriptor)
         for path in below:
             self._walk(path, listing, found)
+
+    def _target(self, link: str) -> str:
+        """Where a link ends, from its own folder. It is only a name, to look up among the files of the walk."""
+        path = f"{self._root}/{link}"
+        try:
+            os.stat(path)
+        except OSError as error:
+            if error.errno == errno.ELOOP:  # `realpath` has no bound on a chain's length.
+                return os.path.basename(path)
+        return os.path.relpath(os.path.realpath(path), os.path.dirname(path))
 
     def _contents(self, file: File) -> Iterator[bytes]:
         for index, piece in enumerate(self._pieces(file.path, file.size)):

@@ -106,8 +106,8 @@ def _variable_doubts(server: Server, fills_secrets: bool) -> Iterator[BadServer]
             if filled and has_default:
                 continue
             reason = f"${{{name}}} in {field} stays as written{' unless it is granted' if filled else ''}."
-            if isinstance(server, StdioServer):
-                fix = f"To give the server a secret as a variable, pass --grant-env {server.name}:{name}."
+            if filled or isinstance(server, StdioServer):
+                fix = f"To give the server that secret, pass --grant-env {server.name}:{name}."
             else:
                 fix = f"To send the server a secret, pass --grant-header ORIGIN HEADER {name}."
             yield BadServer(field, reason, fix, "Agent Plugins §9.2")

@@ -13,6 +13,7 @@ SOURCE_GROWTH = 2
 _NAME_BYTES = 255
 # Linux takes 4096 bytes, and the plugin's root in the sandbox needs some of them.
 _PATH_BYTES = 3800
+_TOO_LONG = "The path is too long for a file system."
 
 
 def checked_path(path: str) -> str:
@@ -27,7 +28,7 @@ def checked_path(path: str) -> str:
     elif "\0" in path or not is_unicode(path):
         reason = "The path has a character that no file name can hold."
     elif len(path.encode()) > _PATH_BYTES or any(len(part.encode()) > _NAME_BYTES for part in parts):
-        reason = "The path is too long for a file system."
+        reason = _TOO_LONG
     else:
         return "/".join(parts)
     raise bad_path(path, reason)
@@ -63,6 +64,8 @@ class Budget:
     def add_file(self, path: str, size: int) -> None:
         self._files += 1
         self._bytes += size
+        if len(path.encode(errors="replace")) > _PATH_BYTES:
+            raise bad_path(path, _TOO_LONG)
         self._check(path.count("/"))
 
     def add_folder(self, path: str) -> None:

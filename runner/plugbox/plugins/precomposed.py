@@ -13,6 +13,7 @@ from plugbox.plugins.findings import quoted
 from plugbox.plugins.mcp_json import bundled_program
 from plugbox.plugins.model import Finding, Plugin, Skill, StdioServer
 from plugbox.plugins.objects import parse_plugin, parse_skill
+from plugbox.plugins.paths import readable
 from plugbox.plugins.server_rules import BadServer, check_stdio
 from plugbox.plugins.store import Store
 from plugbox.plugins.tree import Tree
@@ -82,7 +83,7 @@ def compose_lists(
 
 def _text(entry: object, field: str) -> str | None:
     value = entry.get(field) if isinstance(entry, dict) else None
-    return value if isinstance(value, str) else None
+    return readable(value) if isinstance(value, str) else None
 
 
 def _tree(plugin: Plugin) -> Tree:

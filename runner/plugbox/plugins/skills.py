@@ -24,7 +24,7 @@ def discover_skills(tree: Tree, limits: Limits, findings: Findings, parent: str 
         fix = "Give each skill a folder in it, with a SKILL.md."
         findings.skipped.append(Finding(parent, "It is not a folder.", rule="Agent Plugins §6.2", fix=fix))
     skills = []
-    for folder in sorted(path for path in {*tree.folders, *tree.omitted} if path.rpartition("/")[0] == parent):
+    for folder in tree.subfolders.get(parent, ()):
         with findings.isolating():
             if tree.leaves_root(f"{folder}/SKILL.md"):
                 raise leaving_root(folder)

@@ -29,7 +29,7 @@ _LENGTH_BYTES = 8
 _GRACE_SECONDS = 24 * 3600
 #: The memo is bounded by the files that its packages list, since their bytes stay on the disk.
 _MEMO_FILES = 50_000
-_MEMO_ENTRIES = 256
+_MEMO_OVERHEAD = 50
 
 Loaded = TypeVar("Loaded")
 
@@ -112,14 +112,14 @@ class Store:
         """What `load` made of a stored package the last time that the same JSON `request` came."""
         key = sha256(msgspec.msgpack.encode(request)).digest()
         with self._memo_lock:
-            entry = self._memo.get(key)
+            if entry := self._memo.get(key):
+                self._memo.move_to_end(key)
         if entry is None or not self.touch(entry[0].digest):
             entry = load()
-        with self._memo_lock:
-            self._memo[key] = entry
-            self._memo.move_to_end(key)
-            while len(self._memo) > _MEMO_ENTRIES or sum(len(it.files) for it, _ in self._memo.values()) > _MEMO_FILES:
-                self._memo.popitem(last=False)
+            with self._memo_lock:
+                self._memo[key] = entry
+                while sum(len(it.files) + _MEMO_OVERHEAD for it, _ in self._memo.values()) > _MEMO_FILES:
+                    self._memo.popitem(last=False)
         return cast(Loaded, entry[1])
 
     def _tree(self, digest: str, files: list[File], omitted: dict[str, Omission]) -> Tree:

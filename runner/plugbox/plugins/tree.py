@@ -55,6 +55,14 @@ class Tree(Package):
                 found.add(parent)
         return found
 
+    @cached_property
+    def subfolders(self) -> dict[str, list[str]]:
+        """What is directly in each folder and may be a folder, or was a link to one."""
+        found: dict[str, list[str]] = {}
+        for path in sorted({*self.folders, *self.omitted}):
+            found.setdefault(path.rpartition("/")[0], []).append(path)
+        return found
+
     def leaves_root(self, path: str) -> bool:
         """Whether `path`, or a folder above it, is a link that was denied."""
         return any(self.omitted.get(step) == "outside" for step in (path, *parents(path)))
