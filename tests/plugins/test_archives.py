@@ -75,7 +75,9 @@ def test_an_archive_that_escapes_or_is_ambiguous_is_refused(tmp_path, settings, 
 @pytest.mark.parametrize("files", [{"bomb": bytes(2 << 20)}, {str(number): "" for number in range(11)}])
 def test_an_archive_past_a_limit_is_refused(tmp_path, settings, pack, files):
     with pytest.raises(FileTooLarge):
-        load(pack(tmp_path / "p", whole(files)), settings=with_limits(settings, package_bytes=1 << 20, package_files=10))
+        load(
+            pack(tmp_path / "p", whole(files)), settings=with_limits(settings, package_bytes=1 << 20, package_files=10)
+        )
 
 
 @pytest.mark.parametrize(

@@ -151,5 +151,10 @@ def test_an_exported_harness_installs_again_with_no_credential(cli, tmp_path):
     assert "auth field" in cli("export", tmp_path / "harness.json", "-o", tmp_path / "out").stdout
     assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
     [plugin] = cli.json("plugins", "install", "--strict", tmp_path / "out")["plugins"]
-    assert (plugin["name"], len(plugin["mcpServers"]), len(plugin["skills"]), plugin["skipped"]) == ("my-agent", 1, 1, [])
+    assert (plugin["name"], len(plugin["mcpServers"]), len(plugin["skills"]), plugin["skipped"]) == (
+        "my-agent",
+        1,
+        1,
+        [],
+    )
     assert "not empty" in cli("export", tmp_path / "harness.json", "-o", tmp_path / "mine", status=1).stderr

@@ -52,7 +52,10 @@ def test_a_whole_harness_composes_to_what_is_enabled(servers, tools):
 @pytest.mark.parametrize(
     ("value", "detail"),
     [
-        ({"plugins": [PLUGIN], "mcpServers": [{"name": "good", "url": URL}]}, ["mcp_server", "good", ["harness", "demo"]]),
+        (
+            {"plugins": [PLUGIN], "mcpServers": [{"name": "good", "url": URL}]},
+            ["mcp_server", "good", ["harness", "demo"]],
+        ),
         ({"plugins": [PLUGIN], "skills": [own("good")]}, ["skill", "good", ["harness", "demo"]]),
         ({"plugins": [PLUGIN, OTHER]}, ["mcp_server", "good", ["demo", "other"]]),
         ({"plugins": [PLUGIN, PLUGIN | {"enabled": False}]}, ["plugin", "demo", ["demo", "demo"]]),
@@ -103,7 +106,20 @@ def test_a_misspelt_field_is_refused():
         {"files": listed({".claude-plugin/plugin.json": {"name": "demo"}})},
         *(
             {"files": [*PLUGIN["files"], {"path": path, "content": ""}]}
-            for path in ("../x", "/x", "a/../b", "a/", "", "a//b", "a\\b", "a\0", "x" * 256, "mcp.json", "skills", "\ud800")
+            for path in (
+                "../x",
+                "/x",
+                "a/../b",
+                "a/",
+                "",
+                "a//b",
+                "a\\b",
+                "a\0",
+                "x" * 256,
+                "mcp.json",
+                "skills",
+                "\ud800",
+            )
         ),
         *(
             {"files": [*PLUGIN["files"], {"path": "x", **content}]}
@@ -153,7 +169,9 @@ def test_any_json_is_taken_or_gets_a_clear_error(field, entries):
 def test_a_blob_stands_for_its_package_and_derived_fields_are_recomputed(settings):
     first = parse(Store(settings), plugins=[PLUGIN], skills=[own("a")])
     read = plugin_object(first.plugins[0], blob=True)
-    again = parse(Store(settings), plugins=[read | {"mcpServers": []}], skills=[skill_object(first.skills[0], blob=True)])
+    again = parse(
+        Store(settings), plugins=[read | {"mcpServers": []}], skills=[skill_object(first.skills[0], blob=True)]
+    )
     assert plugin_object(again.plugins[0], blob=True) == read
     assert contents(again.plugins[0].package) == contents(first.plugins[0].package)
     assert again.skills[0].description == "Does one thing."

@@ -6,6 +6,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from plugbox import Settings
 from plugbox.errors import FileTooLarge, PluginInvalid, PluginNotFound
 from plugbox.plugins.loading import canonical_source, load
 from plugbox.plugins.tree import PIECE_BYTES
@@ -148,8 +149,6 @@ TARGETS = st.lists(st.sampled_from(["..", ".", "d", "f", "l", "m"]), min_size=1,
 @examples(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.fixed_dictionaries(dict.fromkeys(["l", "d/l", "d/m"], TARGETS.map(Link))))
 def test_a_link_never_shows_a_file_from_outside(tmp_path_factory, links):
-    from plugbox import Settings
-
     folder = write(tmp_path_factory.mktemp("links"), {"f": "outside", "d/f": "outside"})
     files = whole({"f": "top", "d/f": "inner", **links})
     root = write(folder / "package", files)

@@ -56,7 +56,9 @@ def test_another_schema_is_named_beside_the_supported_one(loaded, schema):
     assert refusal.value.detail["supported"] == [MANIFEST_SCHEMA]
 
 
-@pytest.mark.parametrize("files", [whole({"plugin.json": None}), {"inner/plugin.json": manifest()}, {"plugin.json/": ""}])
+@pytest.mark.parametrize(
+    "files", [whole({"plugin.json": None}), {"inner/plugin.json": manifest()}, {"plugin.json/": ""}]
+)
 def test_a_package_needs_a_manifest_file_at_its_root(loaded, files):
     with pytest.raises(PluginInvalid, match=r"^plugin\.json"):
         loaded(files)

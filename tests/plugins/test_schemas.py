@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from plugbox import Settings
 from plugbox.errors import PluginInvalid, UnsupportedPluginSchema
 from plugbox.plugins.loading import load, load_files
 from plugbox.plugins.manifest import METADATA_FIELDS
@@ -57,8 +58,6 @@ def test_the_loader_accepts_the_servers_that_the_schema_does(schemas, base, memb
 
 
 def test_each_public_package_gives_what_it_declares(home):
-    from plugbox import Settings
-
     folder = shared("cases/real")
     rows = [[cell.strip() for cell in line.split("|")] for line in (folder / "README.md").read_text().splitlines()]
     rows = [row for row in rows if len(row) == 11 and (folder / row[1]).is_dir()]
@@ -70,5 +69,9 @@ def test_each_public_package_gives_what_it_declares(home):
         if not note.startswith("INVALID"):
             plugin = load(folder / name, settings=Settings(home=home))
             misnamed = "differs from its folder" in note
-            assert (plugin.layout, len(plugin.skills), len(plugin.skipped)) == (layout, int(skills) - misnamed, misnamed)
+            assert (plugin.layout, len(plugin.skills), len(plugin.skipped)) == (
+                layout,
+                int(skills) - misnamed,
+                misnamed,
+            )
             assert [f"1 {server.transport}" for server in plugin.mcp_servers] == [servers] * (servers != "none")

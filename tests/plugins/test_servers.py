@@ -8,7 +8,15 @@ BAD_COMMANDS = ["", "/bin/sh", "../bin/server", "bin/server", "./../x", "node se
 BAD_COMMANDS += ["./out/x", "./chain", "./chain/../x", "./a\0"]
 BAD_CWDS = ["../x", "data", ".", "", "/tmp", "./..", "${PLUGIN_ROOT}/../x", "${PLUGIN_DATA}/..", "${PLUGIN_ROOT}x"]
 BAD_CWDS += ["./out", "${PLUGIN_ROOT}/chain/x", "./a/../../package", None]
-BAD_URLS = ["/mcp", "", "https://", "https://u:p@example.com", "https://@example.com", "https://example.com/#", "ws://a"]
+BAD_URLS = [
+    "/mcp",
+    "",
+    "https://",
+    "https://u:p@example.com",
+    "https://@example.com",
+    "https://example.com/#",
+    "ws://a",
+]
 BAD_URLS += ["http://example.com", "http://localhost.example.com", "http://10.0.0.1", "https://a:x/", "https://a/\n"]
 BAD_HEADERS = [{"A": 1}, {"A B": "c"}, {"": "c"}, {"A": "b\r\nC: d"}, {"A": "☃"}, {"A": "1", "a": "2"}, []]
 INVALID = [

@@ -13,7 +13,7 @@ from plugbox.plugins.store import PackageNotStored, Store
 from tests.support.packages import Link, contents, listed, whole, write
 
 
-def package(text=""):
+def package(text="x"):
     return load_files(listed(whole({"text": text}))).package
 
 

@@ -95,7 +95,7 @@ class Document:
 
     def _constant(self, name: str) -> None:
         position = next(it.start() for it in re.finditer(_TOKEN, self._text) if it[0] == name.lstrip("-"))
-        raise json.JSONDecodeError(f"{name} is not a number", self._text, position)
+        raise json.JSONDecodeError(f"it has {name}, which is no number", self._text, position)
 
 
 def located(path: str, at: Pointer) -> str:

@@ -66,15 +66,19 @@ def parse_plugin(value: object, *, limits: Limits, store: "Store | None" = None,
     if not isinstance(value, dict):
         raise InvalidInput("A plugin must be an object with files or a blob.")
 
+    name = value.get("name")
+
+    def read(tree: Tree) -> Plugin:
+        plugin = read_plugin(tree, limits, strict=strict)
+        if name not in (None, plugin.name):
+            reason = f"The plugin is given as {quoted(str(name))}, but its manifest names it {plugin.name}."
+            raise Violation(Finding("plugin.json", reason, rule=_RULE, fix="Leave the name out."))
+        return plugin
+
     def keep(plugin: Plugin, package: Tree) -> Plugin:
         return replace(plugin, package=package, skills=tuple(replace(it, package=package) for it in plugin.skills))
 
-    plugin = _loaded(
-        value, ("plugin", strict), lambda tree: read_plugin(tree, limits, strict=strict), keep, limits, store
-    )
-    if value.get("name") not in (None, plugin.name):
-        reason = f"The plugin is given as {quoted(str(value['name']))}, but its manifest names it {plugin.name}."
-        raise Violation(Finding("plugin.json", reason, rule=_RULE, fix="Leave the name out."))
+    plugin = _loaded(value, ("plugin", strict, name), read, keep, limits, store)
     return replace(plugin, enabled=_enabled(value))
 
 
@@ -98,7 +102,7 @@ def parse_skill(value: object, *, limits: Limits, store: "Store | None" = None) 
 
 def _loaded(
     value: dict[str, Any],
-    kind: tuple[str, object],
+    kind: tuple[object, ...],
     read: Callable[[Tree], Loaded],
     keep: Callable[[Loaded, Tree], Loaded],
     limits: Limits,
