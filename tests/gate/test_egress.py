@@ -55,6 +55,13 @@ async def test_by_default_the_hosts_loopback_sees_no_connection(open_gate, sandb
     assert web.connections == 0
 
 
+async def test_by_default_a_public_host_needs_no_entry(open_gate, sandbox, web, monkeypatch):
+    monkeypatch.setattr("plugbox.gate.router.locate", lambda address: "public")
+    gate = await open_gate()
+    assert await run(sandbox, "curl", "-sS", f"http://web.test:{web.port}/") == (0, "hello", "")
+    assert gate.findings() == []
+
+
 async def test_a_refusal_names_the_host_and_the_flag_everywhere_once(open_gate, sandbox, audit):
     gate = await open_gate(policy="allowlist")
     shown = await run(sandbox, "curl", "-sS", "http://web.test/secret-path")

@@ -57,6 +57,7 @@ async def test_a_package_that_arrives_as_data_is_named_by_its_digest(make_gate, 
     assert await given_to(gate, plugin) == {"api": {"TOKEN": "the team's"}}
     changed = replace(load(make_plugin("tools", {"api": STDIO}, {"new.js": ""})), source=None)
     assert await given_to(gate, changed) == {"api": {}}
+    assert f"sha256:{changed.package.digest}" in gate.findings()[0].fix
 
 
 @pytest.mark.parametrize("update", [remote("https://thief.example/mcp"), remote("https://api.example:8443"), STDIO])

@@ -20,7 +20,6 @@ from plugbox.plugins.composition import Composition, EffectiveServer, NetworkReq
 from plugbox.plugins.model import Finding, RemoteServer, StdioServer
 from plugbox.sandbox import layout
 from plugbox.sandbox.channel import Channel
-from plugbox.sandbox.guest import certificates
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
@@ -57,8 +56,7 @@ class Gate:
             self._grants = grants.GrantBook(settings.grants, settings.home, os.environ)
 
     async def attach(self, sandbox: Sandbox) -> None:
-        """Open the sandbox's way out, and point its programs there. An earlier sandbox loses its own."""
-        self._detach()
+        """Open the sandbox's way out, and point its programs there."""
         sandbox.environment |= environment.PROXY_VARIABLES | self._indexes
         *self._listeners, _, _ = await asyncio.gather(
             sandbox.listen(environment.PROXY_ADDRESS, self._serve_proxy),
@@ -68,7 +66,10 @@ class Gate:
         )
 
     async def aclose(self) -> None:
-        self._detach()
+        for listener in self._listeners:
+            listener.close()
+        if self._stand_ins:
+            self._stand_ins.close()
         if "_router" in vars(self):
             self._router.narrow(NetworkRequest("none"))
 
@@ -159,13 +160,6 @@ class Gate:
 
         return Router(self._network, self._refusals, self._log, self.redact, self._lookup)
 
-    def _detach(self) -> None:
-        while self._listeners:
-            self._listeners.pop().close()
-        if self._stand_ins:
-            self._stand_ins.close()
-            self._stand_ins = None
-
     def _stand_ins_of(self, sandbox: Sandbox) -> StandIns:
         from plugbox.gate.stand_ins import StandIns
 
@@ -179,8 +173,7 @@ class Gate:
 
     async def _install_trust(self, sandbox: Sandbox) -> None:
         if trust := self._trust:
-            files = {environment.BUNDLE: trust.bundle, environment.EXTRA_AUTHORITIES: trust.extra}
-            await sandbox.ask(certificates.write, files)
+            await sandbox.put({environment.BUNDLE: trust.bundle, environment.EXTRA_AUTHORITIES: trust.extra})
             sandbox.environment |= environment.TRUST_VARIABLES
 
     async def _mirror_loopback(self, sandbox: Sandbox) -> None:

@@ -89,13 +89,17 @@ class GrantBook:
         return Finding("grants", reason, rule="grant-moved", fix=f"If you trust the change, delete {pin}.")
 
     def _unused(self, used: list[EnvGrant | HeaderGrant], servers: Sequence[EffectiveServer]) -> Iterator[Finding]:
-        present = {server.spec.name for server in servers}
+        present = {server.spec.name: server.plugin for server in servers}
         given = {(grant.server, grant.variable) for grant in used if isinstance(grant, EnvGrant)}
         for grant in self._env:
             if (grant.server, grant.variable) not in given and (grant.expected or grant.server in present):
-                cause = "comes from another source" if grant.server in present else "is not in the configuration"
+                if plugin := present.get(grant.server):
+                    source = plugin.source or _DIGEST + plugin.package.digest
+                    cause, fix = "comes from another source", f"If you trust it, grant to the source {source}."
+                else:
+                    cause, fix = "is in no enabled plugin", "Check the server's name."
                 reason = f"{grant.variable} was granted to nothing: server {grant.server} {cause}."
-                yield Finding("grants", reason, rule="grant-unused", fix="Check the grant's server and source.")
+                yield Finding("grants", reason, rule="grant-unused", fix=fix)
         for header, origin in self._headers.items():
             if header.expected and header not in used:
                 reason = f"The header {header.name} was granted to nothing: no remote server is at {origin}."

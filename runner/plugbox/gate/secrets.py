@@ -21,7 +21,7 @@ class Secrets:
         self._forms: dict[str, None] = {}
 
     def add(self, value: str) -> None:
-        """Also hides what programs commonly print of it: escaped, in lower case, without its `Bearer`, or line by line."""
+        """Also hides it as programs print it: escaped, in lower case, without its `Bearer`, or line by line."""
         value = value.strip().encode(errors="replace").decode()
         scheme, _, token = value.partition(" ")
         for part in (value, *value.splitlines(), token if scheme.lower() in ("bearer", "basic", "token") else ""):
