@@ -12,6 +12,7 @@ from hypothesis import given, strategies
 from hypothesis import settings as hypothesis_settings
 from msgspec.structs import replace
 
+from plugbox import Configuration, load
 from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import new_storage, open_backend
 from plugbox.sandbox.docker.instance import Frames
@@ -19,6 +20,7 @@ from plugbox.sandbox.sandbox import Sandbox
 from tests.sandbox.docker.conftest import with_docker
 from tests.support.docker import containers, started, volumes
 from tests.support.sandboxes import eventually, python, run
+from tests.support.sessions import NOTES, text_of
 
 WORKER = """
 import asyncio, pathlib, sys
@@ -187,3 +189,12 @@ def test_frames_are_split_wherever_the_reads_fall(sent, size):
     stdout = b"".join(frames.feed(data[start : start + size]) for start in range(0, len(data), size))
     assert stdout == b"".join(part for kind, part in sent if kind == 1)
     assert frames.stderr == b"".join(part for kind, part in sent if kind == 2)[-500:]
+
+
+async def test_a_session_whose_container_was_killed_works_at_its_next_use(runner, docker_client):
+    session = await runner.open("s", Configuration(plugins=[load(NOTES, settings=runner.settings)]))
+    await session.call("notes", "add", {"text": "kept"})
+    [container] = containers(docker_client, runner.settings.home)
+    docker_client.kill(container["Id"])
+    await eventually(lambda: not session.running)
+    assert "kept" in text_of(await session.call("notes", "list", {}))
