@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 from plugbox.api import operation
 from plugbox.api.access import Access
 from plugbox.api.front import Front
+from plugbox.api.gateway import routes as gateway
 from plugbox.api.worker import Worker
 from plugbox.errors import InvalidInput
 
@@ -23,6 +24,7 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
     api = FastAPI(title="Plugbox", version=version("plugbox"), docs_url=None, redoc_url=None, redirect_slashes=False)
     api.state.worker = worker
     api.include_router(operation.router)
+    api.include_router(gateway.router)
     for failure in Exception, HTTPException, RequestValidationError:
         api.add_exception_handler(failure, _pass_on)
     routes: ASGIApp = api

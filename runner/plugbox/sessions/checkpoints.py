@@ -22,6 +22,7 @@ from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.checkpoints_gzip import BadCheckpoint, Checkpoint, Deflater, Inflater
 from plugbox.sessions.files import ACKNOWLEDGED, StorageFull
 from plugbox.sessions.files_transfer import Content, feeding, pieces, promptly, send
+from plugbox.settings import Limits
 from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ async def _pack(sandbox: Sandbox, deflater: Deflater) -> None:
             job.stdio.write(b".")
             async with asyncio.timeout(_PASS_SECONDS):
                 while data := await promptly(job.stdio.read()):
-                    _check_size(size := size + len(data), limit)
+                    _check_size(size := size + len(data), sandbox.limits)
                     await asyncio.to_thread(deflater.add, data)
                 await job.succeeded()
         except TimeoutError:
@@ -125,7 +126,7 @@ async def _unpack(sandbox: Sandbox, archive: Content) -> Restored:
                     steps, more = inflater.feed(data), True
                     while more:
                         piece, more = await asyncio.to_thread(next, steps)
-                        _check_size(max(inflater.received, inflater.inflated), limit)
+                        _check_size(max(inflater.received, inflater.inflated), sandbox.limits)
                         await send(job, piece)
                 inflater.finish()
                 await send(job)
@@ -157,10 +158,14 @@ def _record(session: Session) -> Path:
     return session.folder / f"checkpoint.{session.settings.sandbox}.sha256"
 
 
-def _check_size(size: int, limit: int) -> None:
-    """The job counts exactly. This bound, with room for tar's headers, holds whatever the job does."""
-    if size > 2 * limit + (1 << 20):
-        raise _too_large(limit)
+def max_archive_bytes(limits: Limits) -> int:
+    """The job counts the files exactly. This bound, with room for tar's headers, holds whatever the job does."""
+    return 2 * limits.disk_bytes + (1 << 20)
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    if size > max_archive_bytes(limits):
+        raise _too_large(limits.disk_bytes)
 
 
 def _too_large(limit: int) -> PlugboxError:

@@ -1,0 +1,1 @@
+"""HarnessRouter's runner protocol, as a translation layer over the library."""

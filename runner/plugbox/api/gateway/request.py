@@ -1,0 +1,146 @@
+"""The body of `POST /turn`, as the library's turn options."""
+
+import base64
+import re
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from plugbox.agents import catalogue
+from plugbox.agents.model import Api, Model
+from plugbox.errors import InvalidInput, UnsupportedBase
+from plugbox.plugins.precomposed import compose_lists
+from plugbox.plugins.store import Store
+from plugbox.sessions.turn_options import TurnOptions
+from plugbox.settings import Limits
+
+PROVIDERS = ("openai", "anthropic", "azure", "tokenrouter", "openai-api")
+#: The others have no address of their own, and their key must not go to one of these.
+_WELL_KNOWN = ("openai", "anthropic")
+_FORMATS: dict[str, Api] = {"openai": "chat", "chat": "chat", "responses": "responses", "anthropic": "anthropic"}
+_ENDPOINTS = re.compile(r"/(?:responses|chat/completions|messages)/?(?=\?|$)")
+#: A gateway's users choose these, and the protocol has the runner drop those that would redirect or alter the agent.
+_RESERVED = re.compile(
+    r"(?:HARNESS|PLUGBOX|OPENAI|ANTHROPIC|GEMINI|GOOGLE|AWS|AZURE|CODEX|GOOSE|PI|XDG|LD|DYLD)_.*"
+    r"|PATH|HOME|USER|LOGNAME|SHELL|PWD|TMPDIR|IFS|ENV|BASH_ENV|(?i:(?:HTTPS?|ALL|NO)_PROXY)"
+    r"|SSL_CERT_(?:FILE|DIR)|(?:REQUESTS|CURL)_CA_BUNDLE|NODE_(?:OPTIONS|PATH|EXTRA_CA_CERTS)"
+    r"|PYTHON(?:PATH|HOME|STARTUP)"
+)
+
+
+class Auth(Struct, frozen=True):
+    api_key: str | None = None
+    base_url: str | None = None
+    wire_api: str | None = None
+    api_format: str | None = None
+    full_url: str | bool | None = None
+
+    def __repr__(self) -> str:
+        return "Auth()"
+
+
+class InputFile(Struct, frozen=True):
+    filename: str
+    content_b64: str | None = None
+
+
+class TurnRequest(Struct, frozen=True):
+    """Unknown fields are ignored, since gateways keep adding them."""
+
+    prompt: str
+    backend: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    auth: Auth | None = None
+    max_turns: int | None = None
+    timeout_seconds: float | None = None
+    resume_session_id: str | None = None
+    idempotency_key: str | None = None
+    agent_doc: str | None = None
+    files: list[InputFile] | None = None
+    plugins: list[Any] | None = None
+    mcp_servers: list[Any] | None = None
+    skills: list[Any] | None = None
+    skills_suppressed: list[str] | None = None
+    tools_disabled: list[str] | None = None
+    env: dict[str, str] | None = None
+    env_secret: list[str] | None = None
+    environment: dict[str, Any] | None = None
+
+    @property
+    def agent(self) -> str:
+        return self.backend or "claude"
+
+    def bare(self) -> "TurnRequest":
+        """Without what may be large, which need not stay in memory while the turn starts."""
+        return replace(self, files=None, plugins=None, skills=None)
+
+    def options(self, limits: Limits, store: Store) -> TurnOptions:
+        """This blocks."""
+        if self.environment:
+            raise InvalidInput("This runner has no prebuilt environments.", param="environment")
+        return TurnOptions(
+            agent=self.agent,
+            model=model_of(self),
+            configuration=compose_lists(
+                plugins=self.plugins,
+                mcp_servers=self.mcp_servers,
+                skills=self.skills,
+                disabled_tools=self.tools_disabled,
+                suppressed_skills=self.skills_suppressed,
+                limits=limits,
+                store=store,
+            ),
+            system_prompt=self.agent_doc,
+            files={file.filename: _content(file) for file in self.files or ()},
+            env={name: value for name, value in (self.env or {}).items() if may_set(name)},
+            secret_env=self.env_secret,
+            resume=self.resume_session_id or False,
+            max_steps=self.max_turns or None,
+            timeout_seconds=self.timeout_seconds or None,
+        )
+
+
+def may_set(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not _RESERVED.fullmatch(name)
+
+
+def providers_of(agent: str) -> list[str]:
+    apis = catalogue.find(agent).apis
+    return [name for name in PROVIDERS if name != "anthropic" or name in apis]
+
+
+def model_of(turn: TurnRequest) -> Model:
+    auth, known = turn.auth or Auth(), providers_of(turn.agent)
+    if turn.provider and turn.provider not in known:
+        message = f"`{turn.agent}` has no provider `{turn.provider}` here, only {', '.join(known)}."
+        raise UnsupportedBase(message, param="provider", supported=known)
+    if turn.provider and turn.provider not in _WELL_KNOWN and not auth.base_url:
+        raise InvalidInput(f"The provider `{turn.provider}` needs a base URL.", param="auth.base_url")
+    url = auth.base_url or None
+    if url and auth.full_url in ("1", True):
+        url = _ENDPOINTS.sub("", url, count=1)
+    return Model(turn.model or None, _api(turn, auth), url, auth.api_key or None)
+
+
+def _api(turn: TurnRequest, auth: Auth) -> Api | None:
+    """None leaves it to the library: Messages for a Claude model, and else the client's first choice."""
+    if auth.api_format in _FORMATS:
+        return _FORMATS[auth.api_format]
+    if turn.provider == "anthropic":
+        return "anthropic"
+    if turn.agent == "codex":  # `wire_api` is a setting of Codex.
+        return _FORMATS.get(auth.wire_api or "")
+    if turn.agent == "goose":
+        return "chat"
+    if turn.provider in ("azure", "openai"):
+        return "responses"
+    return "chat" if turn.provider == "openai-api" else None
+
+
+def _content(file: InputFile) -> bytes:
+    try:
+        return base64.b64decode("".join((file.content_b64 or "").split()), validate=True)
+    except ValueError:
+        raise InvalidInput(f"The content of `{file.filename[:200]}` is not Base64.", param="files") from None

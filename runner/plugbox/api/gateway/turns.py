@@ -1,0 +1,96 @@
+"""The routes that start, follow and cancel a turn."""
+
+import asyncio
+from importlib.metadata import version
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from plugbox.agents import catalogue
+from plugbox.agents.model import PROVIDERS
+from plugbox.api.answers import json_response
+from plugbox.api.bodies import decode
+from plugbox.api.gateway.poll import poll, status_of
+from plugbox.api.gateway.request import TurnRequest, providers_of
+from plugbox.api.worker import worker_of
+from plugbox.errors import PlugboxError
+from plugbox.sessions.turn_options import TIMEOUT_SECONDS, TurnOptions
+
+router = APIRouter()
+_HOLD_SECONDS = 10
+
+
+@router.post("/turn")
+async def start_turn(request: Request, identifier: str) -> Response:
+    """Start a turn. One that can never begin is answered as started, and reads as failed on the first poll."""
+    worker = worker_of(request)
+    session = worker.runner.session(identifier)
+
+    def parse(body: bytes) -> tuple[TurnRequest, TurnOptions | PlugboxError]:
+        asked = decode(body, TurnRequest)
+        try:
+            return asked.bare(), asked.options(worker.settings.limits, worker.store)
+        except PlugboxError as error:
+            return asked.bare(), error
+
+    asked, options = await worker.bodies.load(request, parse)
+    turn, new = await worker.turns.repeated(identifier, asked.idempotency_key), False
+    if not turn:
+        try:
+            if isinstance(options, PlugboxError):
+                raise options
+            turn, new = await worker.turns.start(session, asked.prompt, key=asked.idempotency_key, **options)
+        except PlugboxError as error:
+            if error.status >= 500:  # The gateway tries these again.
+                raise
+            session.log.warning("turn_refused", code=error.code, reason=error.message)
+            turn, new = await worker.turns.refused(identifier, error, key=asked.idempotency_key), True
+    answer = {
+        "turn_id": turn.id,
+        "status": "running" if new else status_of(turn.summary),
+        "backend": asked.agent,
+        "model": turn.summary.model or asked.model,
+        "max_seconds": asked.timeout_seconds or TIMEOUT_SECONDS,
+    }
+    return json_response(answer if new else answer | {"deduplicated": True})
+
+
+@router.get("/turn/{turn_id}")
+async def poll_turn(
+    request: Request,
+    identifier: str,
+    turn_id: str,
+    since: Annotated[int, Query(ge=0)] = 0,
+    wait: Annotated[float, Query(ge=0)] = 0,
+) -> Response:
+    """The turn's events from number `since` on. With `wait`, the answer waits up to 10 s for one."""
+    turn = await worker_of(request).turns.get(identifier, turn_id)
+    if not wait:
+        return json_response(await poll(turn, since))
+    await turn.wait(since, min(wait, _HOLD_SECONDS))
+    return json_response(await poll(turn, since) | {"held": True})
+
+
+@router.post("/turn/{turn_id}/cancel")
+async def cancel_turn(request: Request, identifier: str, turn_id: str) -> Response:
+    """Ask the turn to stop. Poll on until it is done."""
+    turns = worker_of(request).turns
+    cancelled = turns.cancel(identifier, turn_id)
+    status = "cancelling" if cancelled else status_of((await turns.get(identifier, turn_id)).summary)
+    return json_response({"turn_id": turn_id, "status": status, "cancelled": cancelled})
+
+
+@router.get("/backends")
+async def backends() -> Response:
+    """Each agent that has an adapter, with its providers."""
+
+    def describe(agent: str) -> dict[str, object]:
+        return {"providers": providers_of(agent), "default_model": PROVIDERS[catalogue.find(agent).apis[0]].model}
+
+    return json_response(await asyncio.to_thread(lambda: {agent: describe(agent) for agent in catalogue.names()}))
+
+
+@router.get("/capabilities")
+async def capabilities(request: Request) -> Response:
+    """This runner's version, and its kind of sandbox."""
+    return json_response({"plugbox": version("plugbox"), "sandbox": worker_of(request).settings.sandbox})

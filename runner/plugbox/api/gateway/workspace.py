@@ -1,0 +1,139 @@
+"""The routes for a session's data: archives and files."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing
+
+from fastapi import APIRouter, Request, Response
+
+from plugbox.api.answers import Streamed, download_headers, json_response, while_connected
+from plugbox.api.bodies import stream
+from plugbox.api.worker import worker_of
+from plugbox.errors import FileNotFound, PlugboxError, SessionNotFound
+from plugbox.sandbox import layout
+from plugbox.sessions import checkpoints
+from plugbox.sessions.files import OutsideWorkspace
+from plugbox.sessions.session import Session
+
+router = APIRouter()
+
+
+class BranchUnavailable(PlugboxError):
+    code, status = "branch_unavailable", 409
+
+
+async def _existing(request: Request, identifier: str) -> Session | None:
+    try:
+        return await worker_of(request).runner.get(identifier)
+    except SessionNotFound:
+        return None
+
+
+@router.post("/hydrate")
+async def hydrate(
+    request: Request, identifier: str, probe: str | None = None, branch_commit: str | None = None
+) -> Response:
+    """Replace the session's data with the archive in the body, or with nothing. A `probe` only asks."""
+    known = await _existing(request, identifier)
+    if branch_commit:
+        raise BranchUnavailable("This runner's checkpoints hold no git history to branch from.")
+    if probe is not None:
+        held = known is not None and checkpoints.holds(known, probe)
+        return json_response({"ok": True, "skipped": held, "restored": False})
+    session = worker_of(request).runner.session(identifier)
+    size = files = 0
+    async with aclosing(stream(request, checkpoints.max_archive_bytes(session.settings.limits))) as body:
+        if first := await anext(body, None):
+            restored = await session.restore(_joined(first, body))
+            size, files = restored.bytes, restored.files
+        elif known:
+            await session.restore(checkpoints.EMPTY)
+        else:
+            await session.settled()  # A new session is empty as it is.
+    answer = {"restored": bool(size), "bytes_in": size, "files": files, "workspace": layout.WORKSPACE}
+    return json_response({"ok": True} | answer)
+
+
+async def _joined(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    async for data in rest:
+        yield data
+
+
+@router.get("/checkpoint")
+async def checkpoint(request: Request, identifier: str) -> Response:
+    """The session's data, as a gzip tar."""
+    session = await worker_of(request).runner.get(identifier)
+    async with AsyncExitStack() as stack:
+        archive = await while_connected(request.receive, stack.enter_async_context(session.checkpoint()))
+        headers = dict.fromkeys(("Content-Length", "X-Checkpoint-Bytes"), str(archive.size))
+        return Streamed(archive, headers, "application/gzip", holding=stack.pop_all())
+
+
+@router.delete("/workspace")
+async def remove(request: Request, identifier: str) -> Response:
+    """End the session, and delete all its data."""
+    try:
+        await worker_of(request).remove(identifier)
+    except SessionNotFound as error:
+        return json_response({"identifier": identifier, "removed": False, "reason": error.message})
+    return json_response({"identifier": identifier, "removed": True})
+
+
+@router.get("/produced")
+async def produced(request: Request, identifier: str) -> Response:
+    """Files that are new or changed since the last acknowledgement, newest first."""
+    session = await _existing(request, identifier)
+    files = [
+        {"path": file.path, "status": "??" if file.new else "M", "size": file.size, "mtime": file.modified}
+        for file in (await session.files.produced() if session else ())
+    ]
+    return json_response({"files": files, "count": len(files)})
+
+
+@router.post("/produced/ack")
+async def acknowledge(request: Request, identifier: str) -> Response:
+    """From now on, `/produced` lists only what changes."""
+    if session := await _existing(request, identifier):
+        await session.files.acknowledge()
+    return json_response({"ok": True})
+
+
+@router.get("/file")
+async def read_file(request: Request, identifier: str, path: str) -> Response:
+    """A regular file of the workspace."""
+    session = await worker_of(request).runner.get(identifier)
+    async with AsyncExitStack() as stack:
+        try:
+            file = await stack.enter_async_context(session.files.open(path))
+        except OutsideWorkspace as error:
+            raise FileNotFound(error.message, param="path") from None
+        return Streamed(file, download_headers(path, file.size), holding=stack.pop_all())
+
+
+@router.put("/file")
+async def write_file(request: Request, identifier: str, path: str) -> Response:
+    """Make or replace a file with the body, whole or not at all."""
+    session = worker_of(request).runner.session(identifier)
+    async with aclosing(stream(request, session.settings.limits.disk_bytes)) as body:
+        return json_response({"ok": True, "path": path, "bytes": await session.files.write(path, body)})
+
+
+@router.delete("/file")
+async def delete_file(request: Request, identifier: str, path: str) -> Response:
+    """Delete a file, or a folder with all that is in it."""
+    await (await worker_of(request).runner.get(identifier)).files.delete(path)
+    return json_response({"ok": True, "path": path})
+
+
+@router.post("/file/mkdir")
+async def make_folder(request: Request, identifier: str, path: str) -> Response:
+    """Make a folder, and those above it."""
+    created = await worker_of(request).runner.session(identifier).files.make_folder(path)
+    return json_response({"ok": True, "path": path, "created": created})
+
+
+@router.post("/file/move")
+async def move_file(request: Request, identifier: str, path: str, to: str) -> Response:
+    """Rename a file or folder. Nothing at `to` is replaced."""
+    await (await worker_of(request).runner.get(identifier)).files.move(path, to)
+    return json_response({"ok": True, "path": path, "to": to})
