@@ -49,19 +49,21 @@ def test_every_module_imports(worker, code, one):
     assert one in ran.stdout.split()
 
 
-def test_an_unprivileged_worker_runs_sandboxes_beside_itself(worker, engine_socket, docker_client):
+def test_an_unprivileged_worker_runs_sandboxes_beside_itself(worker, engine_socket, docker_client, tmp_path):
     home = f"plugbox-test-{os.urandom(6).hex()}"
     outside = [f"--volume={engine_socket}:/var/run/docker.sock", f"--volume={home}:/var/lib/plugbox"]
     member = [*outside, f"--group-add={os.stat(engine_socket).st_gid}"]
     try:
         denied = worker("exec", "--", "true", options=outside)
         assert denied.returncode == 1 and "denies access" in denied.stderr and "usermod" in denied.stderr
-        first = worker("exec", "--", "sh", "-c", "id -u >uid; ! ls /var/run/docker.sock", options=member)
-        assert first.returncode == 0, first.stderr
-        assert worker("exec", "--", "cat", "uid", options=member).stdout == "10001\n"
-        # The worker's /usr/src is not the engine's.
-        elsewhere = worker("exec", "--workspace=/usr/src:ro", "--", "ls", options=member)
-        assert (elsewhere.returncode, elsewhere.stdout) == (1, "")
+        first = worker("exec", "--", "sh", "-c", "id -u; ! ls /var/run/docker.sock", options=member)
+        assert (first.returncode, first.stdout) == (0, "10001\n"), first.stderr
+        tmp_path.chmod(0o777)
+        touch = ["exec", f"--workspace={tmp_path}", "--", "touch", "made"]
+        elsewhere = worker(*touch, options=[*member, f"--tmpfs={tmp_path}"])
+        assert "needs a local engine" in elsewhere.stderr and not any(tmp_path.iterdir())
+        assert worker(*touch, options=[*member, f"--volume={tmp_path}:{tmp_path}"]).returncode == 0
+        assert (tmp_path / "made").stat().st_uid == 10001
     finally:
         removed = worker("sessions", "rm", "default", options=member)
         docker_client.remove_volume(home)

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from plugbox.errors import InvalidInput, SandboxError
 from plugbox.log import log
@@ -13,7 +13,7 @@ from plugbox.sandbox import layout, seccomp, shipping
 from plugbox.sandbox.backend import GUEST_ARGUMENTS, Backend, Check, Instance, Workspace
 from plugbox.sandbox.docker import container, leases
 from plugbox.sandbox.docker.container import User
-from plugbox.sandbox.docker.engine import Engine, EngineRefused
+from plugbox.sandbox.docker.engine import CALLS, Engine, EngineRefused
 from plugbox.sandbox.docker.images import Image, Images
 from plugbox.sandbox.docker.instance import Container
 from plugbox.sandbox.docker.workspace import Share, check_engine, choose_user, share
@@ -32,6 +32,8 @@ class DockerBackend(Backend):
         self.engine = Engine()
         self.images = Images(self.engine, settings.docker)
         self._lease: leases.Lease | None = None
+        # In a burst the first sandboxes are then ready early, and threads stay free for stopping others.
+        self._starting = asyncio.Semaphore(CALLS - 2)
         #: Containers that may exist.
         self._containers: set[str] = set()
 
@@ -43,7 +45,13 @@ class DockerBackend(Backend):
         program = _entry(image, shared)
         mounts = shared.mounts if shared else []
         body = container.configuration(self.settings, image.id, user, storage, self._runner(), mounts)
-        name = f"plugbox-{storage}-{os.urandom(4).hex()}"
+        async with self._starting:
+            instance = await self._launch(f"plugbox-{storage}-{os.urandom(4).hex()}", body)
+        instance.environment = image.environment
+        instance.write(program)
+        return instance
+
+    async def _launch(self, name: str, body: dict[str, Any]) -> Container:
         self._containers.add(name)
         instance = None
         try:
@@ -55,8 +63,6 @@ class DockerBackend(Backend):
         except BaseException:
             await uninterrupted(instance.stop() if instance else self._discard(name))
             raise
-        instance.environment = image.environment
-        instance.write(program)
         return instance
 
     async def remove(self, storage: str) -> None:

@@ -17,7 +17,7 @@ Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 ANSWER_SECONDS = 60
 #: Calls in flight. More would only queue inside the engine.
-_CALLS = 8
+CALLS = 8
 #: Docker 20.10.
 _OLDEST_API = (1, 41)
 
@@ -57,7 +57,7 @@ class Engine:
                     raise SandboxError(f"The Docker engine at {self.host} is too old; Plugbox needs 20.10 or later.")
                 from docker import APIClient
 
-                options |= {"version": version, "timeout": ANSWER_SECONDS, "max_pool_size": _CALLS}
+                options |= {"version": version, "timeout": ANSWER_SECONDS, "max_pool_size": CALLS}
                 self._client = await self._run(lambda: APIClient(**options))
                 self._client.trust_env = False  # The streams take no proxy, so the calls take none.
             return self._client
@@ -105,7 +105,7 @@ class Engine:
         self._threads = self._client = None
 
     async def _run(self, work: Callable[[], T]) -> T:
-        self._threads = self._threads or ThreadPoolExecutor(_CALLS, "plugbox-docker")
+        self._threads = self._threads or ThreadPoolExecutor(CALLS, "plugbox-docker")
         return await asyncio.get_running_loop().run_in_executor(self._threads, self.blocking, work)
 
     async def _path(self, route: str, query: Mapping[str, object]) -> str:
