@@ -88,7 +88,7 @@ class Audience:
             elif self._put(caller.client, method, params, on_answer, origin):
                 return
         for client in () if calls else reversed(self.clients):
-            if client.revision and offers(client.capabilities) and self._put(client, method, params, on_answer, origin):
+            if offers(client.capabilities) and self._put(client, method, params, on_answer, origin):
                 return
         on_answer(wire.failure(wire.METHOD_NOT_FOUND, f"The client cannot answer {method:.200}."))
 
@@ -118,9 +118,9 @@ class Audience:
 
     def _put(self, client: Client, method: str, params: Raw, on_answer: OnAnswer, origin: Id | None) -> bool:
         number = next(self._numbers)
-        if client.input_ended or len(self._questions) >= MAX_QUESTIONS:
+        if not client.revision or len(self._questions) >= MAX_QUESTIONS:
             return False
-        if not client.deliver(Message("2.0", number, method, params)):
+        if not client.ask(Message("2.0", number, method, params)):
             return False
         self._questions[number] = _Question(client, on_answer, origin)
         return True
@@ -128,23 +128,22 @@ class Audience:
     def _withdraw(self, numbers: Iterable[Id]) -> None:
         for number in list(numbers):
             cancelled = wire.notification("notifications/cancelled", {"requestId": number})
-            self._questions.pop(number).client.deliver(cancelled)
+            self._questions.pop(number).client.tell(cancelled, is_change=True)
 
     def _progress(self, message: Message, token: Id | None) -> None:
         call = (self._flight.get(token) or self._tasks.get(token)) if isinstance(token, int) else None
-        # Only the newest progress matters, so a client that is behind loses nothing by missing some.
-        if call and call.progress_token and not call.client.behind:
+        if call and call.progress_token:
             message.params = wire.raw(wire.members(message.params) | {"progressToken": call.progress_token})
-            call.client.deliver(message)
+            call.client.tell(message)
 
     def _log(self, message: Message, level: str) -> None:
         wanted = LEVELS[: LEVELS.index(level) + 1] if level in LEVELS else LEVELS
         for client in self.clients:
             if client.revision:
                 if client.level is None or client.level in wanted:
-                    client.deliver(message)
+                    client.tell(message)
             elif any(call.level in wanted for call in client.calls.values()):
-                client.deliver(message)
+                client.tell(message)
 
     def _announce(self, message: Message, uri: str) -> None:
         """A change goes to those who subscribed to it, and an unknown notification to all who may be expecting it."""
@@ -154,6 +153,7 @@ class Audience:
         if meta.pop(META_SUBSCRIPTION, None):
             message = wire.notification(method, params | ({"_meta": meta} if meta else {}))
         is_update = method == "notifications/resources/updated"
+        is_change = is_update or method in LIST_CHANGES
         # An update may name a part of the resource that was subscribed to, in a spelling that only the server knows.
         known = uri in self.resources() if is_update else False
 
@@ -163,12 +163,11 @@ class Audience:
         for client in self.clients:
             if client.revision:
                 if not is_update or covers(client.resources):
-                    client.deliver(message)
-            elif is_update or method in LIST_CHANGES:
+                    client.tell(message, is_change=is_change)
+            elif is_change:
                 for request, it in client.listens.items():
                     if covers(it.get("resourceSubscriptions", ())) if is_update else LIST_CHANGES[method] in it:
-                        client.deliver(
-                            wire.notification(method, params | {"_meta": meta | {META_SUBSCRIPTION: request}})
-                        )
-            elif client.calls:
-                client.deliver(message)
+                        tagged = params | {"_meta": meta | {META_SUBSCRIPTION: request}}
+                        client.tell(wire.notification(method, tagged), is_change=True)
+            elif client.is_stateless and client.calls:
+                client.tell(message)

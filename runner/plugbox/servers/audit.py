@@ -17,6 +17,8 @@ class _Result(Struct, rename="camel"):
 
 
 def audit(log: Log, clean: Callable[[str], str], call: Call, answer: Message | None) -> None:
+    if not log.enabled("info"):
+        return
     log.info(
         "tool_call",
         tool=clean((call.tool or "")[:8192])[:200],

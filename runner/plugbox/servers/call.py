@@ -37,6 +37,7 @@ class Call:
         self.batch = batch
         self.started = time.monotonic()
         self.capabilities: dict[str, Any] = client.capabilities
+        self.has_params = bool(message.params)
         self.params: wire.Members = {}
         self.meta: wire.Members = {}
 
@@ -50,8 +51,8 @@ class Call:
         if (meta := self.params.get("_meta")) is None or meta == wire.NULL:
             return
         self.meta = wire.members(meta)
-        if self.id is not UNSET:
-            self.progress_token = self.meta.get("progressToken", wire.ABSENT).copy()
+        if self.id is not UNSET and (token := self.meta.get("progressToken", wire.NULL)) != wire.NULL:
+            self.progress_token = token.copy()
         if revisions.META_REVISION in self.meta:
             self.revision = _text(self.meta, revisions.META_REVISION)
             self.capabilities = wire.read_small(self.meta.get(revisions.META_CAPABILITIES), dict[str, Any]) or {}

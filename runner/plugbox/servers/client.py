@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from codecs import BOM_UTF8
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -52,9 +53,10 @@ class Client:
         self.input_ended = self.closed = False
         self.changed = asyncio.Event()
         self._relay = relay
-        self._outbox: deque[bytes] = deque()
-        self._unread = 0
-        self._batched = 0
+        #: Each message, and whether it is a notification.
+        self._outbox: deque[tuple[bytes, bool]] = deque()
+        self._unread = self._unread_notes = self._batched = 0
+        self._changes: set[bytes] = set()
         self._dismissed = self._introduced = False
 
     def send(self, message: bytes | Oversized) -> None:
@@ -62,7 +64,7 @@ class Client:
         if self.input_ended:
             return
         if isinstance(message, Oversized) or len(message) > self.limit:
-            ends = _ends(message)
+            ends = wire.ends_of(message)
             reason = f"{ends.size} bytes long, over the limit of {self.limit} (message_bytes)"
             self._refuse(ends, Malformed(reason, wire.INVALID_REQUEST), None)
         elif message[:64].lstrip().startswith(b"["):
@@ -85,8 +87,12 @@ class Client:
         if not self._outbox:
             return None
         was_behind = self.behind
-        message = self._outbox.popleft()
+        message, is_note = self._outbox.popleft()
         self._unread -= len(message)
+        if is_note:
+            self._unread_notes -= len(message)
+            if self._changes:
+                self._changes.discard(message)
         if was_behind:
             self.changed.set()
             self._relay.changed.set()
@@ -126,12 +132,21 @@ class Client:
     def _overfull(self) -> bool:
         return self._unread + self._batched > self.limit + BACKLOG_BYTES
 
-    def deliver(self, message: Message) -> bool:
-        """Queue a message of the server's own. A client that has stopped reading misses it."""
-        if self._overfull:
+    def ask(self, request: Message) -> bool:
+        """Queue a request of the server, if the client can still answer."""
+        if self.input_ended or self._overfull:
             return False
-        self._queue(wire.encode(message))
+        self._queue(wire.encode(request))
         return True
+
+    def tell(self, notification: Message, *, is_change: bool = False) -> None:
+        """A client that has stopped reading misses notifications, but still learns of each change once."""
+        line = wire.encode(notification)
+        if self._unread_notes > BACKLOG_BYTES:
+            if not is_change or line in self._changes or self._unread_notes > 2 * BACKLOG_BYTES:
+                return
+            self._changes.add(line)
+        self._queue(line, is_note=True)
 
     def reply(self, call: Call, answer: Message | None) -> None:
         """End a request for this client. A cancelled one gets no answer."""
@@ -155,13 +170,13 @@ class Client:
 
     def _take(self, line: bytes, batch: Batch | None) -> None:
         try:
-            message = wire.decode(line.removeprefix(b"\xef\xbb\xbf"))
+            message = wire.decode(line.removeprefix(BOM_UTF8))
             if message.method is None:
                 self._relay.audience.answered(self, message)
                 return
             self._admit(message.id)
         except Malformed as error:
-            self._refuse(_ends(line), error, batch)
+            self._refuse(wire.ends_of(line), error, batch)
             return
         call = Call(self, message, len(line), batch)
         if call.id is not UNSET:
@@ -179,10 +194,10 @@ class Client:
 
     def _refuse(self, ends: Oversized, error: Malformed, batch: Batch | None) -> None:
         refusal = wire.failure(error.code, f"The message was refused: {error}.")
-        refusal.id = ends.id
+        refusal.id = request = wire.id_of(ends)
         # An unreadable answer fails the server's request, which would otherwise wait for ever.
         if ends.method is not None or not self._relay.audience.answered(self, refusal):
-            self._answer(ends.id, refusal, batch)
+            self._answer(request, refusal, batch)
 
     def _answer(self, request: Id | None, answer: Message | None, batch: Batch | None) -> None:
         if answer is None:
@@ -203,16 +218,9 @@ class Client:
             self._batched -= sum(map(len, batch.answers))
             self._queue(b"[%b]" % b",".join(batch.answers))
 
-    def _queue(self, line: bytes) -> None:
+    def _queue(self, line: bytes, *, is_note: bool = False) -> None:
         if not self.closed:
-            self._outbox.append(line)
+            self._outbox.append((line, is_note))
             self._unread += len(line)
+            self._unread_notes += len(line) * is_note
             self.changed.set()
-
-
-def _ends(message: bytes | Oversized) -> Oversized:
-    if isinstance(message, Oversized):
-        return message
-    ends = Oversized()
-    ends.add(message)
-    return ends

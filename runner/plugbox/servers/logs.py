@@ -60,6 +60,8 @@ class ServerLog:
         self._redact = redact
         self._log = log
         self._unwritable = False
+        self._unwritten = bytearray()
+        self._writer: asyncio.Task[None] | None = None
         #: The end of what the present run has written.
         self.tail = ""
 
@@ -68,24 +70,34 @@ class ServerLog:
         return self._redact(printable(text))
 
     async def write(self, lines: bytes) -> None:
-        """The writer waits for the disk, which is what slows a server that floods."""
+        """A server that floods is slowed to the pace of the disk."""
         if len(lines) > 4 * KEPT_BYTES:
             lines = b"[plugbox] Left out %d bytes.\n" % len(lines)
-        try:
-            await asyncio.to_thread(self._write, lines)
-        except OSError as error:
-            if not self._unwritable:
-                self._log.warning("server_log_unwritable", error=str(error))
-            self._unwritable = True
+        self._unwritten += lines
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write_all())
+        if len(self._unwritten) > LINE_BYTES:
+            await self.flush()
 
-    def _write(self, lines: bytes) -> None:
-        text = self.clean(lines.decode(errors="replace"))
-        self.tail = (self.tail + text)[-TAIL_CHARACTERS:]
-        _append(self._path, text.encode())
+    async def flush(self) -> None:
+        if self._writer:
+            await asyncio.wait([self._writer])
+
+    async def _write_all(self) -> None:
+        while True:
+            text, self._unwritten = self.clean(self._unwritten.decode(errors="replace")), bytearray()
+            self.tail = (self.tail + text)[-TAIL_CHARACTERS:]
+            try:
+                await asyncio.to_thread(_append, self._path, text.encode())
+            except OSError as error:
+                if not self._unwritable:
+                    self._log.warning("server_log_unwritable", error=str(error))
+                self._unwritable = True
+            if not self._unwritten:
+                return
 
     async def follow(self, read: Callable[[], Awaitable[bytes]]) -> None:
-        """Copy a stream until it ends. Even a silent server gets a file, which shows that it was started."""
-        await self.write(b"")
+        """Copy a stream until it ends."""
         partial, skipping = b"", False
         while data := await read():
             if skipping:

@@ -1,6 +1,7 @@
 """The relay's JSON-RPC connection to one run of a server."""
 
 import asyncio
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -85,37 +86,38 @@ class Peer:
         """Deliver a line's message. What is no message is returned, for the server's log."""
         if isinstance(line, Oversized):
             return self._unreadable(line, f"{line.size} bytes long, over the limit of {self._limit} (message_bytes)")
-        # A banner without a line ending runs into the first message.
-        start = 0 if line.startswith(b"{") else line.find(b"{")
-        if start < 0:
+        if (start := line.find(b"{")) < 0:
             return line
+        banner = line[:start].removeprefix(BOM_UTF8).strip()
         try:
             message = wire.decode(line[start:])
         except Malformed as error:
-            if b'"jsonrpc"' not in line or line[:start].strip():
+            if banner or not (b'"jsonrpc"' in line or b'"result"' in line):
                 return line
-            ends = Oversized()
-            ends.add(line)
-            return self._unreadable(ends, str(error))
+            return self._unreadable(wire.ends_of(line), str(error))
+        if message.method is None and message.id is not UNSET and message.id is not None:
+            # A banner without a line ending runs into the next answer.
+            if on_answer := self._pending.pop(message.id, None):
+                on_answer(message)
+            return banner
+        if banner:  # A server that prints what it has received is not asking the same.
+            return line
         if message.method is not None:
             self.heard(message)
-        elif message.id is not UNSET and message.id is not None and message.id in self._pending:
-            self._pending.pop(message.id)(message)
-        elif message.id in (None, UNSET) and wire.problem(message).code == wire.PARSE_ERROR:
+            return b""
+        if wire.problem(message).code == wire.PARSE_ERROR:
             self._unattributed(message)
-            return line
-        return line[:start].strip()
+        return line
 
     def _unreadable(self, ends: Oversized, reason: str) -> bytes:
         refusal = wire.failure(wire.INTERNAL_ERROR, f"The server's message is {reason}.")
-        request, method = ends.id, ends.method
-        if request is not None and method is not None:
+        request = wire.id_of(ends)
+        if request is not None and ends.method is not None:
             self.answer(request, refusal)
         elif request is not None and request in self._pending:
             self._pending.pop(request)(refusal)
-        elif request is None and method is None and ends.head.startswith(b"{"):
-            self._unattributed(refusal)
-        return f"[plugbox] Dropped a message that is {reason}.".encode()
+        start = ends.head if ends.size == len(ends.head) else b""  # A secret that is cut would escape redaction.
+        return b"[plugbox] Dropped a message that is %b. %b" % (reason.encode(), start)
 
     def _unattributed(self, error: Message) -> None:
         """An error without an id may be any request's. Failing each is better than leaving one to hang."""

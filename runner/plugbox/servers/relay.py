@@ -82,12 +82,14 @@ class Relay:
         self._server = self.dispatcher.server = server
         async with asyncio.TaskGroup() as group:
             following = group.create_task(self.tools.follow(server, partial(self._announce, _TOOLS_CHANGED)))
+            maintaining = group.create_task(server.maintain())
             try:
                 self._release()
                 await until(self.changed, lambda: self._held and not self.dispatcher.flight)
             finally:
                 self._server = None
                 following.cancel()
+                maintaining.cancel()
 
     def room(self) -> Awaitable[None] | None:
         """Something to wait for while every client is behind. One slow client among others holds up nobody."""

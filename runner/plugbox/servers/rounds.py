@@ -105,8 +105,8 @@ class Rounds:
             self._by_state[waiting.state] = waiting
             requests = {key: request for key, (request, _) in waiting.questions.items()}
             result = {"resultType": "input_required", "inputRequests": requests, "requestState": waiting.state}
-            waiting.call.progress_token = wire.ABSENT
             waiting.call.client.reply(waiting.call, wire.success(result))
+            waiting.call.id, waiting.call.progress_token = UNSET, wire.ABSENT
 
     def _stop_waiting(self, waiting: _Round) -> None:
         if waiting.state and waiting.expiry:

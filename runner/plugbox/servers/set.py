@@ -172,7 +172,8 @@ class ServerSet:
             server.source = sources[name]
             if server.plan is None or server.supervisor.state == "failed":
                 server.plan = plans[name]
-                server.supervisor.start(partial(self._open, plans[name], server.supervisor.output))
+                opener = partial(self._open, plans[name], server.supervisor.output)
+                server.supervisor.start(opener, lambda: self._sandbox.cause)
                 self._notify()
 
     def _new(self, source: EffectiveServer) -> _Server:

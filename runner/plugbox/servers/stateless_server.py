@@ -1,5 +1,6 @@
 """A server that speaks only 2026-07-28, made to serve clients of every revision."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from plugbox.servers.wire import Message
 
 #: A server may ask again and again; a client that answers without a person would never stop.
 MAX_ROUNDS = 32
+#: The pause before a subscription that has ended is opened again: the first, and the longest.
+RELISTEN_SECONDS = 0.5, 30.0
 
 #: What the relay's own requests carry in `_meta`.
 OWN_ENVELOPE = {
@@ -43,7 +46,17 @@ class StatelessUpstream(Upstream):
         super().__init__(peer, greeting)
         self._put = put
         self._listening: int | None = None
+        self._cut = asyncio.Event()
         self._listen()
+
+    async def maintain(self) -> None:
+        """A subscription over HTTP ends with its connection, and only the client can open it again."""
+        pause, longest = RELISTEN_SECONDS
+        while True:
+            await self._cut.wait()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, longest)
+            self._listen()
 
     async def ask(self, method: str, params: dict[str, Any]) -> Message:
         return await self.peer.ask(method, params | {"_meta": OWN_ENVELOPE})
@@ -77,12 +90,17 @@ class StatelessUpstream(Upstream):
         }
         if self.watched:
             wanted["resourceSubscriptions"] = sorted(self.watched)
+        self._cut.clear()
         earlier, self._listening = self._listening, None
         if wanted:
             params = wire.raw({"notifications": wanted, "_meta": OWN_ENVELOPE})
-            self._listening = self.peer.request("subscriptions/listen", params, lambda _: None)
+            self._listening = self.peer.request("subscriptions/listen", params, self._listen_ended)
         if earlier is not None:
             self.peer.cancel(earlier, {})
+
+    def _listen_ended(self, answer: Message) -> None:
+        if wire.problem(answer).code not in (wire.METHOD_NOT_FOUND, wire.INVALID_PARAMS):
+            self._cut.set()
 
     def _round(self, call: Call, params: wire.Members, on_answer: OnAnswer, left: int) -> None:
         answered = partial(self._answered, call, params, on_answer, left)

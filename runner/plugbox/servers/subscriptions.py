@@ -72,7 +72,7 @@ def listen(call: Call, server: Upstream, audience: Audience) -> None:
     call.client.listens[call.id] = granted
     server.watch(audience.resources())
     params = {"_meta": {META_SUBSCRIPTION: call.id}, "notifications": granted}
-    call.client.deliver(wire.notification("notifications/subscriptions/acknowledged", params))
+    call.client.tell(wire.notification("notifications/subscriptions/acknowledged", params), is_change=True)
 
 
 def ended(call: Call) -> Message:

@@ -35,9 +35,10 @@ class Supervisor:
         self._tasks = Tasks()
         self._ready_at: float | None = None
 
-    def start(self, opener: Opener) -> None:
+    def start(self, opener: Opener, hopeless: Callable[[], object]) -> None:
+        """No restart is tried once `hopeless` holds."""
         self._set("starting")
-        self._tasks.start(self._supervise(opener))
+        self._tasks.start(self._supervise(opener, hopeless))
 
     async def stop(self, cause: str) -> None:
         """End the server. Requests that arrive meanwhile are held for the next start."""
@@ -48,7 +49,7 @@ class Supervisor:
     def fail(self, cause: str) -> None:
         self._set("failed", cause)
 
-    async def _supervise(self, opener: Opener) -> None:
+    async def _supervise(self, opener: Opener, hopeless: Callable[[], object]) -> None:
         """A server that never became ready is not restarted: it would fail again, and the report would be late."""
         restarts = 0
         while True:
@@ -58,7 +59,7 @@ class Supervisor:
                 continue
             if self._ready_at is not None and time.monotonic() - self._ready_at > STABLE_SECONDS:
                 restarts = 0
-            if restarts == len(BACKOFF_SECONDS) or (self._ready_at is None and not restarts):
+            if restarts == len(BACKOFF_SECONDS) or (self._ready_at is None and not restarts) or hopeless():
                 self._log.info("server_failed", error=cause)
                 self.fail(f"after {restarts} restarts, {cause}" if restarts else cause)
                 return
@@ -74,6 +75,7 @@ class Supervisor:
         try:
             async with asyncio.timeout(self._start_seconds) as deadline:
                 link = await opener()
+                await self.output.write(b"")  # Even a silent server has a log, which shows that it was started.
                 if await self._converse(link, deadline):
                     return None
                 deadline.reschedule(None)
@@ -89,12 +91,19 @@ class Supervisor:
             cause = f"the relay failed with {type(error).__name__}"
         finally:
             if link:
-                await uninterrupted(link.aclose())
+                await uninterrupted(self._close(link))
         cause = self.output.clean(cause[:100_000])[:1000].rstrip(".") + "."
-        if tail := self.output.tail.strip():
+        tail = self.output.tail.strip()
+        await self.output.write(f"[plugbox] Stopped: {cause}\n".encode())
+        await self.output.flush()
+        if tail:
             cause += f" Its last output:\n{tail}"
         self.relay.lose(cause)
         return cause
+
+    async def _close(self, link: Link) -> None:
+        await link.aclose()
+        await self.output.flush()
 
     async def _converse(self, link: Link, deadline: asyncio.Timeout) -> bool:
         """Serve until the link ends, or a new handshake is due. This returns whether it is the latter."""

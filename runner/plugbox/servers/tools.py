@@ -14,6 +14,7 @@ from plugbox.servers.upstream import Upstream
 from plugbox.servers.wire import Malformed, Message
 
 MAX_TOOLS = 10_000
+MAX_NAME_LENGTH = 1024
 MAX_LIST_BYTES = 16 << 20
 #: A list this old is still given at once, and then checked: not every server announces changes.
 FRESH_SECONDS = 5.0
@@ -32,7 +33,7 @@ class _Tool(Struct):
 
 def fold(name: str) -> str:
     """What a lenient reader may take for the same name: Go's JSON ignores case, and C ends a string at NUL."""
-    return _IGNORED.sub("", name[:1024]).casefold()
+    return _IGNORED.sub("", name).casefold()
 
 
 def disabled_for(server: str, entries: Iterable[str]) -> frozenset[str]:
@@ -80,6 +81,9 @@ class Tools:
 
     def check(self, call: Call) -> None:
         """Refuse whatever a server could take for a call of a disabled tool."""
+        names = [call.method] if call.tool is None else [call.tool, *call.params]
+        if len(names) > wire.MAX_MEMBERS or max(map(len, names)) > MAX_NAME_LENGTH:
+            raise Malformed(f"the limits are {wire.MAX_MEMBERS} parameters, and {MAX_NAME_LENGTH} characters in a name")
         if call.tool is None:
             if fold(call.method) == "toolscall":
                 raise Malformed("the method is spelled `tools/call`", wire.METHOD_NOT_FOUND)

@@ -36,6 +36,9 @@ class Upstream:
         """A request of the relay's own."""
         return await self.peer.ask(method, params)
 
+    async def maintain(self) -> None:
+        """Background work, for as long as the server is served."""
+
     def forward(self, call: Call, on_answer: OnAnswer) -> None:
         params = self._params(call)
         if call.id is UNSET:
@@ -67,4 +70,4 @@ class Upstream:
             if call.progress_token:
                 meta["progressToken"] = call.number
             return wire.raw(call.params | {"_meta": meta})
-        return wire.raw(call.params) if call.params else wire.ABSENT
+        return wire.raw(call.params) if call.has_params else wire.ABSENT

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from plugbox_bridge.lines import Oversized
+
 T = TypeVar("T")
 Id = int | float | str
 Members = dict[str, Raw]
@@ -79,6 +81,20 @@ def decode(line: bytes) -> Message:
     if message.method is None and not (message.result or message.error):
         raise Malformed("not a JSON-RPC message: it has no method, result or error", INVALID_REQUEST)
     return message
+
+
+def ends_of(line: bytes | Oversized) -> Oversized:
+    """The two ends of a message that cannot be decoded, which may still show its id and method."""
+    if isinstance(line, Oversized):
+        return line
+    ends = Oversized()
+    ends.add(line)
+    return ends
+
+
+def id_of(ends: Oversized) -> Id | None:
+    found = ends.id
+    return found.encode(errors="replace").decode() if isinstance(found, str) else found
 
 
 def _whole_characters(line: bytes) -> bytes:

@@ -1,0 +1,87 @@
+"""An agent's way to a server, from inside the sandbox."""
+
+from collections import deque
+
+import pytest
+
+from plugbox_bridge.lines import LineSplitter
+from tests.servers.conftest import LATEST, STATELESS, Host, mock, shell
+from tests.support.sandboxes import eventually, every_backend, run
+
+
+class Stub:
+    """The stub's process, with the methods of a relay's client."""
+
+    def __init__(self, process):
+        self.process, self._splitter, self._lines = process, LineSplitter(1 << 30), deque()
+
+    def send(self, message):
+        self.process.stdio.write(message + b"\n")
+
+    async def receive(self):
+        while not self._lines and (data := await self.process.stdio.read()):
+            self._lines.extend(self._splitter.feed(data))
+        return self._lines.popleft() if self._lines else None
+
+
+async def agent(bench, revision=LATEST, rename=None, **capabilities):
+    host = Host(Stub(await bench.sandbox.spawn(await bench.servers.expose("mock", rename))), revision, capabilities)
+    if revision != STATELESS:
+        await host.answer(host.begin_handshake())
+    return host
+
+
+@every_backend
+async def test_an_agent_uses_the_warm_server_whatever_it_declares(bench):
+    status = await bench.run()
+    host = await agent(bench, sampling={}, elicitation={})
+    assert await host.tools() == status.tools
+    assert await host.call("echo", value="x" * 3_000_000) == "x" * 3_000_000
+    assert (await host.facts("about"))["starts"] == 1
+    host.client.process.stdio.write_eof()
+    assert await host.client.process.wait() == 0
+
+
+async def test_its_probe_is_refused_while_the_server_is_still_starting(bench, monkeypatch):
+    monkeypatch.setattr("plugbox.servers.relay.PATIENCE_SECONDS", 600)
+    await bench.apply(bench.plugin({"mock": shell("cat >/dev/null")}))
+    assert (await (await agent(bench, STATELESS)).request("server/discover"))["error"]["code"] == -32601
+
+
+async def test_its_connection_outlasts_a_crash(bench):
+    await bench.run()
+    host = await agent(bench)
+    await host.answer(host.begin_call("die"))
+    assert (await host.facts("about"))["starts"] == 2
+
+
+async def test_the_calls_of_a_killed_agent_are_cancelled(bench, monkeypatch):
+    monkeypatch.setattr("plugbox.servers.stub.LINGER_SECONDS", 0.01)
+    await bench.run()
+    host = await agent(bench)
+    host.begin_call("wait", {"progressToken": 1})
+    await host.heard("notifications/progress")
+    host.client.process.kill()
+    await eventually(lambda: not bench.servers.busy)
+
+
+@pytest.mark.parametrize("server", [LATEST, STATELESS])
+async def test_renamed_tools_are_mapped_back_and_disabled_by_their_real_names(bench, server):
+    status = await bench.run(mock(server), disabled_tools=["forbidden"])
+    host = await agent(bench, rename=lambda names: {name: f"shown_{name}" for name in names})
+    assert await host.call("shown_echo", value="before listing") == "before listing"
+    assert await host.tools() == await host.tools() == [f"shown_{name}" for name in status.tools]
+    for name in "shown_forbidden", "forbidden":
+        assert "error" in await host.answer(host.begin_call(name))
+    await host.call("shown_add_tool", name="late")
+    assert "shown_late" in await host.tools()
+    assert await host.call("shown_late") == "late"
+    assert "echo" in await (await bench.host()).tools()
+
+
+async def test_the_stub_of_a_server_that_has_gone_says_so(bench):
+    await bench.run()
+    command = await bench.servers.expose("mock")
+    await bench.apply()
+    ran = await run(bench.sandbox, *command)
+    assert (ran.status, "not part of" in ran.stderr) == (1, True)
