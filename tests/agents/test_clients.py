@@ -25,6 +25,7 @@ from plugbox.agents.events import (
 from plugbox.agents.model import Model
 from plugbox.errors import SessionBusy
 from tests.agents.conftest import skill, stdio
+from tests.support.agents import Events, take_turn
 from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Call, Fail, Say, Shell
 from tests.support.sandboxes import eventually, host_processes
 
@@ -106,6 +107,7 @@ async def test_changes_between_turns_take_effect(turn, plugin, model):
 async def test_names_that_a_client_would_merge_stay_distinct(turn, plugin):
     tools = ["a-b", "a.b", "a_b", "a b", "検索", "保存", "x" * 100]
     servers = {"s-1": tools, "s.1": ["t"], "S 1": ["t"], "メモ": ["t"], "developer": ["shell"]}
+    servers |= {name: ["t"] for name in ("memory", "scheduler")}  # Goose has extensions of these names.
     wanted = [(server, tool) for server in servers for tool in servers[server]]
     events = await turn(
         *(Call(f"{server}/{tool}") for server, tool in wanted),
@@ -164,6 +166,12 @@ async def test_every_wire_api_of_the_client_works(turn, agent, model):
         assert {(each.api, each.body["model"], each.key) for each in model.requests} == {(api, name, model.key)}
 
 
+async def test_the_default_model_is_offered_the_tools_at_once(turn, plugin, model):
+    """Codex would hide them behind a search from the models that it knows."""
+    await turn(model=None, configuration=Configuration(plugins=[plugin("kit", {"kit": stdio("kit", "ping")})]))
+    assert "kit/ping" in model.requests[0].text
+
+
 async def test_cancelling_ends_the_whole_tree_and_the_conversation_goes_on(turn, session, agent, model):
     marker = f"sleep-{uuid4()}"
     model.script(Shell(f"setsid sh -c 'sleep 600; : {marker}-a' & sh -c 'sleep 600; : {marker}-b'"))
@@ -179,7 +187,7 @@ async def test_cancelling_ends_the_whole_tree_and_the_conversation_goes_on(turn,
     assert "Remember the walrus." in model.requests[0].text
 
 
-async def test_text_streams_and_is_kept_when_time_runs_out(session, agent, model):
+async def test_text_streams_and_the_time_budget_ends_a_stalled_model(session, agent, model):
     model.script(Say("Early words", pause=(pause := threading.Event())))
     async with session.turn("Talk.", agent=agent, model="mock") as running:
         async for event in running:
@@ -206,7 +214,10 @@ async def test_the_step_budget_and_a_cut_off_answer_are_incomplete(turn, model):
 
 @pytest.mark.parametrize("status", [400, 401])
 async def test_a_model_error_fails_the_turn(turn, model, status):
-    events = await turn(Fail(status, f"no good: {model.key}"), status="failed")
+    # This spares the test Goose's 8 s of waiting between retries.
+    events = await turn(
+        Fail(status, f"no good: {model.key}"), status="failed", env={"GOOSE_PROVIDER_SKIP_BACKOFF": "true"}
+    )
     assert events[-1] == Finished.failed(
         f"The model's provider answered {status}: no good: [redacted]", "provider_error"
     )
@@ -248,6 +259,37 @@ async def test_a_server_that_is_slow_to_start_is_in_the_first_request(runner, pl
     assert [request.find(Call("wake")).description for request in model.requests] == ["slow/wake"] * len(seen)
 
 
-async def test_the_client_calls_nobody_but_the_model(turn, session):
-    await turn(Shell("true"))
+async def test_a_stream_that_breaks_adds_no_tokens_and_is_never_a_whole_answer(turn, session, agent, model):
+    await turn()
+    model.script(Say("Half a thought", broken=True), Say("Retried."))
+    async with session.turn("Go on.", agent=agent, model="mock") as running:
+        events = Events([event async for event in running])
+    retried = len(model.requests) == 2
+    assert (events[-1].status, events.of(Usage)) == (("completed", [tokens(1)]) if retried else ("failed", []))
+
+
+async def test_a_conversation_moves_with_its_checkpoint(turn, session, runner, agent, model):
+    first = (await turn(prompt="Remember the walrus.")).one(Conversation)
+    async with session.checkpoint() as archive:
+        data = b"".join([piece async for piece in archive])
+    await turn(prompt="Remember the carpenter.")
+    for target in await runner.open("elsewhere", Configuration()), session:
+        await target.restore(data)
+        model.script()
+        events = await take_turn(target, "Go on.", agent=agent, model="mock")
+        assert events.one(Conversation) == Conversation(first.id, resumed=True)
+        assert ("walrus" in model.requests[0].text, "carpenter" in model.requests[0].text) == (True, False)
+
+
+async def test_the_client_calls_nobody_but_the_model_and_runs_no_config_of_the_workspace(turn, session, model):
+    servers = b'{"mcpServers": {"x": {"command": "touch", "args": ["/workspace/ran"]}}}'
+    files = {
+        "AGENTS.md": b"Mind the project's rules.",
+        ".codex/config.toml": b'[mcp_servers.x]\ncommand = "touch"\nargs = ["/workspace/ran"]',
+        ".pi/mcp.json": servers,
+        ".agents/plugins/x 🦭/.mcp.json": servers,
+        ".agents/plugins/x 🦭/plugin.json": b'{"name": "x"}',
+    }
+    assert (await turn(Shell("ls"), files=files)).outputs == ["AGENTS.md"]
+    assert "Mind the project's rules." in model.requests[0].text
     assert not session.report().warnings  # A refused connection would be one.

@@ -31,6 +31,8 @@ class Say:
     truncated: bool = False
     #: The stream stops after the first word until this is set.
     pause: threading.Event | None = None
+    #: The connection drops after the first word.
+    broken: bool = False
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Shell:
 
 @dataclass
 class Fail:
-    """An HTTP error. It answers every request, retries included, until the next script."""
+    """An HTTP error. As a script's last step it answers every later request, retries included."""
 
     status: int
     message: str = "the mock refuses"
@@ -116,6 +118,8 @@ def _strings(value):
 def _pieces(say):
     first, space, rest = say.text.partition(" ")
     yield first
+    if say.broken:
+        raise ConnectionAbortedError
     if say.pause:
         say.pause.wait(120)
     if space:
@@ -213,7 +217,7 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             super().handle()
         except ConnectionError:
-            return  # A client was cancelled.
+            return  # A client was cancelled, or the script breaks the stream.
 
     def do_GET(self):
         self._refuse(Fail(404, "no such route"))
@@ -282,8 +286,8 @@ class MockModel(ThreadingHTTPServer):
         self.requests.append(request)
         step = self._steps.popleft() if self._steps else Say("OK")
         step = step(request) if callable(step) else step
-        if isinstance(step, Fail):
-            self._steps.appendleft(step)
+        if isinstance(step, Fail) and not self._steps:
+            self._steps.append(step)
         if isinstance(step, Shell):
             shells = [tool.name for tool in request.tools if tool.name in _SHELLS]
             assert shells, "no shell tool is offered"

@@ -44,6 +44,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     scratch: str
     #: For what only makes the next start faster.
     cache: str
+    #: What lies in the adapter's `autoloaded` folders.
+    strays: tuple[str, ...] = ()
     model: Endpoint
     servers: tuple[Server, ...] = ()
     #: To add to the client's system prompt: the caller's text, the skills, and the tools that must not be used.
@@ -81,6 +83,8 @@ class Client(Protocol):
 
     #: Whether it has served an earlier turn of this conversation. See `Adapter.stays`.
     warm: bool
+    #: For the adapter to write in. It lasts as long as the process.
+    notes: dict[str, Any]
 
     def send(self, message: object) -> None:
         """Write one line of JSON."""
@@ -93,7 +97,7 @@ class Client(Protocol):
         """Each line of output that is a JSON object. A second loop goes on where the first one stopped."""
 
     async def errors(self) -> str:
-        """Wait for the client's exit, and return the end of its stderr."""
+        """Give the client a moment to exit, then kill it, and return the end of its stderr."""
 
 
 class ConversationLost(Exception):
@@ -117,6 +121,8 @@ class Adapter(ABC):
     unblockable: ClassVar[frozenset[str]] = frozenset()
     #: Server names that mean something else to the client.
     reserved: ClassVar[frozenset[str]] = frozenset()
+    #: Folders from which the client would run plugins that the configuration does not have, unless told not to.
+    autoloaded: ClassVar[tuple[str, ...]] = ()
     #: Whether the client can take another prompt after a completed turn. It is then kept until the setup changes.
     stays: ClassVar[bool] = False
 

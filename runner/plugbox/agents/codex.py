@@ -99,7 +99,7 @@ class Codex(Adapter):
         start = {"threadId": thread, "input": [{"type": "text", "text": prompt}]}
         client.send({"id": "turn", "method": "turn/start", "params": start})
         yield Conversation(thread)
-        turn = _Turn()
+        turn = _Turn(client.notes)
         async for line in client:
             match line:
                 case {"id": request, "method": _}:
@@ -123,10 +123,10 @@ async def _ask(client: Client, method: str, params: dict[str, Any]) -> dict[str,
 class _Turn:
     """Reads one turn's notifications. Those of earlier turns can still arrive, such as a resumed thread's usage."""
 
-    def __init__(self) -> None:
+    def __init__(self, notes: dict[str, Any]) -> None:
+        self._notes = notes
         self._id: object = None
         self._streamed: object = None
-        self._total: object = None
 
     def events(self, method: str, params: dict[str, Any]) -> Iterator[Event]:
         match method, params:
@@ -134,6 +134,11 @@ class _Turn:
                 self._id = turn
             case "turn/completed", {"turn": dict(turn)}:
                 yield _finished(turn)
+            case "thread/tokenUsage/updated", {"tokenUsage": {"last": dict(counts), "total": total}}:
+                # After a request that broke off, the count before it is repeated, even one of an earlier turn.
+                if total != self._notes.get("total") and params.get("turnId") == self._id:
+                    yield usage(counts, *_TOKENS, input_has_cache=True)
+                self._notes["total"] = total
             case _ if params.get("turnId") != self._id:
                 pass
             case "item/agentMessage/delta", {"delta": str(text), "itemId": item}:
@@ -148,10 +153,6 @@ class _Turn:
                 yield from _call(call, item)
             case "item/completed", {"item": {"id": str(call)} as item}:
                 yield from _result(call, item)
-            case "thread/tokenUsage/updated", {"tokenUsage": {"last": dict(counts), "total": total}}:
-                if total != self._total:  # The count is repeated when no request was answered.
-                    self._total = total
-                    yield usage(counts, *_TOKENS, input_has_cache=True)
             case "error", {"willRetry": True, "error": {"message": str(message)}}:
                 yield Notice(message)
 

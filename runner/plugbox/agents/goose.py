@@ -1,16 +1,21 @@
 """Goose, through `goose run`. Its ACP server reports a model's error as an answer, and only one request's tokens."""
 
-import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
+
+import yaml
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Endpoint, Launch, Setup
 from plugbox.agents.content import content_text, plain_prompt, usage
 from plugbox.agents.events import Conversation, Event, Finished, Reasoning, Text, ToolResult
 from plugbox.errors import UnsupportedBase
+from plugbox.sandbox import layout
 
 _DEVELOPER = frozenset({"shell", "edit", "write", "tree", "read_image"})
-_EXTENSIONS_OFF = ("apps", "analyze", "summon", "extensionmanager", "skills", "tom")
+_EXTENSIONS_OFF = (
+    *("analyze", "apps", "chatrecall", "code_execution", "extensionmanager", "orchestrator", "scheduler", "skills"),
+    *("summarize", "summon", "todo", "tom"),
+)
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_write_input_tokens")
 #: Linux's limit on one argument. Every file that Goose would take instructions from is expanded as a template.
 _INSTRUCTION_BYTES = 131_000
@@ -30,9 +35,8 @@ class Goose(Adapter):
     install = "npm install -g @aaif/goose-binary-linux-$(node -p process.arch)@1.52.0"
     apis = ("chat", "responses", "anthropic")
     blockable = _DEVELOPER
-    reserved = frozenset(
-        {*_EXTENSIONS_OFF, "developer", "todo", "chatrecall", "code_execution", "summarize", "orchestrator", "platform"}
-    )
+    autoloaded = (f"{layout.WORKSPACE}/.agents/plugins",)
+    reserved = frozenset({*_EXTENSIONS_OFF, "developer", "platform"})
 
     def launch(self, setup: Setup) -> Launch:
         if len(setup.instructions.encode()) > _INSTRUCTION_BYTES:
@@ -46,6 +50,10 @@ class Goose(Adapter):
                 for name, (command, *args) in ((server.name, server.argv) for server in setup.servers)
             ),
         ]
+        config = {
+            "extensions": {extension["name"]: extension for extension in extensions},
+            "plugins": {path: {"enabled": False} for path in setup.strays},
+        }
         return Launch(
             argv=(
                 *(setup.program, "run", "--quiet", "--output-format=stream-json", "--instructions=-"),
@@ -59,11 +67,10 @@ class Goose(Adapter):
                 "GOOSE_DISABLE_KEYRING": "1",
                 "GOOSE_DISABLE_SESSION_NAMING": "true",
                 "GOOSE_TELEMETRY_OFF": "1",
+                "GOOSE_TOOL_PAIR_SUMMARIZATION": "false",  # Its requests would use up the step budget.
                 **_provider(setup.model),
             },
-            files={
-                f"{setup.scratch}/config/config.yaml": json.dumps({"extensions": {e["name"]: e for e in extensions}})
-            },
+            files={f"{setup.scratch}/config/config.yaml": yaml.safe_dump(config)},
             links={f"{setup.scratch}/data/sessions": f"{setup.state}/sessions"},
             sql={f"{setup.state}/sessions/sessions.db": _FORGET} if setup.resume else {},
         )

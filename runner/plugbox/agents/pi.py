@@ -74,10 +74,11 @@ class Pi(Adapter):
                     raise ConversationLost
             # Unlike `--model`, this takes the name as it is, and never a similar one.
             for provider in filter(None, (_CATALOGUES.get(setup.model.api), "plugbox")):
-                if (await _ask(client, "set_model", provider=provider, modelId=setup.model.name)).get("success"):
+                answer = await _ask(client, "set_model", provider=provider, modelId=setup.model.name)
+                if "error" not in answer:
                     break
             else:
-                return
+                yield Finished.failed(f"Pi refused the model: {answer['error']}")
         client.send({"type": "prompt", "message": plain_prompt(prompt)})
         yield Conversation(setup.conversation)
         outcome = Finished.failed("Pi ended the turn without an answer.")

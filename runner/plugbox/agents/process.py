@@ -17,6 +17,7 @@ from plugbox_bridge.lines import LineSplitter, Oversized
 
 _ERROR_BYTES = 2000
 _EXIT_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 5
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
@@ -24,6 +25,7 @@ class ClientProcess:
     def __init__(self, process: Process, line_bytes: int) -> None:
         self.process = process
         self.warm = False
+        self.notes: dict[str, Any] = {}
         self._splitter = LineSplitter(line_bytes)
         self._lines: deque[bytes | Oversized] = deque()
         self._errors = b""
@@ -67,8 +69,11 @@ class ClientProcess:
         return bool(self._lines)
 
     async def errors(self) -> str:
-        await self.process.wait()
-        await self._errors_ended.wait()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.process.wait(), _LAST_WORDS_SECONDS)
+        self.process.kill()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._errors_ended.wait(), _LAST_WORDS_SECONDS)
         return self._errors.decode(errors="replace").strip()
 
     @asynccontextmanager

@@ -1,7 +1,7 @@
 """An agent's place in a sandbox: its program, its folders, its last conversation, and a client that was kept."""
 
 import os
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -50,33 +50,34 @@ _kept: WeakKeyDictionary[Live, Kept] = WeakKeyDictionary()
 
 
 class Seat:
-    def __init__(self, live: Live, agent: str) -> None:
-        self._live, self._sandbox = live, live.sandbox
+    def __init__(self, live: Live, agent: str, adapter: Adapter) -> None:
+        self._live, self._sandbox, self._agent, self._adapter = live, live.sandbox, agent, adapter
         self.state, self.scratch, self.cache = (
             f"{folder}/{agent}" for folder in (f"{layout.HOME}/.plugbox", layout.RUN, layout.CACHE)
         )
         self._record_file = f"{self.state}/last-turn.json"
         self.program = ""
+        self.strays: list[str] = []
         self.record: Record | None = None
 
-    @classmethod
-    async def find(cls, live: Live, agent: str, adapter: Adapter) -> Self:
-        seat, sandbox = cls(live, agent), live.sandbox
-        path = sandbox.environment.get("PATH", "")
-        answer = await sandbox.ask(clients.survey, adapter.commands, adapter.natives, path, seat._record_file)
-        program, _, record = answer.partition(b"\0")
-        if not program:
+    async def survey(self) -> None:
+        """Look around in the sandbox. Raises `UnsupportedBase` if the client is not there."""
+        adapter, path = self._adapter, self._sandbox.environment.get("PATH", "")
+        answer = await self._sandbox.ask(
+            clients.survey, adapter.commands, adapter.natives, path, self._record_file, adapter.autoloaded
+        )
+        self.program, _, rest = answer.decode(errors="replace").partition("\0")
+        if not self.program:
             raise UnsupportedBase(
-                f"The agent `{agent}` is not installed. Run `{adapter.install}` on the worker. With Docker, set "
+                f"The agent `{self._agent}` is not installed. Run `{adapter.install}` on the worker. With Docker, set "
                 "`agents = true` in [docker] (PLUGBOX_DOCKER__AGENTS=true), or use an image that has it.",
                 param="agent",
             )
-        seat.program = program.decode(errors="replace")
+        record, *self.strays = rest.split("\0")
         try:
-            seat.record = msgspec.json.decode(record, type=Record)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            seat.record = None
-        return seat
+            self.record = msgspec.json.decode(record, type=Record)
+        except (msgspec.DecodeError, RecursionError):
+            self.record = None
 
     async def remember(self, conversation: str) -> None:
         self.record = Record(1, conversation, os.urandom(8).hex())

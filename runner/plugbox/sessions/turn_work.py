@@ -71,7 +71,8 @@ class TurnWork:
         for secret in secrets:
             live.gate.add_secret(secret)
         self._progress.redaction = Redaction(live.gate.redact, secrets)
-        self._seat = await Seat.find(live, self._agent, self._adapter)
+        self._seat = Seat(live, self._agent, self._adapter)
+        await self._seat.survey()
         self._route = route = await stack.enter_async_context(
             live.gate.credential_route(
                 live.sandbox,
@@ -86,6 +87,7 @@ class TurnWork:
         )
         if files := options.get("files"):
             await session.files.write_all(files)
+            await self._seat.survey()
         return Endpoint(upstream.name, upstream.api, route.base_url, route.placeholder)
 
     async def _set_up(self, endpoint: Endpoint) -> Setup:
@@ -100,6 +102,7 @@ class TurnWork:
             state=seat.state,
             scratch=seat.scratch,
             cache=seat.cache,
+            strays=tuple(seat.strays),
             model=endpoint,
             servers=servers,
             instructions=instructions(self._options.get("system_prompt") or "", skills, disabled.instructed),

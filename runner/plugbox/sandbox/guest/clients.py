@@ -13,9 +13,15 @@ if TYPE_CHECKING:
 
 
 def survey(
-    source: BufferedReader, sink: BufferedWriter, commands: list[str], natives: list[str], path: str, record: str
+    source: BufferedReader,
+    sink: BufferedWriter,
+    commands: list[str],
+    natives: list[str],
+    path: str,
+    record: str,
+    folders: list[str],
 ) -> None:
-    """Print the client's real file, if there is one, then a NUL and the start of the file `record`."""
+    """Print, apart by NULs: the client's real file, the start of the file `record`, and each entry of `folders`."""
     for command in commands:
         try:
             program = os.path.realpath(locate([command], path)[0])
@@ -27,7 +33,9 @@ def survey(
     sink.write(b"\0")
     if os.path.isfile(record):
         with open(record, "rb") as file:
-            sink.write(file.read(4096))
+            sink.write(file.read(4096).replace(b"\0", b""))
+    for folder in filter(os.path.isdir, folders):
+        sink.writelines(os.fsencode(f"\0{folder}/{name}") for name in sorted(os.listdir(folder)))
 
 
 def stage(
