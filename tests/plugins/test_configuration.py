@@ -204,6 +204,8 @@ def test_a_file_names_sources_relative_to_itself(tmp_path, settings):
     configuration = read_configuration(tmp_path / "config.json", settings)
     assert [it.source for it in configuration.plugins] == [f"{tmp_path}/a", f"{tmp_path}/b.zip", None]
     assert names(configuration.skills) == ["mine"]
+    with pytest.raises(PluginInvalid, match=r"plugins\.0"):
+        read_configuration(tmp_path / "config.json", settings, strict=True)
 
 
 @pytest.mark.parametrize("text", ['{\n"plugins": [],\n}', '{"disabledTools": ["a"],\n"disabledTools": []}'])
@@ -268,3 +270,7 @@ def test_an_empty_harness_exports_a_manifest_named_for_its_id():
 @given(st.text("aZ1.-_ é", max_size=90))
 def test_a_derived_name_is_valid(text):
     assert is_plugin_name(derived_name(text)) == any(letter in text for letter in "aZ1")
+
+
+def test_a_derived_name_does_not_depend_on_how_accents_are_stored():
+    assert derived_name("Cafe\u0301 1") == derived_name("Caf\xe9 1") == "caf-1"

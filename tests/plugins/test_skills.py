@@ -30,7 +30,8 @@ BROKEN = {
     "deep": ("bad", skill("bad", more="metadata: " + "[" * 500_000 + "\n"), 4),
     "oversized": ("bad", skill("bad", more="# filler\n" * 120_000), 1),
     "not utf-8": ("bad", skill("bad", "é").encode("latin-1"), 3),
-    "control character": ("bad", skill("bad", "\x01"), 2),
+    "control character": ("bad", skill("bad", "\x01"), 3),
+    "no-break space": ("bad", "---\nname: bad\ndescription:\xa0x\n---\n", 3),
 }
 
 

@@ -48,7 +48,8 @@ def read_archive(path: Path, settings: Settings) -> Tree | None:
     """None if the file starts like JSON. An archive is told by its first bytes, not by its name."""
     listing = Listing(settings.limits)
     try:
-        with path.open("rb") as file:
+        # Without waiting, should the file have been swapped for a FIFO.
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             head = file.peek(tarfile.BLOCKSIZE)
             decompress = next((opener for magic, opener in _COMPRESSIONS.items() if head.startswith(magic)), None)
             if head[257:262] == b"ustar":

@@ -40,9 +40,9 @@ def parse_configuration(value: object, *, limits: Limits, store: "Store | None" 
     )
 
 
-def read_configuration(path: str | os.PathLike[str], settings: Settings) -> Configuration:
+def read_configuration(path: str | os.PathLike[str], settings: Settings, *, strict: bool = False) -> Configuration:
     """A configuration from a file. There a plugin may also be a SOURCE, and a skill a folder, relative to it."""
-    return _from_file(_read(path, settings.limits), Path(path).parent, settings)
+    return _from_file(_read(path, settings.limits), Path(path).parent, settings, strict)
 
 
 def read_own_parts(path: str | os.PathLike[str], settings: Settings) -> tuple[str, Configuration]:
@@ -65,7 +65,7 @@ def _object(value: object) -> dict[str, Any]:
     return value
 
 
-def _from_file(value: dict[str, Any], base: Path, settings: Settings) -> Configuration:
+def _from_file(value: dict[str, Any], base: Path, settings: Settings, strict: bool = False) -> Configuration:
     from plugbox.plugins.loading import load, load_skill
     from plugbox.plugins.objects import parse_plugin, parse_skill
     from plugbox.plugins.store import Store
@@ -77,8 +77,8 @@ def _from_file(value: dict[str, Any], base: Path, settings: Settings) -> Configu
 
     def plugin(entry: object) -> Plugin:
         if isinstance(entry, str):
-            return load(entry, settings=settings, base=base)
-        return parse_plugin(entry, limits=limits, store=store_for(entry), strict=False)
+            return load(entry, strict=strict, settings=settings, base=base)
+        return parse_plugin(entry, limits=limits, store=store_for(entry), strict=strict)
 
     def skill(entry: object) -> Skill:
         if isinstance(entry, str):

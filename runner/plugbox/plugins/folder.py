@@ -1,7 +1,7 @@
 """A package in a folder that a sandbox may be writing to.
 
-No path is handed to the system whole: each part is opened from its parent without following links. A later read
-compares each piece with its checksum before handing it on.
+A folder is used only if it is the very one that the walk saw in its parent, and a file is opened from its folder
+without following links. A later read compares each piece with its checksum before handing it on.
 """
 
 import errno
@@ -18,7 +18,7 @@ from plugbox.plugins.paths import is_unicode, readable
 from plugbox.plugins.tree import PIECE_BYTES, Tree, is_intact, measured
 from plugbox.settings import Settings
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
@@ -31,7 +31,7 @@ class _Folder:
     def __init__(self, root: Path, settings: Settings) -> None:
         self._root = str(root)
         self._limits = settings.limits
-        self._identity = os.lstat(root)
+        self._folders = {"": os.lstat(root)}
         self._state: os.stat_result | None = None
         with suppress(OSError):
             self._state = settings.home.stat()
@@ -48,7 +48,7 @@ class _Folder:
 
     def _walk(self, folder: str, listing: Listing, found: dict[str, os.stat_result]) -> None:
         below = []
-        descriptor = self._open(folder, _FOLDER)
+        descriptor = self._open_folder(folder, folder)
         try:
             with os.scandir(descriptor) as entries:
                 for entry in entries:
@@ -61,6 +61,7 @@ class _Folder:
                         listing.omitted[readable(path)] = "name"
                     elif stat.S_ISDIR(status.st_mode):
                         listing.add_folder(path)
+                        self._folders[path] = status
                         below.append(path)
                     elif stat.S_ISREG(status.st_mode):
                         listing.admit(path, status.st_size)
@@ -95,7 +96,7 @@ class _Folder:
             yield piece
 
     def _pieces(self, path: str, size: int) -> Iterator[bytes]:
-        descriptor = self._open(path, _FILE)
+        descriptor = self._open_file(path)
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise _changed(path)
@@ -110,21 +111,25 @@ class _Folder:
         finally:
             os.close(descriptor)
 
-    def _open(self, path: str, flags: int) -> int:
-        *folders, name = path.split("/")
+    def _open_folder(self, folder: str, wanted: str) -> int:
         try:
-            parent = os.open(self._root, _FOLDER)
-            try:
-                if not os.path.samestat(os.fstat(parent), self._identity):
-                    raise _changed(path)
-                for folder in folders:
-                    parent, above = os.open(folder, _FOLDER, dir_fd=parent), parent
-                    os.close(above)
-                return os.open(name or ".", flags, dir_fd=parent)
-            finally:
-                os.close(parent)
+            descriptor = os.open(f"{self._root}/{folder}", _FOLDER)
+        except OSError as error:
+            raise _unreadable(wanted, error) from None
+        if not os.path.samestat(os.fstat(descriptor), self._folders[folder]):
+            os.close(descriptor)
+            raise _changed(wanted)
+        return descriptor
+
+    def _open_file(self, path: str) -> int:
+        folder, _, name = path.rpartition("/")
+        parent = self._open_folder(folder, path)
+        try:
+            return os.open(name, _FILE, dir_fd=parent)
         except OSError as error:
             raise _unreadable(path, error) from None
+        finally:
+            os.close(parent)
 
 
 def _changed(path: str) -> PluginInvalid:

@@ -13,6 +13,11 @@ from plugbox.settings.limits import Limits
 
 _RULE = "Agent Skills, frontmatter"
 _FIRST_LINE = 2  # The opening `---` has the line before.
+#: Faults that an editor does not show, and that PyYAML would report without their line or cause.
+_UNSEEN = (
+    (r"(?m)^[\w-]++:\xa0", "A no-break space follows the key's colon.", "Type an ordinary space there."),
+    (r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f]", "The frontmatter has a control character.", "Remove it."),
+)
 
 
 class Field(Struct, frozen=True):
@@ -58,6 +63,9 @@ def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
     def refusal(line: int, reason: str, fix: str) -> Violation:
         return Violation(Finding(path, reason, line=line, rule=_RULE, fix=fix))
 
+    for pattern, reason, fix in _UNSEEN:
+        if found := re.search(pattern, text):
+            raise refusal(_FIRST_LINE + text.count("\n", 0, found.start()), reason, fix)
     fields: dict[str, Field] = {}
     key: Field | None = None
     depth = 0
@@ -83,7 +91,7 @@ def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
             if depth > max_depth:
                 raise refusal(line, f"The frontmatter is nested more than {max_depth} levels deep.", "Flatten it.")
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "it has a control character")
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "it has a forbidden character")
         fix = "Put a value that holds ': ' or starts with a symbol in quotes, and indent with spaces."
         line = _FIRST_LINE + (mark.line if mark else 0)
         raise refusal(line, f"The frontmatter is not valid YAML: {problem}.", fix) from None

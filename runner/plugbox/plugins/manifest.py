@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from unicodedata import normalize
 
 import msgspec
 
@@ -27,7 +28,7 @@ def is_plugin_name(name: str) -> bool:
 
 def derived_name(text: str) -> str:
     """The plugin name that UHP Plugins §5 derives from free text. Empty if nothing remains."""
-    name = re.sub(r"\.+", ".", re.sub(r"[^a-z0-9.]+", "-", text.lower()))
+    name = re.sub(r"\.+", ".", re.sub(r"[^a-z0-9.]+", "-", normalize("NFC", text).lower()))
     return name.strip("-.")[:NAME_LENGTH].rstrip("-.")
 
 

@@ -27,7 +27,7 @@ def checked_path(path: str) -> str:
         reason = "The path has a backslash in it."
     elif "\0" in path or not is_unicode(path):
         reason = "The path has a character that no file name can hold."
-    elif len(path.encode()) > _PATH_BYTES or any(len(part.encode()) > _NAME_BYTES for part in parts):
+    elif max(map(len, path.encode().split(b"/"))) > _NAME_BYTES:
         reason = _TOO_LONG
     else:
         return "/".join(parts)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from plugbox.plugins.package import File
-from plugbox.plugins.state import state_folder, using_state
+from plugbox.plugins.state import state_folder, unusable, using_state
 from plugbox.plugins.tree import PIECE_BYTES, measured
 
 
@@ -44,9 +44,11 @@ class Spool:
             wanted = min(PIECE_BYTES, size - offset)
             if len(piece := source.read(wanted)) != wanted:
                 raise EOFError("a file in it is cut off")
-            with using_state():
-                rest = memoryview(piece)
+            rest = memoryview(piece)
+            try:
                 while rest:
                     rest = rest[os.write(self._descriptor, rest) :]
+            except OSError as error:
+                raise unusable(error) from error
             self._end += wanted
             yield piece

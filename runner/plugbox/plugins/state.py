@@ -17,12 +17,16 @@ class StateError(PlugboxError):
     code = "plugbox_state_failed"
 
 
+def unusable(error: OSError) -> StateError:
+    return StateError(f"The state folder (PLUGBOX_HOME) cannot be used: {error.strerror}.")
+
+
 @contextmanager
 def using_state() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StateError(f"The state folder (PLUGBOX_HOME) cannot be used: {error.strerror}.") from error
+        raise unusable(error) from error
 
 
 def state_folder(home: Path, name: str) -> Path:
