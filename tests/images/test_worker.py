@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.needs import lacking
+from tests.support.sandboxes import eventually
 
 IMAGE = "localhost/plugbox-worker"
 
@@ -68,3 +69,20 @@ def test_an_unprivileged_worker_runs_sandboxes_beside_itself(worker, engine_sock
         removed = worker("sessions", "rm", "default", options=member)
         docker_client.remove_volume(home)
     assert removed.returncode == 0, removed.stderr
+
+
+async def test_the_default_command_serves_and_stops_in_order(worker, engine_socket, docker_client):
+    def healthy():
+        code = "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/healthz')"
+        return not subprocess.run(["docker", "exec", name, "python", "-c", code], capture_output=True).returncode
+
+    access = [f"--volume={engine_socket}:/var/run/docker.sock", f"--group-add={os.stat(engine_socket).st_gid}"]
+    options = ["--detach", "--rm=false", f"--env=PLUGBOX_TOKEN={os.urandom(16).hex()}", *access]
+    name = worker(options=options).stdout.strip()
+    try:
+        await eventually(healthy, 90)
+    finally:
+        docker_client.stop(name, timeout=50)
+        status = docker_client.wait(name)["StatusCode"]
+        docker_client.remove_container(name, v=True)
+    assert status in (0, 143)
