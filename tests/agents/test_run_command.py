@@ -19,9 +19,11 @@ def run(cli, model):
 
 def test_the_answer_goes_to_stdout_and_the_next_command_continues(cli, run, model, tmp_path):
     (tmp_path / "todo.txt").write_text("milk")
-    model.script(Call("add", {"text": "hello"}), Shell("cat todo.txt"), Say("Noted\x1b[2J it."))
-    done = cli(*run, "-p", NOTES, "--file", tmp_path / "todo.txt", "Remember the walrus.")
-    assert done.stdout == "Noted[2J it.\n"
+    model.script(Call("add", {"text": "hello"}), Shell("cat todo.txt"), Say("Noted\x1b[2J, café."))
+    done = cli(
+        *run, "-p", NOTES, "--file", tmp_path / "todo.txt", "Remember the walrus.", env={"PYTHONIOENCODING": "ascii"}
+    )
+    assert done.stdout == "Noted[2J, café.\n"
     assert done.stderr.startswith('> notes/add {"text":"hello"}\n')
     assert done.stderr.endswith("\n  milk\n")
 

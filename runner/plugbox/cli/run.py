@@ -47,7 +47,10 @@ def run(options: argparse.Namespace) -> int:
     prompt = options.prompt
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    files = {path.name: path.read_bytes() for path in options.file}
+    try:
+        files = {path.name: path.read_bytes() for path in options.file}
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {error.filename}: {error.strerror}.", param="files") from None
     if len(files) < len(set(options.file)):
         raise InvalidInput("Two files of --file have the same name, and one would overwrite the other.")
     turn_options = TurnOptions(
@@ -77,7 +80,11 @@ async def _run(options: argparse.Namespace, prompt: str, turn_options: TurnOptio
 
 
 def _print_line(event: events.Event) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(event) + b"\n")
+    _write(msgspec.json.encode(event) + b"\n")
+
+
+def _write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
 
 
@@ -89,12 +96,12 @@ class _Transcript:
 
     def show(self, event: events.Event) -> None:
         if isinstance(event, events.Text):
-            print(printable(event.text), end="", flush=True)
+            _write(printable(event.text).encode())
             self._in_line = not event.text.endswith("\n")
             return
         remark = _remark(event)
         if self._in_line and (remark or isinstance(event, events.Finished)):
-            print(flush=True)
+            _write(b"\n")
             self._in_line = False
         if remark:
             print(printable(remark), file=sys.stderr, flush=True)
