@@ -1,18 +1,22 @@
 """The worker's ASGI application."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
 from typing import NoReturn
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from plugbox.api import operation
+from plugbox.api import files, openapi, operation, sessions, turns
+from plugbox.api import harnesses as uhp
 from plugbox.api.access import Access
+from plugbox.api.answers import json_response
 from plugbox.api.front import Front
 from plugbox.api.gateway import routes as gateway
+from plugbox.api.mcp import route as mcp
 from plugbox.api.worker import Worker
 from plugbox.errors import InvalidInput
 
@@ -21,13 +25,26 @@ Middleware = Callable[[ASGIApp], ASGIApp]
 
 def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware: Middleware | None = None) -> ASGIApp:
     """`middleware` sees only requests that passed the access check, and what it raises becomes an error envelope."""
-    api = FastAPI(title="Plugbox", version=version("plugbox"), docs_url=None, redoc_url=None, redirect_slashes=False)
-    api.state.worker = worker
-    api.include_router(operation.router)
+    api = FastAPI(
+        title="Plugbox",
+        summary="A sandboxed runner for agent plugins.",
+        version=version("plugbox"),
+        openapi_url=None,
+        redirect_slashes=False,
+        default_response_class=Response,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    document = cache(lambda: json_response(openapi.document(api)).body)
+    api.add_route("/openapi.json", lambda _: Response(document(), media_type=openapi.JSON), include_in_schema=False)
+    api.state.worker, api.state.serves_harnesses = worker, harnesses
+    for router in sessions.router, turns.router, files.router, mcp.router, operation.router, uhp.discovery:
+        api.include_router(router)
+    if harnesses:
+        api.include_router(uhp.router)
     api.include_router(gateway.router)
     for failure in Exception, HTTPException, RequestValidationError:
         api.add_exception_handler(failure, _pass_on)
-    routes: ASGIApp = api
+    routes = mcp.Shortcut(api, worker)
     return Front(middleware(routes) if middleware else routes, Access(worker.settings, token), worker.metrics)
 
 

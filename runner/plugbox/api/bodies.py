@@ -3,8 +3,8 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import ExitStack, aclosing
-from typing import IO, TypeVar
+from contextlib import ExitStack
+from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -25,10 +25,14 @@ def too_large(limit: int) -> FileTooLarge:
     return FileTooLarge(f"The request's body is over the limit of {limit} bytes.", max_bytes=limit)
 
 
-async def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     """The body as it arrives. One that is cut off, stalls or passes `limit` raises, and so never looks whole."""
     if int(request.headers.get("content-length") or 0) > limit:
         raise too_large(limit)
+    return _pieces(request, limit)
+
+
+async def _pieces(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     size, more = 0, True
     while more:
         try:
@@ -46,9 +50,9 @@ async def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
 
 
 def decode(body: bytes, shape: type[T]) -> T:
-    """JSON as a `shape`. An empty body counts as an empty object."""
+    """JSON as a `shape`."""
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf") or b"{}", type=shape)
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
     except msgspec.ValidationError as error:
         raise invalid(error) from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -69,38 +73,45 @@ class Bodies:
         self._spooled = 0
 
     async def load(self, request: Request, parse: Callable[[bytes], T]) -> T:
-        """What `parse` makes of the whole body, on a thread.
+        """What `parse` makes of the whole body, on a thread."""
+        pieces = stream(request, self._limit)
+        head = await _gather(pieces)
+        if len(head) <= _SMALL_BYTES:
+            return await asyncio.to_thread(parse, head)
+        return await self._load_large(head, pieces, parse)
 
-        A large body waits on the disk until it is whole, so a slow sender keeps nobody else from a turn in memory.
-        """
-        head = bytearray()
-        async with aclosing(stream(request, self._limit)) as pieces:
-            async for data in pieces:
-                head += data
-                if len(head) > _SMALL_BYTES:
-                    return await self._load_large(head, pieces, parse)
-        return await asyncio.to_thread(parse, bytes(head))
+    async def read(self, request: Request, limit: int) -> bytes:
+        """The whole body as it is."""
+        pieces = stream(request, limit)
+        head = await _gather(pieces)
+        return head if len(head) <= _SMALL_BYTES else await self._load_large(head, pieces, bytes)
 
-    async def _load_large(self, head: bytearray, rest: AsyncIterator[bytes], parse: Callable[[bytes], T]) -> T:
-        def whole(file: IO[bytes]) -> bytes:
-            file.seek(0)
-            return file.read()
-
+    async def _load_large(self, data: bytes, rest: AsyncIterator[bytes], parse: Callable[[bytes], T]) -> T:
+        """The body waits on the disk until it is whole, so that a slow sender keeps nobody from a place in memory."""
+        size = 0
         with ExitStack() as stack:
             with using_state():
                 spool = stack.enter_context(tempfile.TemporaryFile(dir=self._home))
-            size = 0
             try:
-                async for data in rest:
-                    head += data
-                    if len(head) > _SMALL_BYTES:
-                        if self._spooled + len(head) > _SPOOLED * self._limit:
-                            raise AtCapacity("Too many large requests are arriving; try again.", retry_after_ms=2000)
-                        size, self._spooled = size + len(head), self._spooled + len(head)
-                        with using_state():
-                            await asyncio.to_thread(spool.write, head)
-                        head.clear()
+                while data:
+                    if self._spooled + len(data) > _SPOOLED * self._limit:
+                        raise AtCapacity("Too many large requests are arriving; try again.", retry_after_ms=2000)
+                    size, self._spooled = size + len(data), self._spooled + len(data)
+                    with using_state():
+                        await asyncio.to_thread(spool.write, data)
+                    data = await _gather(rest)
                 async with self._decoding:
-                    return await asyncio.to_thread(lambda: (spool.write(head), parse(whole(spool)))[1])
+                    spool.seek(0)
+                    return await asyncio.to_thread(lambda: parse(spool.read()))
             finally:
                 self._spooled -= size
+
+
+async def _gather(pieces: AsyncIterator[bytes]) -> bytes:
+    """All that is left, or as much as makes it large."""
+    taken, size = [], 0
+    async for data in pieces:
+        taken.append(data)
+        if (size := size + len(data)) > _SMALL_BYTES:
+            break
+    return b"".join(taken)

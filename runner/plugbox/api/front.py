@@ -11,6 +11,9 @@ from plugbox.api.problems import error_response, public
 from plugbox.log import log
 
 SESSIONS = "/runner/v1/sessions"
+#: The key, in a request's scope, of headers for whatever answers it, a refusal included.
+ANSWER_HEADERS = "plugbox.answer_headers"
+_NOSNIFF = b"x-content-type-options", b"nosniff"
 
 
 def session_of(scope: Scope) -> str | None:
@@ -34,7 +37,7 @@ class Front:
             nonlocal status
             if not status:
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message.get("headers", ()), *scope.get(ANSWER_HEADERS, ()), _NOSNIFF]
                 route = getattr(scope.get("route"), "path", "")
                 self._metrics.answered(scope["method"], route, status, time.perf_counter() - began)
             await send(message)

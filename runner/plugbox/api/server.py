@@ -74,6 +74,7 @@ class _Server(uvicorn.Server):
                 await turns.drain()
         self._patience = None
         await turns.aclose()
+        self._worker.mcp.stop_listening()
         if running:
             await asyncio.sleep(_LINGER_SECONDS)
 

@@ -5,10 +5,17 @@ from typing import Self
 from starlette.requests import Request
 
 from plugbox.api.bodies import Bodies
+from plugbox.api.mcp.connections import Connections
 from plugbox.api.metrics import Metrics
+from plugbox.errors import InvalidInput
 from plugbox.plugins.store import Store
+from plugbox.sessions.harnesses import Harnesses
 from plugbox.sessions.recorder import Recorder
+from plugbox.sessions.retention import Retention
 from plugbox.sessions.runner import Runner
+from plugbox.sessions.session import Session
+from plugbox.sessions.stored import Configurations, Effective
+from plugbox.tasks import Tasks
 
 
 class Worker:
@@ -18,21 +25,44 @@ class Worker:
         self.runner, self.settings = runner, runner.settings
         self.store = Store(self.settings)
         self.bodies = Bodies(self.settings)
-        self.metrics = Metrics()
-        self.turns = Recorder(runner, self.metrics.turn_ended)
-        self.metrics.gauge("sandboxes", "Sessions that have a sandbox now.", lambda: runner.running)
-        self.metrics.gauge("sandboxes_limit", "The setting max_sessions.", lambda: self.settings.max_sessions)
-        self.metrics.gauge("turns_running", "Turns in progress.", lambda: self.turns.running)
+        self.harnesses = Harnesses(self.settings, self.store)
+        self.configurations = Configurations(self.settings.limits, self.store)
+        self.mcp = Connections()
+        self.metrics = metrics = Metrics()
+        self.turns = Recorder(runner, metrics.turn_ended)
+        self._tasks = Tasks()
+        metrics.gauge("sandboxes", "Sessions that have a sandbox now.", lambda: runner.running)
+        metrics.gauge("sandboxes_limit", "The setting max_sessions.", lambda: self.settings.max_sessions)
+        metrics.gauge("turns_running", "Turns in progress.", lambda: self.turns.running)
+        metrics.gauge("mcp_connections", "Clients of the MCP route.", lambda: len(self.mcp))
 
     async def __aenter__(self) -> Self:
+        self._tasks.start(Retention(self.runner, self.store, self.harnesses, self.remove).run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self._tasks.aclose()
         await self.turns.aclose()
+        await self.mcp.aclose()
+
+    async def session(self, session_id: str, *, create: bool = False) -> Session:
+        """A session with the configuration that it was last given here."""
+        session = self.runner.session(session_id) if create else await self.runner.get(session_id)
+        await self.configurations.recall(session)
+        return session
+
+    def effective(self, value: object) -> Effective:
+        """A request's configuration, or that of the harness which it names. This blocks."""
+        if not isinstance(value, dict) or (harness := value.get("harness")) is None:
+            return self.configurations.parse(value)
+        if not isinstance(harness, str) or len(value) > 1:
+            raise InvalidInput("Give a harness's id alone, or a configuration without one.", param="harness")
+        return self.configurations.load(self.harnesses.get(harness).configuration)
 
     async def remove(self, session_id: str) -> None:
         """Cancel the session's turn, and delete all its data. Raises `SessionNotFound`."""
         await self.turns.cancel_all(session_id)
+        self.mcp.close_all(session_id)
         await self.runner.remove(session_id)
         self.turns.forget(session_id)
 

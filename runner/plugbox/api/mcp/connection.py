@@ -1,0 +1,182 @@
+"""One MCP client over HTTP: a client of the relay, and the open answers among which its messages are shared."""
+
+import os
+import time
+from collections import deque
+
+from msgspec import UNSET
+
+from plugbox.api.mcp.messages import Posted, progress_token, read_head
+from plugbox.api.mcp.streams import Stream
+from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.servers import revisions, wire
+from plugbox.servers.client import Client
+from plugbox.servers.set import ServerSet
+from plugbox.servers.wire import Id, Message
+from plugbox.sessions.session import Session
+from plugbox.tasks import Tasks
+
+#: What is kept for a GET stream that is not open yet.
+_EARLY_MESSAGES, _EARLY_BYTES = 16, 16 << 10
+_NO_CALLS_NEWS = frozenset({*revisions.LIST_CHANGES, "notifications/resources/updated"})
+
+
+class ConnectionNotFound(PlugboxError):
+    code, status = "plugbox_mcp_session_not_found", 404
+
+    def __init__(self) -> None:
+        super().__init__("The Mcp-Session-Id is unknown or has expired; initialize again without it.")
+
+
+class Connection:
+    """It outlasts its sandbox: after a stop, the next message starts the session, and repeats the handshake."""
+
+    def __init__(self, session: Session, server: str, tasks: Tasks) -> None:
+        self.id = os.urandom(16).hex()
+        self.session, self.server = session, server
+        self.last_used = time.monotonic()
+        self._tasks = tasks
+        self._closed = False
+        self._client: Client | None = None
+        self._servers: ServerSet | None = None
+        self._handshake = wire.ABSENT
+        self._asked: dict[Id, Stream] = {}
+        self._progress: dict[Id, Stream] = {}
+        self._listener: Stream | None = None
+        self._early: deque[bytes] = deque(maxlen=_EARLY_MESSAGES)
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._asked or self._listener)
+
+    async def post(self, messages: list[Posted], stream: Stream) -> None:
+        """Hand messages over. The answers to the requests among them will come on `stream`."""
+        self.last_used = time.monotonic()
+        requests = [it.request for it in messages if it.request is not None]
+        if requests:
+            async with self.session.using() as live:
+                if self._client:
+                    await self._client.drain()
+                client = self._connect(live.servers)
+                if len({*requests}) < len(requests) or any(it in self._asked or it in client.calls for it in requests):
+                    raise InvalidInput("A request's id is that of another which has not been answered yet.")
+        elif self._client:
+            client = self._client
+            if messages[0].message.method not in (None, "notifications/cancelled"):
+                await client.drain()
+        else:
+            return
+        for posted in messages:
+            if posted.request is not None:
+                self._expect(posted, posted.request, stream)
+            client.send(posted.line)
+            if posted.message.method == "notifications/cancelled":
+                self._settle_cancelled(client)
+
+    def listen(self) -> Stream:
+        """The GET stream. It replaces any earlier one, whose client may be gone unnoticed."""
+        if self._listener:
+            self._listener.end()
+        self._listener = stream = Stream(takes_events=True)
+        while self._early:
+            stream.offer(self._early.popleft())
+        return stream
+
+    def release(self, stream: Stream) -> None:
+        """The stream's HTTP answer has ended. That cancels nothing (2025-03-26, Streamable HTTP)."""
+        self.last_used = time.monotonic()
+        if stream is self._listener:
+            self._listener = None
+        for request in stream.unanswered:
+            del self._asked[request]
+        stream.unanswered.clear()
+        for token in stream.progress_tokens:
+            if self._progress.get(token) is stream:
+                del self._progress[token]
+
+    def close(self) -> None:
+        """Cancel what is in flight, and end every stream."""
+        self._closed = True
+        if self._client:
+            self._client.close()
+        self._fail_unanswered("The MCP session has ended.")
+        if self._listener:
+            self._listener.end()
+
+    def _connect(self, servers: ServerSet) -> Client:
+        if self._closed:
+            raise ConnectionNotFound
+        old = self._client
+        if old and servers is self._servers and not old.input_ended:
+            return old
+        client = servers.connect(self.server)
+        self._client, self._servers = client, servers
+        self._tasks.start(self._read(client))
+        if old:
+            self._take_waiting(old)
+            self._fail_unanswered("The server was stopped.")
+            old.close()
+            repeated = [("initialize", self._handshake)] if self._handshake else []
+            repeated += [("resources/subscribe", wire.raw({"uri": uri})) for uri in old.resources]
+            repeated += [("logging/setLevel", wire.raw({"level": old.level}))] if old.level else []
+            for method, params in repeated:
+                client.send(wire.encode(Message("2.0", os.urandom(8).hex(), method, params)))
+        return client
+
+    def _expect(self, posted: Posted, request: Id, stream: Stream) -> None:
+        stream.unanswered.add(request)
+        self._asked[request] = stream
+        if (token := posted.meta.progress_token) is not None:
+            stream.progress_tokens.append(token)
+            self._progress[token] = stream
+        if posted.message.method == "initialize":
+            if len(posted.message.params) <= wire.SMALL_BYTES:
+                self._handshake = posted.message.params.copy()
+            stream.takes_events = False  # Its answer must be known before the headers, which may hold the session id.
+
+    async def _read(self, client: Client) -> None:
+        while line := await client.receive():
+            self._route(line)
+        client.close()
+        if client is self._client:
+            self._fail_unanswered("The server was stopped.")
+
+    def _take_waiting(self, client: Client) -> None:
+        while line := client.receive_nowait():
+            self._route(line)
+
+    def _route(self, line: bytes) -> None:
+        head = read_head(line)
+        if head.method is None:
+            if head.id is not UNSET and head.id is not None and (stream := self._asked.pop(head.id, None)):
+                stream.settle(head.id, line)
+            return
+        # stdio does not say which call a message belongs to, so the newest is taken.
+        streams: list[Stream | None] = [next((it for it in reversed(self._asked.values()) if it.takes_events), None)]
+        if head.method == "notifications/progress":
+            token = progress_token(head.params)
+            streams = [None if token is None else self._progress.get(token)]
+        streams.insert(0 if head.method in _NO_CALLS_NEWS else 1, self._listener)
+        if any(stream and stream.offer(line) for stream in streams):
+            return
+        if head.id is not UNSET and self._asked and self._client:
+            refusal = wire.failure(wire.UNAVAILABLE, "The client has no event stream open.")
+            self._client.send(answering(head.id, refusal))
+        elif len(line) < _EARLY_BYTES and head.method != "notifications/progress":
+            self._early.append(line)
+
+    def _settle_cancelled(self, client: Client) -> None:
+        """The relay gives a cancelled request no answer."""
+        self._take_waiting(client)
+        for request in [it for it in self._asked if it not in client.calls]:
+            self._asked.pop(request).settle(request, None)
+
+    def _fail_unanswered(self, reason: str) -> None:
+        while self._asked:
+            request, stream = self._asked.popitem()
+            stream.settle(request, answering(request, wire.failure(wire.UNAVAILABLE, reason)))
+
+
+def answering(request: Id | None, answer: Message) -> bytes:
+    answer.id = request
+    return wire.encode(answer)

@@ -1,0 +1,130 @@
+"""The MCP route."""
+
+import re
+from contextlib import AsyncExitStack
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from plugbox.api.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Streamed, while_connected
+from plugbox.api.front import SESSIONS
+from plugbox.api.mcp.connection import Connection, answering
+from plugbox.api.mcp.messages import VERSION_HEADER, Posted, read_head, read_posted, stateless_fault, stateless_status
+from plugbox.api.mcp.streams import Stream
+from plugbox.api.openapi import JSON, described
+from plugbox.api.problems import MethodNotAllowed
+from plugbox.api.worker import Worker, worker_of
+from plugbox.errors import InvalidInput
+from plugbox.servers.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
+
+SESSION_HEADER = b"mcp-session-id"
+_PATH = re.compile(f"{SESSIONS}/([^/]+)/mcp/(.+)", re.DOTALL)
+_HANDSHAKE_VERSIONS = {None, *(revision.encode() for revision in HANDSHAKE_REVISIONS)}
+#: Most calls end within this, and are spared the task that watches for a caller who hangs up.
+_BRIEF_SECONDS = 0.1
+
+router = APIRouter(prefix=SESSIONS + "/{id}/mcp", tags=["MCP"])
+
+
+@router.post("/{server:path}", **described(body=dict[str, Any] | list[Any], answer=dict[str, Any] | list[Any]))
+async def send_to_server(request: Request, id: str, server: str) -> Response:
+    """Streamable HTTP. The answer is an event stream if the server has more to say, and the client accepts one."""
+    return await _post(worker_of(request), request, id, server)
+
+
+@router.get("/{server:path}", **described(answer=dict[str, Any], gives=EVENT_STREAM))
+async def listen_to_server(request: Request, id: str, server: str) -> Response:
+    """What the server says of its own accord, for the client with this `Mcp-Session-Id`."""
+    connection = _named(request, id, server)
+    return _streamed(connection, connection.listen(), AsyncExitStack())
+
+
+@router.delete("/{server:path}", **described(status=204))
+async def leave_server(request: Request, id: str, server: str) -> Response:
+    """End the MCP session with this `Mcp-Session-Id`. The server runs on."""
+    worker_of(request).mcp.close(_named(request, id, server))
+    return Response(status_code=204)
+
+
+class Shortcut:
+    """Takes the route's POSTs past FastAPI, which would cost more than the call itself."""
+
+    def __init__(self, app: ASGIApp, worker: Worker) -> None:
+        self._app, self._worker = app, worker
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] == "POST" and (found := _PATH.fullmatch(scope["path"])):
+            scope["route"] = router.routes[0]
+            await (await _post(self._worker, Request(scope, receive), found[1], found[2]))(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+
+def _named(request: Request, id: str, server: str) -> Connection:
+    if not (connection_id := request.headers.get(SESSION_HEADER.decode())):
+        raise MethodNotAllowed("Without an Mcp-Session-Id, this route takes only POST.", allow="POST")
+    return worker_of(request).mcp.find(id, server, connection_id)
+
+
+async def _post(worker: Worker, request: Request, id: str, server: str) -> Response:
+    headers = dict(request.scope["headers"])
+    messages, batch = read_posted(await worker.bodies.read(request, worker.settings.limits.message_bytes))
+    first, version = messages[0], headers.get(VERSION_HEADER)
+    opens = first.message.method == "initialize" and first.request is not None
+    stateless = not opens and bool(first.meta.revision or version == STATELESS_REVISION.encode())
+    if stateless:
+        if batch:
+            raise InvalidInput(f"MCP {STATELESS_REVISION} has no batches.")
+        if first.request is not None and (fault := stateless_fault(first, headers)):
+            return Response(answering(first.request, fault), 400, media_type=JSON)
+    elif version not in _HANDSHAKE_VERSIONS and not opens:
+        known = [STATELESS_REVISION, *reversed(HANDSHAKE_REVISIONS)]
+        raise InvalidInput("The MCP-Protocol-Version is not supported.", supported=known)
+
+    stream = Stream(takes_events=EVENT_STREAM.encode() in headers.get(b"accept", b""))
+    if (named := headers.get(SESSION_HEADER)) and not (opens or stateless):
+        connection = worker.mcp.find(id, server, named.decode("latin-1"))
+        return await _exchange(request, connection, messages, stream, batch)
+
+    # A request with no session stands alone, in any revision, and is cancelled if its caller hangs up.
+    connection = worker.mcp.open(await worker.session(id), server)
+    async with AsyncExitStack() as holding:
+        holding.callback(connection.close)
+        response = await _exchange(request, connection, messages, stream, batch, holding)
+        if opens and stream.messages and not read_head(stream.messages[0]).error:
+            worker.mcp.keep(connection)
+            holding.pop_all()
+            response.headers["Mcp-Session-Id"] = connection.id
+        elif stateless and stream.messages and not isinstance(response, Streamed):
+            response.status_code = stateless_status(stream.messages[0])
+        return response
+
+
+async def _exchange(
+    request: Request,
+    connection: Connection,
+    messages: list[Posted],
+    stream: Stream,
+    batch: bool,
+    holding: AsyncExitStack | None = None,
+) -> Response:
+    """An answer that streams takes over what is in `holding`."""
+    await connection.post(messages, stream)
+    if all(it.request is None for it in messages):
+        return Response(status_code=202)
+    try:
+        if not await stream.wait(_BRIEF_SECONDS):
+            await while_connected(request.receive, stream.wait(KEEP_ALIVE_SECONDS if stream.takes_events else None))
+    except BaseException:
+        connection.release(stream)
+        raise
+    if stream.has_events or not (stream.ended and stream.messages):
+        return _streamed(connection, stream, holding.pop_all() if holding else AsyncExitStack())
+    connection.release(stream)
+    return Response(b"[%b]" % b",".join(stream.messages) if batch else stream.messages[0], media_type=JSON)
+
+
+def _streamed(connection: Connection, stream: Stream, holding: AsyncExitStack) -> Response:
+    holding.callback(connection.release, stream)
+    return Streamed(stream.events(), EVENT_HEADERS, EVENT_STREAM, holding)

@@ -1,0 +1,172 @@
+"""A session's servers over Streamable HTTP."""
+
+import asyncio
+import json
+
+import httpx
+import httpx2
+import pytest
+from mcp import Client, types
+from mcp.client.streamable_http import streamable_http_client
+
+from plugbox.api.mcp.connections import PER_SESSION
+from plugbox.settings import Limits
+from tests.api.conftest import SESSIONS, S, call, data_of, rpc
+from tests.support.sandboxes import eventually
+from tests.support.sessions import text_of
+from tests.support.worker import ok, refusal
+
+URL = f"{S}/mcp/talk"
+BOTH = {"Accept": "application/json, text/event-stream"}
+STATELESS = "2026-07-28"
+META = {"io.modelcontextprotocol/protocolVersion": STATELESS, "io.modelcontextprotocol/clientCapabilities": {}}
+
+
+def connect(worker, revision="2025-11-25", **capabilities):
+    opening = rpc(
+        "initialize", protocolVersion=revision, capabilities=capabilities, clientInfo={"name": "t", "version": "1"}
+    )
+    answer = worker.http.post(URL, json=opening, headers=BOTH)
+    assert ok(answer)["result"]["protocolVersion"] == revision
+    headers = BOTH | {"Mcp-Session-Id": answer.headers["mcp-session-id"], "MCP-Protocol-Version": revision}
+    assert worker.http.post(URL, json=rpc("notifications/initialized", None), headers=headers).status_code == 202
+    return headers
+
+
+def state(worker):
+    return json.loads(call(worker, "talk", "state"))
+
+
+async def test_the_official_client_calls_gets_progress_and_is_asked_for_a_sample_in_both_eras(worker, talkative):
+    ok(worker.http.put(S, json=talkative))
+
+    async def sample(_, params):
+        reply = types.TextContent(type="text", text=params.messages[0].content.text.upper())
+        return types.CreateMessageResult(role="assistant", content=reply, model="m")
+
+    async def note(progress, *_):
+        steps.append(progress)
+
+    for mode, revision in ("legacy", "2025-11-25"), ("auto", STATELESS):
+        steps = []
+        async with httpx2.AsyncClient(headers=worker.headers, trust_env=False, timeout=60) as http:
+            transport = streamable_http_client(worker.url + URL, http_client=http)
+            async with Client(transport, mode=mode, sampling_callback=sample) as client:
+                assert client.protocol_version == revision
+                assert "echo" in [tool.name for tool in (await client.list_tools()).tools]
+                texts = [f"née {number}\r\n" for number in range(20)] + ["x" * 3_000_000]
+                results = await asyncio.gather(*(client.call_tool("echo", {"text": text}) for text in texts))
+                assert [result.content[0].text for result in results] == texts
+                await client.call_tool("steps", {}, progress_callback=note)
+                assert steps == [1, 2]
+                assert (await client.call_tool("ask", {"text": "hello"})).content[0].text == "HELLO"
+                assert not (await client.call_tool("routed", {"region": "Zürich"})).is_error
+    assert "plugbox_mcp_connections 0.0" in worker.http.get("/metrics").text
+
+
+async def test_sessions_streams_batches_and_cancellation(worker, talkative):
+    ok(worker.http.put(S, json=talkative))
+    first, second = connect(worker), connect(worker, "2025-03-26")
+
+    with worker.http.stream("GET", URL, headers=first) as listening:
+        worker.http.post(URL, json=rpc("tools/call", name="grow"), headers=second)
+        assert next(data_of(listening))["method"] == "notifications/tools/list_changed"
+
+    batch = [rpc("tools/call", name, name="echo", arguments={"text": name}) for name in "ab"] + [rpc("x/note", None)]
+    answers = ok(worker.http.post(URL, json=batch, headers=second))
+    assert {answer["id"]: text_of(answer["result"]) for answer in answers} == {"a": "a", "b": "b"}
+
+    hanging = asyncio.create_task(
+        asyncio.to_thread(worker.http.post, URL, json=rpc("tools/call", name="hang"), headers=first)
+    )
+    await eventually(lambda: state(worker)["hanging"] == 1)
+    refusal(worker.http.post(URL, json=rpc("ping"), headers=first), 400, "invalid_input")
+    assert "result" in ok(worker.http.post(URL, json=rpc("tools/list"), headers=second)), "ids are each client's own"
+    assert (
+        worker.http.post(URL, json=rpc("notifications/cancelled", None, requestId=1), headers=first).status_code == 202
+    )
+    assert list(data_of(await hanging)) == []
+    assert state(worker)["cancelled"] == 1
+
+    with pytest.raises(httpx.ReadTimeout):
+        worker.http.post(URL, json=rpc("tools/call", name="hang"), headers=first, timeout=0.3)
+    await eventually(lambda: state(worker)["hanging"] == 2)
+    assert state(worker)["cancelled"] == 1, "in a session, hanging up is no cancellation"
+    assert worker.http.delete(URL, headers=first).status_code == 204
+    assert state(worker)["cancelled"] == 2
+    refusal(worker.http.post(URL, json=rpc("ping"), headers=first), 404, "plugbox_mcp_session_not_found")
+
+    deaf = connect(worker, sampling={}) | {"Accept": "application/json"}
+    assert text_of(ok(worker.http.post(URL, json=rpc("tools/call", name="ask"), headers=deaf))["result"]) == "refused"
+
+    for _ in range(PER_SESSION):
+        worker.http.post(URL, json=rpc("initialize", protocolVersion="2025-11-25"))
+    refusal(worker.http.post(URL, json=rpc("ping"), headers=second), 404, "plugbox_mcp_session_not_found")
+    assert f"plugbox_mcp_connections {PER_SESSION}.0" in worker.http.get("/metrics").text
+
+
+async def test_stateless_requests_must_mirror_their_body_and_end_with_their_connection(worker, talkative):
+    ok(worker.http.put(S, json=talkative))
+
+    def post(method, headers=None, timeout=60, **params):
+        mirrored = {"MCP-Protocol-Version": STATELESS, "Mcp-Method": method, "Mcp-Name": params.get("name", "")}
+        body = rpc(method, **{"_meta": META} | params)
+        return worker.http.post(URL, json=body, headers=BOTH | mirrored | (headers or {}), timeout=timeout)
+
+    answer = post("tools/call", {"Mcp-Name": "=?base64?ZWNobw==?="}, name="echo")
+    assert ok(answer)["result"]["resultType"] == "complete" and "mcp-session-id" not in answer.headers
+    for wrong in {"Mcp-Name": "state"}, {"Mcp-Method": "ping"}, {"MCP-Protocol-Version": "2025-11-25"}:
+        assert ok(post("tools/call", wrong, name="echo"), 400)["error"]["code"] == -32020
+    routed = {"name": "routed", "arguments": {"region": "eu"}}
+    assert "result" in ok(post("tools/call", {"Mcp-Param-Region": "eu"}, **routed))
+    for wrong in {"Mcp-Param-Region": "us"}, {}:
+        assert ok(post("tools/call", wrong, **routed), 400)["error"]["code"] == -32020
+    assert ok(post("tools/call", {"Mcp-Param-Region": "us"}, name="routed"), 400)["error"]["code"] == -32020
+    assert ok(post("tools/list", _meta={}), 400)["error"]["code"] == -32602
+    assert ok(post("no/such"), 404)["error"]["code"] == -32601
+    future = META | {"io.modelcontextprotocol/protocolVersion": "2099-01-01"}
+    refused = ok(post("tools/list", {"MCP-Protocol-Version": "2099-01-01"}, _meta=future), 400)["error"]
+    assert refused["code"] == -32022 and STATELESS in refused["data"]["supported"]
+
+    with pytest.raises(httpx.ReadTimeout):
+        post("tools/call", timeout=0.5, name="hang")
+    await eventually(lambda: state(worker)["cancelled"] == 1)
+
+    listen = rpc("subscriptions/listen", _meta=META, notifications={"toolsListChanged": True})
+    headers = BOTH | {"MCP-Protocol-Version": STATELESS, "Mcp-Method": "subscriptions/listen"}
+    with worker.http.stream("POST", URL, json=listen, headers=headers) as listening:
+        messages = data_of(listening)
+        assert next(messages)["method"] == "notifications/subscriptions/acknowledged"
+        call(worker, "talk", "grow")
+        assert next(messages)["method"] == "notifications/tools/list_changed"
+
+
+async def test_a_client_outlasts_an_idle_stop_and_bad_requests_are_named(start_worker, talkative):
+    worker = start_worker(limits=Limits(idle_seconds=1, message_bytes=100_000))
+    ok(worker.http.put(S, json=talkative))
+    headers = connect(worker, sampling={})
+    with worker.http.stream("GET", URL, headers=headers) as listening:
+        await eventually(lambda: not ok(worker.http.get(S))["running"])
+        with worker.http.stream("POST", URL, json=rpc("tools/call", name="ask"), headers=headers) as answer:
+            messages = data_of(answer)
+            question = next(it for it in messages if it["method"] == "sampling/createMessage")
+            reply = {"jsonrpc": "2.0", "id": question["id"], "result": {"content": {"type": "text", "text": "again"}}}
+            assert worker.http.post(URL, json=reply, headers=headers).status_code == 202
+            assert text_of(list(messages)[-1]["result"]) == "again"
+
+        for body in b"", b"{", b"[]", b"[1]", b'{"jsonrpc":"2.0","id":null,"method":"ping"}', b"\xff", b"[" * 50_000:
+            refusal(worker.http.post(URL, content=body), 400, "invalid_input")
+        assert (
+            refusal(worker.http.post(URL, content=b" " * 100_001), 413, "file_too_large")["detail"]["max_bytes"]
+            == 100_000
+        )
+        refusal(worker.http.post(URL, json=rpc("ping"), headers={"MCP-Protocol-Version": "1"}), 400, "invalid_input")
+        refusal(worker.http.post(f"{S}/mcp/other", json=rpc("ping")), 404, "plugbox_server_not_found")
+        refusal(worker.http.post(f"{SESSIONS}/t/mcp/talk", json=rpc("ping")), 404, "session_not_found")
+        elsewhere = worker.http.post(f"{SESSIONS}/t/mcp/talk", json=rpc("ping"), headers=headers)
+        refusal(elsewhere, 404, "plugbox_mcp_session_not_found")
+        refusal(worker.http.get(URL), 405, "plugbox_method_not_allowed")
+
+        worker.process.terminate()
+        list(data_of(listening))  # It ends in good order, and does not hold the worker up.
+    assert worker.process.wait(60) == 0
