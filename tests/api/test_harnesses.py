@@ -165,7 +165,7 @@ def test_p11_a_turn_on_a_harness_calls_its_plugins_remote_tool(start_agent_worke
         assert "Be terse, 41." in model.requests[0].text and model.requests[0].body["model"] == "mock"
 
     ok(worker.http.put(f"{HARNESSES}/{harness['id']}", json=harness | WITH_NOTES))
-    assert [it["name"] for it in data_of(take_turn()) if it["type"] == "server"] == ["notes"]
+    assert {it["name"] for it in data_of(take_turn()) if it["type"] == "server"} == {"notes"}
     ok(worker.http.delete(f"{HARNESSES}/{harness['id']}"))
     refusal(take_turn(), 404, "harness_not_found")
     assert call(worker, "notes", "list") == "No notes yet."

@@ -1,5 +1,6 @@
 """The record of a turn's events."""
 
+import time
 import tracemalloc
 
 import pytest
@@ -23,7 +24,7 @@ async def read_from(transcript, since):
 
 
 async def test_memory_stays_flat_over_many_events(tmp_path):
-    transcript = begin(tmp_path)
+    transcript, began = begin(tmp_path), time.time()
     tracemalloc.start()
     for number in range(100_000):
         transcript.append(Text(f"word {number} "))
@@ -31,6 +32,7 @@ async def test_memory_stays_flat_over_many_events(tmp_path):
     tracemalloc.stop()
     assert held < 100_000
     transcript.append(Finished("completed"))
+    assert began - 1 < (await transcript.timed_events(5))[0][0] < time.time()
     assert await read_from(Transcript.load(tmp_path, "t"), 99_999) == [Text("word 99999 "), Finished("completed")]
 
 

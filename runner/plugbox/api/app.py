@@ -32,7 +32,7 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
         openapi_url=None,
         redirect_slashes=False,
         default_response_class=Response,
-        generate_unique_id_function=lambda route: route.name,
+        generate_unique_id_function=lambda route: f"{route.endpoint.__module__.split('.')[2]}_{route.name}",
     )
     document = cache(lambda: json_response(openapi.document(api)).body)
     api.add_route("/openapi.json", lambda _: Response(document(), media_type=openapi.JSON), include_in_schema=False)

@@ -10,7 +10,7 @@ from plugbox.api.front import SESSIONS
 from plugbox.api.openapi import BYTES, described
 from plugbox.api.shapes import Deleted, FileList, FileWritten
 from plugbox.api.worker import worker_of
-from plugbox.sessions.checkpoints import Restored
+from plugbox.sessions.checkpoints import Restored, max_archive_bytes
 from plugbox.sessions.files import checked_path
 
 GZIP = "application/gzip"
@@ -62,5 +62,5 @@ async def make_checkpoint(request: Request, id: str) -> Response:
 async def restore_checkpoint(request: Request, id: str) -> Response:
     """Replace the session's data, or make the session. An archive that is bad or cut off changes nothing."""
     worker = worker_of(request)
-    archive = stream(request, worker.settings.limits.disk_bytes)
+    archive = stream(request, max_archive_bytes(worker.settings.limits))
     return json_response(await (await worker.session(id, create=True)).restore(archive))

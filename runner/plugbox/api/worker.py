@@ -7,7 +7,7 @@ from starlette.requests import Request
 from plugbox.api.bodies import Bodies
 from plugbox.api.mcp.connections import Connections
 from plugbox.api.metrics import Metrics
-from plugbox.errors import InvalidInput
+from plugbox.errors import InvalidInput, SessionNotFound
 from plugbox.plugins.store import Store
 from plugbox.sessions.harnesses import Harnesses
 from plugbox.sessions.recorder import Recorder
@@ -63,7 +63,11 @@ class Worker:
         """Cancel the session's turn, and delete all its data. Raises `SessionNotFound`."""
         await self.turns.cancel_all(session_id)
         self.mcp.close_all(session_id)
-        await self.runner.remove(session_id)
+        try:
+            await self.runner.remove(session_id)
+        except SessionNotFound:
+            self.turns.forget(session_id)
+            raise
         self.turns.forget(session_id)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -120,7 +121,8 @@ class Recorder:
         await self._stop([run for name, run in self._runs.items() if name[0] == session_id])
 
     def forget(self, session_id: str) -> None:
-        """Drop what is in memory of a session that has been removed."""
+        """Drop what is left of a session that has been removed, or that has had only refused turns."""
+        shutil.rmtree(self._folder(session_id), ignore_errors=True)
         for name in [name for name in self._ended if name[0] == session_id]:
             del self._ended[name]
 

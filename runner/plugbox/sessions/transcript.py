@@ -1,4 +1,4 @@
-"""A turn's record on disk: `ID.json` says how it stands, and `ID.events` holds one event a line."""
+"""A turn's record on disk: `ID.json` says how it stands, and `ID.events` has a line for each event, with its time."""
 
 import asyncio
 import os
@@ -23,6 +23,8 @@ FORMAT = 1
 PAGE_BYTES = 1 << 20
 #: The place of one event in each stretch of this size is kept in memory, and of no other.
 _STRETCH_BYTES = 64 << 10
+#: A line starts with its Unix time, in this many bytes, a space included.
+_STAMP_BYTES = 15
 _LOST = Finished.failed("The worker stopped during the turn.", "plugbox_turn_lost")
 _encode = msgspec.json.Encoder().encode
 _decode: Callable[[bytes], Event] = msgspec.json.Decoder(Event).decode
@@ -77,7 +79,8 @@ class Transcript:
             with suppress(FileNotFoundError), transcript._path.open("rb") as lines:
                 for line in lines:
                     if line.endswith(b"\n"):
-                        transcript._note(len(last := line))
+                        transcript._note(len(line))
+                        last = line[_STAMP_BYTES:]
             ending = _decode(last) if last.startswith(b'{"type":"finished"') else None
             if not (ending and transcript.done):
                 transcript._open()
@@ -98,7 +101,7 @@ class Transcript:
 
     def append(self, event: Event) -> None:
         """On a full disk this raises, but a `Finished` ends the turn all the same."""
-        line = _encode(event) + b"\n"
+        line = b"%014.3f %b\n" % (time.time(), _encode(event))
         try:
             with using_state():
                 written = 0
@@ -119,6 +122,17 @@ class Transcript:
 
     async def lines(self, since: int) -> list[bytes]:
         """A page of the events from number `since` on, as JSON. It is empty only if there are no more yet."""
+        return [line[_STAMP_BYTES:] for line in await self._page(since)]
+
+    async def events(self, since: int) -> list[Event]:
+        """As `lines`, decoded."""
+        return list(map(_decode, await self.lines(since)))
+
+    async def timed_events(self, since: int) -> list[tuple[float, Event]]:
+        """As `events`, each with its time in Unix seconds."""
+        return [(float(line[:_STAMP_BYTES]), _decode(line[_STAMP_BYTES:])) for line in await self._page(since)]
+
+    async def _page(self, since: int) -> list[bytes]:
         if since >= self.count:
             return []
         first, start = self._marks[bisect_right(self._marks, since, key=lambda mark: mark[0]) - 1]
@@ -130,10 +144,6 @@ class Transcript:
                 return os.pread(file.fileno(), end - start, start).split(b"\n")[since - first : -1]
 
         return await asyncio.to_thread(read)
-
-    async def events(self, since: int) -> list[Event]:
-        """As `lines`, decoded."""
-        return list(map(_decode, await self.lines(since)))
 
     def _open(self) -> None:
         if not (lock := FileLock.take(self._path)):
