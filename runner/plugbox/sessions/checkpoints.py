@@ -15,6 +15,7 @@ from isal import igzip
 from msgspec import Struct
 
 from plugbox.errors import FileTooLarge, InvalidInput, PlugboxError, SandboxError, SessionBusy
+from plugbox.plugins.state import using_state
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import journal, packing, tar, unpacking
 from plugbox.sandbox.process import JobFailed, Process
@@ -52,12 +53,13 @@ async def checkpoint(session: Session) -> AsyncIterator[Checkpoint]:
         async with session.using() as live, live.sandbox.stillness:
             if live.sandbox.restoring:
                 raise SessionBusy(f"Session `{session.id}` is being restored; try again when that ends.")
-            file = spool.enter_context(tempfile.TemporaryFile(dir=session.folder))
+            with using_state():
+                file = spool.enter_context(tempfile.TemporaryFile(dir=session.folder))
             deflater = Deflater(file, session.settings.limits.disk_reserve_bytes)
             async with live.tenancy.alone():
                 await _pack(live.sandbox, deflater)
                 archive = await asyncio.to_thread(deflater.finish)
-                _record(session).write_text(archive.sha256)
+                _remember(session, archive.sha256)
         session.log.info("checkpoint_made", bytes=archive.size)
         yield archive
 
@@ -98,7 +100,7 @@ async def restore(session: Session, archive: Content) -> Restored:
                 _record(session).unlink(missing_ok=True)
                 async with session.lifecycle.halted() as halted:
                     await halted.sandbox.ask(journal.commit, layout.JOURNAL, layout.WORKSPACE, seconds=_PASS_SECONDS)
-                    _record(session).write_text(restored.sha256)
+                    _remember(session, restored.sha256)
             except BaseException:
                 with suppress(SandboxError):  # Then the next start does it.
                     await uninterrupted(settle(live.sandbox))
@@ -151,6 +153,11 @@ def holds(session: Session, sha256: str) -> bool:
         return bool(sha256) and _record(session).read_text() == sha256.lower()
     except FileNotFoundError:
         return False
+
+
+def _remember(session: Session, sha256: str) -> None:
+    with suppress(OSError):  # Without it `holds` says no, which costs only a restore.
+        _record(session).write_text(sha256)
 
 
 def _record(session: Session) -> Path:

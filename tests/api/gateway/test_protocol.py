@@ -1,6 +1,9 @@
 import base64
 import signal
+import tarfile
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.api.gateway.conftest import SESSION, blocks, composed
 from tests.sessions.archives import archive_of, entries_of, entry
@@ -176,3 +179,24 @@ def test_files_archives_and_bad_requests(gateway):
     assert [it.name for it in (gateway.worker.home / "sessions").iterdir()] == [SESSION]
     refusal(gateway.worker.http.get("/checkpoint", headers={"Authorization": ""}), 401, "missing_credential")
     assert "anthropic" not in ok(gateway("GET", "/backends"))["codex"]["providers"]
+
+
+def test_a_worker_that_is_killed_in_a_swap_comes_back_wholly_new(gateway):
+    def version(text):
+        names = [f"{number}" for number in range(3000)] + [".harness/home/h", ".harness/plugin-data/p/d"]
+        return archive_of(*(entry(name, text) for name in names), format=tarfile.GNU_FORMAT)
+
+    ok(gateway("POST", "/hydrate", content=(old := version(b"old"))))
+    [state] = [folder.parent for folder in gateway.worker.home.rglob("restore.lock")]
+    with ThreadPoolExecutor() as pool:
+        restoring = pool.submit(gateway, "POST", "/hydrate", content=version(b"new"))
+        while not (state / "restore/committed.1").exists() and not restoring.done():
+            time.sleep(0.001)
+        gateway.worker.stop(signal.SIGKILL)
+    gateway.worker.start()
+    assert not gateway.holds(old)
+    entries = entries_of(gateway("GET", "/checkpoint").content)
+    assert [content for name, (it, content) in entries.items() if it.isreg() and "plugbox/" not in name] == [
+        b"new"
+    ] * 3002
+    assert not (state / "restore").exists() and not any("restore" in name for name in entries)

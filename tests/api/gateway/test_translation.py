@@ -7,7 +7,7 @@ from plugbox.api.gateway.poll import poll
 from plugbox.api.gateway.request import Auth, TurnRequest, model_of
 from plugbox.sessions.transcript import Transcript, TurnSummary
 
-URL = "https://models.example/v1"
+URL = "https://models.example/api/v1"
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,8 @@ URL = "https://models.example/v1"
         ("goose", "anthropic", "x", {}, "anthropic"),
         ("pi", "tokenrouter", "claude-x", {}, "anthropic"),
         ("pi", "tokenrouter", "x", {"wire_api": "responses"}, "chat"),
+        ("pi", "tokenrouter", "anthropic/claude-x", {}, "anthropic"),
+        ("pi", "tokenrouter", "openai/gpt-5.2", {"base_url": URL.removesuffix("v1")}, "responses"),
         ("pi", "azure", "x", {}, "responses"),
         ("pi", "openai-api", "claude-x", {}, "chat"),
         (

@@ -20,6 +20,9 @@ PROVIDERS = ("openai", "anthropic", "azure", "tokenrouter", "openai-api")
 _WELL_KNOWN = ("openai", "anthropic")
 _FORMATS: dict[str, Api] = {"openai": "chat", "chat": "chat", "responses": "responses", "anthropic": "anthropic"}
 _ENDPOINTS = re.compile(r"/(?:responses|chat/completions|messages)/?(?=\?|$)")
+#: OpenAI's reasoning models, by their own names or a router's, such as `openai/gpt-5`.
+_NEEDS_RESPONSES = re.compile(r"(?i)\b(?:gpt-[5-9]|o[1-9]\b|codex)")
+_VERSION = re.compile(r"[^/]/v\d|\?")
 #: A gateway's users choose these, and the protocol has the runner drop those that would redirect or alter the agent.
 _RESERVED = re.compile(
     r"(?:HARNESS|PLUGBOX|OPENAI|ANTHROPIC|GEMINI|GOOGLE|AWS|AZURE|CODEX|GOOSE|PI|XDG|LD|DYLD)_.*"
@@ -121,6 +124,8 @@ def model_of(turn: TurnRequest) -> Model:
     url = auth.base_url or None
     if url and auth.full_url in ("1", True):
         url = _ENDPOINTS.sub("", url, count=1)
+    elif url and turn.agent == "pi" and not _VERSION.search(url):  # Gateways count on the runner to add it.
+        url = f"{url.rstrip('/')}/v1"
     return Model(turn.model or None, _api(turn, auth), url, auth.api_key or None)
 
 
@@ -134,9 +139,11 @@ def _api(turn: TurnRequest, auth: Auth) -> Api | None:
         return _FORMATS.get(auth.wire_api or "")
     if turn.agent == "goose":
         return "chat"
-    if turn.provider in ("azure", "openai"):
+    if turn.provider in ("azure", "openai") or _NEEDS_RESPONSES.search(turn.model or ""):
         return "responses"
-    return "chat" if turn.provider == "openai-api" else None
+    if turn.provider == "tokenrouter" and "claude" in (turn.model or "").lower():
+        return "anthropic"
+    return "chat" if turn.provider else None
 
 
 def _content(file: InputFile) -> bytes:

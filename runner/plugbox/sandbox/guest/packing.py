@@ -77,10 +77,12 @@ class _Archive:
         self._sink.write(header(member, kind, status.st_mode & 0o1777, status.st_mtime_ns // 10**9, size, link))
 
     def _file(self, member: bytes, folder: int, name: str, status: os.stat_result) -> None:
-        self._begin(member, REGULAR, status, size := status.st_size)
-        if not size:
+        """Jobs that began after the freeze, such as an upload, may have replaced or deleted the file since `status`."""
+        try:
+            fd = open_anyway(folder, name, status.st_mode)
+        except FileNotFoundError:
             return
-        fd = open_anyway(folder, name, status.st_mode)
+        self._begin(member, REGULAR, status := os.fstat(fd), size := status.st_size)
         left = size - (self._sink.write(os.read(fd, size)) if size <= _SMALL else 0)
         if left:
             self._sink.flush()
