@@ -88,8 +88,8 @@ def test_a_refused_request_names_its_cause_and_changes_nothing(start_worker):
         for method, tail in ("PUT", ""), ("GET", ""), ("DELETE", ""), ("GET", "/turns"), ("PUT", "/files/a"):
             refusal(worker.http.request(method, f"{SESSIONS}/{name}{tail}", json={}), 400, "invalid_input")
     assert refusal(worker.http.post(f"{S}/exec", json={"command": "ls"}), 400, "invalid_input")["param"] == "command"
-    for fields in {"command": []}, {"command": ["id"], "env": {"a=b": ""}}:
-        refusal(worker.http.post(f"{S}/exec", json=fields), 400, "invalid_input")
+    refusal(worker.http.post(f"{S}/exec", json={"command": []}), 400, "invalid_input")
+    refusal(worker.http.post(f"{S}/exec", json={"command": ["no-such-program"]}), 422, "plugbox_spawn_failed")
     assert refusal(worker.http.get(f"{S}/files?recursive=maybe"), 400, "invalid_input")["param"] == "recursive"
     assert ok(worker.http.get(S)) == report and running(worker) == {"s": True}
 

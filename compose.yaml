@@ -1,0 +1,46 @@
+# A worker on http://127.0.0.1:8080, with each session in a container of its own. See docs/http.md.
+#   docker compose up --detach --wait
+#   docker compose exec worker cat token
+services:
+  worker:
+    build:
+      context: .
+      dockerfile: images/worker/Dockerfile
+    image: localhost/plugbox-worker
+    pull_policy: build
+    ports:
+      - 127.0.0.1:${PLUGBOX_PORT:-8080}:8080
+    environment:
+      # Sandboxes are labelled with this path, so each stack on an engine needs its own.
+      PLUGBOX_HOME: &home /var/lib/plugbox/${COMPOSE_PROJECT_NAME}
+      # Each of these is passed on if it is set.
+      PLUGBOX_TOKEN:
+      OPENAI_API_KEY:
+      OPENAI_BASE_URL:
+      ANTHROPIC_API_KEY:
+      ANTHROPIC_BASE_URL:
+    working_dir: *home
+    volumes:
+      - type: volume
+        source: home
+        target: /var/lib/plugbox
+        volume:
+          nocopy: true
+      - ${PLUGBOX_ENGINE_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
+    # The socket's group differs from host to host, and its owner does not. Sandboxes never run as root.
+    user: "0:0"
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    read_only: true
+    tmpfs: [/tmp]
+    healthcheck:
+      test: [CMD, python, -I, -S, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8080); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
+      interval: 5s
+      timeout: 5s
+      start_period: 60s
+    # Time to drain turns, and then to stop the sandboxes.
+    stop_grace_period: 60s
+    restart: unless-stopped
+
+volumes:
+  home:
