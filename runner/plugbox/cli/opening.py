@@ -61,7 +61,7 @@ def _configuration(options: argparse.Namespace, settings: Settings) -> Configura
     if options.config:
         from plugbox.plugins.configuration import read_configuration
 
-        base = read_configuration(options.config, settings)
+        base = read_configuration(options.config, settings, strict=options.strict)
     elif not options.plugin:
         from plugbox.plugins.installed import enabled_plugins
 

@@ -7,15 +7,18 @@ Every back end gives the guest:
 - no root, no capabilities, no new privileges, and a read-only root file system.
 """
 
+import asyncio
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import MappingProxyType
 
 from msgspec import Struct
 
+from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.settings import Settings
 
 #: The guest's command line, after the name of a Python 3.9 or later. It reads its program from stdin.
@@ -54,6 +57,8 @@ class Instance(ABC):
     rlimits: Mapping[str, int] = MappingProxyType({})
     #: Whether the watchdog must hold the memory limit, by `memory_used`, because no cgroup does.
     needs_memory_watch = False
+    #: Whether the storage is known to be on the state folder's disk, where the watchdog sees it grow.
+    stores_locally = False
 
     @abstractmethod
     async def read(self) -> bytes:
@@ -82,6 +87,26 @@ class Instance(ABC):
     def memory_used(self) -> int:
         """The bytes that the sandbox holds, measured from outside. This blocks."""
         raise NotImplementedError
+
+
+class SocketInstance(Instance):
+    """An instance whose stream is a socket."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def read(self) -> bytes:
+        with suppress(OSError):
+            return await self._reader.read(WINDOW)
+        return b""
+
+    def write(self, data: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    async def drain(self) -> None:
+        with suppress(OSError):
+            await self._writer.drain()
 
 
 class Backend(ABC):

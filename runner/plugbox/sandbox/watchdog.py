@@ -22,7 +22,7 @@ from plugbox.settings.section import MIB
 from plugbox.tasks import Tasks
 
 _MEMORY_TICK, _DISK_TICK = 0.2, 0.5
-#: Storage may be on another machine, so a sandbox that shows life is measured this often regardless.
+#: Storage may be on another disk, where no growth shows here; such a sandbox is measured this often.
 _DISK_ROUND = 60
 #: Below the reserve, a sandbox may still grow this much, so that its user can tidy up.
 _DISK_SLACK = 16 * MIB
@@ -106,27 +106,28 @@ class Watchdog:
         while self._disk:
             await asyncio.sleep(_DISK_TICK)
             began, filling = time.monotonic(), free.has_fallen()
-            if not filling and began < next_round:
+            if due := began >= next_round:
+                next_round = began + _DISK_ROUND
+            elif not filling:
                 continue
-            next_round = began + _DISK_ROUND
             short = free.value < self._limits.disk_reserve_bytes
             # Those that have shown life come first.
             for sandbox, use in sorted(self._disk.items(), key=lambda item: item[0].activity == item[1].activity):
                 if use.measuring and not use.measuring.done():
                     use.failures += short
                     self._judge_silence(sandbox, use)
-                elif filling or sandbox.activity != use.activity:
-                    use.measuring = self._tasks.start(self._measure(sandbox, use, filling, short))
+                elif filling or (due and not sandbox.instance.stores_locally):
+                    use.measuring = self._tasks.start(self._measure(sandbox, use, short))
                     await asyncio.wait([use.measuring], timeout=1)
             if not short:
                 await asyncio.sleep(min(4 * (time.monotonic() - began), _DISK_ROUND / 4))
 
-    async def _measure(self, sandbox: Sandbox, use: _DiskUse, filling: bool, short: bool) -> None:
+    async def _measure(self, sandbox: Sandbox, use: _DiskUse, short: bool) -> None:
         paths = [layout.STATE] if sandbox.workspace else [layout.STATE, layout.WORKSPACE]
         try:
             used = int(await sandbox.ask(trees.usage, paths, max_bytes=20))
         except (SandboxError, ValueError):
-            use.failures += filling
+            use.failures += 1
             return self._judge_silence(sandbox, use)
         limit = self._limits.disk_bytes * (2 if sandbox.restoring or sandbox.unsettled else 1)
         # A session that is over its limit may run for as long as it shrinks.
@@ -135,7 +136,7 @@ class Watchdog:
         elif used > limit:
             await asyncio.sleep(_DISK_TICK)
             use.last = used
-            return await self._measure(sandbox, use, filling, short)
+            return await self._measure(sandbox, use, short)
         use.floor = min(used, used if use.floor is None else use.floor) if short else used
         if used > use.floor + _DISK_SLACK:
             sandbox.abort(f"it kept writing with under {self._limits.disk_reserve_bytes >> 20} MiB of disk left")
@@ -145,7 +146,7 @@ class Watchdog:
     def _judge_silence(self, sandbox: Sandbox, use: _DiskUse) -> None:
         """A plugin can kill or stop the job that measures it."""
         if use.failures >= 5:
-            sandbox.abort("its use of disk could not be measured while the disk was filling")
+            sandbox.abort("its use of disk could not be measured, five times in a row")
 
 
 def _over_memory(sandboxes: list[Sandbox], limit: int) -> list[Sandbox]:

@@ -4,11 +4,10 @@ import asyncio
 import os
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import cached_property
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
+from plugbox.sandbox.backend import Backend, Check, Instance, SocketInstance, Workspace
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
 from plugbox.sandbox.bubblewrap.launch import Launch
@@ -73,11 +72,14 @@ def _abandon(thread: threading.Thread, launch: Launch) -> None:
     launch.stream.close()
 
 
-class _Instance(Instance):
+class _Instance(SocketInstance):
+    stores_locally = True
+
     def __init__(
         self, launch: Launch, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, backend: Bubblewrap
     ) -> None:
-        self._launch, self._reader, self._writer = launch, reader, writer
+        super().__init__(reader, writer)
+        self._launch = launch
         self._limits: Limits = backend.settings.limits
         self.python = backend.tools.python
         self.environment = {"PATH": ":".join([arguments.BIN, *backend.tools.search, *toolchains.SYSTEM_PATH])}
@@ -85,20 +87,6 @@ class _Instance(Instance):
         if "pids" not in backend.hierarchy.parents:
             # Since Linux 5.14 this counts within the sandbox's user namespace alone.
             self.rlimits = {"RLIMIT_NPROC": self._limits.processes}
-
-    async def read(self) -> bytes:
-        try:
-            return await self._reader.read(WINDOW)
-        except ConnectionError:
-            return b""
-
-    def write(self, data: bytes) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(data)
-
-    async def drain(self) -> None:
-        with suppress(ConnectionError):
-            await self._writer.drain()
 
     async def explain(self) -> str:
         status = await asyncio.to_thread(self._launch.wait, 1)

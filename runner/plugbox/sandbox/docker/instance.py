@@ -9,10 +9,9 @@ from typing import Any
 import msgspec
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import Instance
+from plugbox.sandbox.backend import SocketInstance
 from plugbox.sandbox.docker.container import PYTHON
 from plugbox.sandbox.docker.engine import Engine, EngineUnreachable, Stream
-from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.settings import Limits
 
 _HEADER = struct.Struct(">B3xI")
@@ -45,32 +44,23 @@ class Frames:
         return b"".join(stdout)
 
 
-class Container(Instance):
+class Container(SocketInstance):
     python = PYTHON
 
     def __init__(
         self, engine: Engine, name: str, stream: Stream, limits: Limits, remove: Callable[[str], Awaitable[None]]
     ) -> None:
+        super().__init__(*stream)
         self.name = name
         self._engine, self._limits, self._remove = engine, limits, remove
-        self._reader, self._writer = stream
         self._frames = Frames()
         self._memory_events: set[int] = set()
 
     async def read(self) -> bytes:
-        with suppress(OSError):
-            while data := await self._reader.read(WINDOW):
-                if stdout := self._frames.feed(data):
-                    return stdout
+        while data := await super().read():
+            if stdout := self._frames.feed(data):
+                return stdout
         return b""
-
-    def write(self, data: bytes) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(data)
-
-    async def drain(self) -> None:
-        with suppress(OSError):
-            await self._writer.drain()
 
     async def explain(self) -> str:
         if words := self._frames.stderr.decode(errors="replace").strip().rpartition("\n")[2].rstrip("."):
