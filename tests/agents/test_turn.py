@@ -5,7 +5,7 @@ import pytest
 from plugbox import Configuration, Runner
 from plugbox.agents import catalogue
 from plugbox.agents.adapter import Adapter, Launch
-from plugbox.agents.events import Conversation, Finished, Text
+from plugbox.agents.events import Conversation, Finished, Notice, Text
 from plugbox.agents.model import Model
 from plugbox.errors import EgressRefused, UnsupportedBase
 from tests.support.agents import take_turn
@@ -53,6 +53,12 @@ async def test_an_unknown_or_missing_client_is_refused_with_the_remedy(turn):
     with pytest.raises(UnsupportedBase, match="Run `apt-get install dash`"):
         await turn(agent="absent")
     await turn(prompt=DONE)
+
+
+async def test_what_did_not_load_is_a_notice(turn, plugin):
+    kit = plugin("kit", files={"skills/bare/SKILL.md": "No frontmatter."})
+    notice = (await turn(prompt=DONE, configuration=Configuration(plugins=[kit]))).one(Notice)
+    assert notice.message.startswith("kit: skills/bare")
 
 
 async def test_a_requests_base_url_must_pass_the_policy(turn, model):

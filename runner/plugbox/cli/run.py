@@ -71,8 +71,6 @@ async def _run(options: argparse.Namespace, prompt: str, turn_options: TurnOptio
     show = _print_line if options.json else _Transcript().show
     async with open_session(options) as session, Turn(session, prompt, **turn_options) as turn:
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, turn.cancel)
-        for finding in session.composition.skipped:
-            show(events.Notice(f"Skipped {finding.path}: {finding.reason}"))
         async for event in turn:
             show(event)
     assert isinstance(event, events.Finished)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from typing import TYPE_CHECKING
 from uuid import uuid4
@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from plugbox.agents import catalogue
 from plugbox.agents.adapter import ConversationLost, Endpoint, Setup
-from plugbox.agents.events import Conversation, Finished, Started, ToolCall
+from plugbox.agents.events import Conversation, Finished, Notice, Started, ToolCall
 from plugbox.agents.instructions import instructions
 from plugbox.agents.model import Model, resolve
 from plugbox.agents.process import ClientProcess
+from plugbox.plugins.model import Finding
 from plugbox.sessions.placement import skill_path
 from plugbox.sessions.turn_options import MAX_STEPS, TurnOptions
 from plugbox.sessions.turn_progress import Progress
@@ -28,6 +29,8 @@ from plugbox.tasks import Tasks, uninterrupted
 
 if TYPE_CHECKING:
     from plugbox.sessions.session import Session
+
+_MOST_NOTICES = 50
 
 
 class TurnWork:
@@ -48,6 +51,8 @@ class TurnWork:
             endpoint = await self._prepare(stack)
             await self._progress.emit(Started(self._agent, endpoint.name))
             begun()
+            for notice in _notices(self._composition.skipped):
+                await self._progress.emit(notice)
             following = Tasks()
             stack.push_async_callback(following.aclose)
             following.start(self._servers.follow())
@@ -154,3 +159,11 @@ class TurnWork:
         errors = await client.errors()
         ending = await self._sandbox.explain_exit(await client.process.wait())
         return Finished.failed(f"The agent `{self._agent}` {ending}" + (f": {errors}" if errors else "."))
+
+
+def _notices(skipped: Sequence[Finding]) -> Iterator[Notice]:
+    for finding in skipped[:_MOST_NOTICES]:
+        where = f"{finding.plugin}: {finding.path}" if finding.plugin else finding.path
+        yield Notice(f"{where} was skipped: {finding.reason}")
+    if len(skipped) > _MOST_NOTICES:
+        yield Notice(f"{len(skipped) - _MOST_NOTICES} more were skipped; the session's report lists them.")
