@@ -19,7 +19,7 @@ def measure(rounds: int) -> list[Result]:
     text = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     trees = {
         "100 files": (rounds, lambda root: _sources(root, text, 100)),
-        "20,000 files": (min(rounds, 2), lambda root: _sources(root, text, 20_000)),
+        "20,000 files": (1, lambda root: _sources(root, text, 20_000)),
         "128 MiB in 4 files": (min(rounds, 2), lambda root: _large(root, text, 128)),
     }
     results = []

@@ -5,6 +5,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.api.gateway.conftest import SESSION, blocks, composed
 from tests.sessions.archives import archive_of, entries_of, entry
 from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Call, Fail, Say, Shell
@@ -41,6 +43,7 @@ def test_a_gateways_whole_sequence_moves_a_codex_session_to_a_second_worker(star
     assert [(it["tool_use_id"], it["is_error"]) for it in results] == [(call["id"], False) for call in calls]
     usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS, "cache_read_tokens": CACHED_TOKENS}
     assert one["events"][-1] == {
+        "_ts": pytest.approx(time.time(), abs=120),
         "type": "result",
         "subtype": "success",
         "is_error": False,
@@ -178,6 +181,7 @@ def test_files_archives_and_bad_requests(gateway):
             assert gateway(method, route, identifier=identifier).status_code in (400, 404), (route, identifier)
     assert [it.name for it in (gateway.worker.home / "sessions").iterdir()] == [SESSION]
     refusal(gateway.worker.http.get("/checkpoint", headers={"Authorization": ""}), 401, "missing_credential")
+    assert ok(gateway("GET", "/openapi.json"))["paths"]["/turn"]["post"]["requestBody"]
     assert "anthropic" not in ok(gateway("GET", "/backends"))["codex"]["providers"]
 
 

@@ -23,7 +23,7 @@ Json = dict[str, Any]
 async def poll(turn: Transcript, since: int) -> Json:
     """One page of events. `done` waits for the page that holds the last, since it ends the polling."""
     since = min(since, turn.count)
-    events = await turn.events(since)
+    events = await turn.timed_events(since)
     summary, total = turn.summary, since + len(events)
     done = turn.done and total >= turn.count
     error = summary.error.message if done and summary.error else None
@@ -32,7 +32,7 @@ async def poll(turn: Transcript, since: int) -> Json:
         "turn_id": turn.id,
         "status": status_of(summary) if done else "running",
         "done": done,
-        "events": [translate(event, summary, result) for event in events],
+        "events": [translate(event, summary, result) | {"_ts": at} for at, event in events],
         "n_total": total,
         "session_id": summary.conversation,
         "result": result,

@@ -12,6 +12,7 @@ from plugbox.api.answers import json_response
 from plugbox.api.bodies import decode
 from plugbox.api.gateway.poll import poll, status_of
 from plugbox.api.gateway.request import TurnRequest, providers_of
+from plugbox.api.openapi import described
 from plugbox.api.worker import worker_of
 from plugbox.errors import PlugboxError
 from plugbox.sessions.turn_options import TIMEOUT_SECONDS, TurnOptions
@@ -20,7 +21,7 @@ router = APIRouter()
 _HOLD_SECONDS = 10
 
 
-@router.post("/turn")
+@router.post("/turn", **described(body=TurnRequest))
 async def start_turn(request: Request, identifier: str) -> Response:
     """Start a turn. One that can never begin is answered as started, and reads as failed on the first poll."""
     worker = worker_of(request)

@@ -7,6 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from plugbox.api.answers import Streamed, download_headers, json_response, while_connected
 from plugbox.api.bodies import stream
+from plugbox.api.files import GZIP
+from plugbox.api.openapi import BYTES, described
 from plugbox.api.worker import worker_of
 from plugbox.errors import FileNotFound, PlugboxError, SessionNotFound
 from plugbox.sandbox import layout
@@ -28,7 +30,7 @@ async def _existing(request: Request, identifier: str) -> Session | None:
         return None
 
 
-@router.post("/hydrate")
+@router.post("/hydrate", **described(body=bytes, sends=GZIP))
 async def hydrate(
     request: Request, identifier: str, probe: str | None = None, branch_commit: str | None = None
 ) -> Response:
@@ -59,14 +61,14 @@ async def _joined(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byt
         yield data
 
 
-@router.get("/checkpoint")
+@router.get("/checkpoint", **described(answer=bytes, gives=GZIP))
 async def checkpoint(request: Request, identifier: str) -> Response:
     """The session's data, as a gzip tar."""
     session = await worker_of(request).runner.get(identifier)
     async with AsyncExitStack() as stack:
         archive = await while_connected(request.receive, stack.enter_async_context(session.checkpoint()))
         headers = dict.fromkeys(("Content-Length", "X-Checkpoint-Bytes"), str(archive.size))
-        return Streamed(archive, headers, "application/gzip", holding=stack.pop_all())
+        return Streamed(archive, headers, GZIP, holding=stack.pop_all())
 
 
 @router.delete("/workspace")
@@ -98,7 +100,7 @@ async def acknowledge(request: Request, identifier: str) -> Response:
     return json_response({"ok": True})
 
 
-@router.get("/file")
+@router.get("/file", **described(answer=bytes, gives="*/*"))
 async def read_file(request: Request, identifier: str, path: str) -> Response:
     """A regular file of the workspace."""
     session = await worker_of(request).runner.get(identifier)
@@ -110,7 +112,7 @@ async def read_file(request: Request, identifier: str, path: str) -> Response:
         return Streamed(file, download_headers(path, file.size), holding=stack.pop_all())
 
 
-@router.put("/file")
+@router.put("/file", **described(body=bytes, sends=BYTES))
 async def write_file(request: Request, identifier: str, path: str) -> Response:
     """Make or replace a file with the body, whole or not at all."""
     session = worker_of(request).runner.session(identifier)
