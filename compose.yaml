@@ -11,7 +11,7 @@ services:
     ports:
       - 127.0.0.1:${PLUGBOX_PORT:-8080}:8080
     environment:
-      # Sandboxes are labelled with this path, so each stack on an engine needs its own.
+      # Sandboxes and their volumes are labelled with this path, which tells one stack's from another's.
       PLUGBOX_HOME: &home /var/lib/plugbox/${COMPOSE_PROJECT_NAME}
       # Each of these is passed on if it is set.
       PLUGBOX_TOKEN:

@@ -31,6 +31,11 @@ QUIET_SECONDS = 0.4
 #: `notes` answers this without touching its file, so that the server is not what is measured.
 CALL = b'{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"add","arguments":{"text":0,"pad":"%b"}}}'
 ANSWER = b"must be a string"
+#: supergateway has no option for its address, and would listen on every interface.
+LOOPBACK_ONLY = """
+const server = require("net").Server.prototype, listen = server.listen;
+server.listen = function (port, ...rest) { return listen.call(this, port, "127.0.0.1", ...rest); };
+"""
 
 
 class Connection(asyncio.Protocol):
@@ -79,7 +84,7 @@ async def connect(port: int) -> Connection:
 
 @contextmanager
 def serving(command: Sequence[object], env: dict[str, str]) -> Iterator[int]:
-    """Runs a command with a free port for its word `PORT`, and yields the port. The log is written, as in production."""
+    """Runs a command with a free port for its word `PORT`. Its log goes to a file, as in production."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [str(port if word == "PORT" else word) for word in command]
@@ -130,7 +135,9 @@ def measure(rounds: int) -> list[Result]:
         scratch, node = Path(folder), tool("node/bin/node")
         env = os.environ | {"PLUGBOX_HOME": str(scratch / "home"), "PLUGBOX_TOKEN": TOKEN}
         proxy = [tool("peers/python/bin/mcp-proxy"), "--log-level", "ERROR", "--port", "PORT", "--"]
-        gateway = [node, tool("peers/node_modules/.bin/supergateway"), "--outputTransport", "streamableHttp"]
+        (preload := scratch / "loopback.cjs").write_text(LOOPBACK_ONLY)
+        gateway = [node, "-r", preload, tool("peers/node_modules/.bin/supergateway")]
+        gateway += ["--outputTransport", "streamableHttp"]
         gateway += ["--stateful", "--logLevel", "none", "--port", "PORT", "--stdio", join(notes_server(scratch))]
         commands = {
             "plugbox": [BIN / "plugbox", "serve", "--sandbox", "bubblewrap", "--port", "PORT"],
