@@ -29,6 +29,7 @@ def test_data_lasts_from_one_command_to_the_next_but_the_configuration_does_not(
     assert cli("call", "-p", NOTES, "notes", "add", '{"text": "日本語"}').stdout == "Saved note 1.\n"
     assert cli("call", "-p", NOTES, "notes", "add", "-", input='\ufeff{"text":\r\n"two"}').stdout == "Saved note 2.\n"
     assert cli.json("call", "-p", NOTES, "notes", "list")["content"] == [{"type": "text", "text": "日本語\ntwo"}]
+    assert "\\u65e5" in cli("call", "-p", NOTES, "notes", "list", env={"PYTHONIOENCODING": "ascii"}).stdout
     assert cli.json("call", "notes", "list", status=1)["error"]["code"] == "plugbox_server_not_found"
     assert "must be a string" in cli("call", "-p", NOTES, "notes", "add", status=1).stdout
 

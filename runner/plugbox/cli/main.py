@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import os
 import sys
 from importlib import import_module
@@ -81,6 +82,8 @@ def _report(error: PlugboxError, as_json: bool) -> int:
 def main() -> int:
     # Imports make many objects and no garbage; the default threshold spends a tenth of the start on them.
     gc.set_threshold(50_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack what a package has to say.
     arguments = sys.argv[1:]
     as_json = "--json" in arguments[: arguments.index("--") if "--" in arguments else None]
     try:
