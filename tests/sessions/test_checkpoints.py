@@ -180,6 +180,12 @@ async def test_a_restore_keeps_turns_and_checkpoints_out_and_a_turn_keeps_it_out
         await session.restore(EMPTY)
 
 
+async def test_a_wide_tree_is_replaced_without_following_its_symlinks(session):
+    await shell(session, "mkdir -p /tmp/kept/in; for n in $(seq 50); do mkdir -p $n/in; ln -s /tmp/kept $n/out; done")
+    await session.restore(EMPTY)
+    assert await shell(session, "ls -A; ls /tmp/kept") == "in"
+
+
 async def test_a_users_own_folder_is_never_restored(runner, tmp_path):
     (tmp_path / "mine").write_text("mine")
     with pytest.raises(InvalidInput, match="never restored"):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _STAGE = ".plugbox-restore-"
 #: Their names hold the journal's version.
 _POINTER, _COMMITTED = "workspace.1", "committed.1"
+_THREADS, _BRANCHES, _BRANCH_DEPTH = 8, 32, 12
 
 
 def lock(journal: str) -> int:
@@ -64,8 +65,28 @@ def _settle(journal: str, workspace: str | None) -> None:
         if os.path.isdir(f"{journal}/{_COMMITTED}"):
             os.rmdir(f"{journal}/{_COMMITTED}")
         if stage:
-            remove(stage)
-        remove(journal)
+            _discard(stage)
+        _discard(journal)
+
+
+def _discard(path: str) -> None:
+    """Deleting mostly waits for the disk, so the branches of a large tree go side by side."""
+    branches = [path]
+    while 0 < len(branches) < _BRANCHES and branches[0].count("/") < _BRANCH_DEPTH:
+        branches = [inner for folder in branches for inner in _folders_in(folder)]
+    if len(branches) >= _BRANCHES:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for start in range(_THREADS):  # What fails here is met again below.
+                pool.submit(list, map(remove, branches[start::_THREADS]))
+    remove(path)
+
+
+def _folders_in(path: str) -> list[str]:
+    if os.path.islink(path) or not os.path.isdir(path) or not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        return []
+    return [entry.path for entry in os.scandir(path) if entry.is_dir(follow_symlinks=False)]
 
 
 def _stage(journal: str, workspace: str) -> str | None:
