@@ -218,3 +218,16 @@ async def test_any_server_name_has_a_log_and_a_socket_of_its_own(bench):
     assert not set("$!~\n") & set("".join(word for command in commands for word in command))
     with pytest.raises(ServerNotFound):
         read_log(bench.logs, "never")
+
+
+@pytest.mark.parametrize(
+    "flood",
+    ["yes", "yes ''", "yes >&2", """yes '{"jsonrpc":"2.0","id":1,"method":"ping"}'""", "cat /dev/zero"],
+)
+async def test_a_flooding_server_holds_up_neither_the_others_nor_its_own_stop(bench, flood):
+    await bench.apply(bench.plugin({"mock": mock(), "loud": shell(f"echo up >&2; {flood}")}))
+    await eventually(lambda: any(file.stat().st_size for file in bench.logs.glob("loud*")))
+    for _ in range(5):
+        assert text_of(await bench.servers.call("mock", "echo", {"value": "on"})) == "on"
+    await bench.servers.aclose()
+    assert len(read_log(bench.logs, "loud")) <= 2 * logs.KEPT_BYTES

@@ -1,6 +1,6 @@
 """Which clients get a server's own notifications and requests."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import count
 from typing import Any
 
@@ -59,16 +59,25 @@ class Audience:
             del self._tasks[next(iter(self._tasks))]
 
     def notify(self, message: Message) -> None:
-        params = wire.read(message.params, _Params) or _Params()
-        if message.method == "notifications/progress":
-            self._progress(message, params.progress_token)
-        elif message.method == "notifications/message":
-            self._log(message, params.level)
-        elif message.method == "notifications/cancelled":
-            if params.request_id is not None:
-                self._withdraw(number for number, it in self._questions.items() if it.origin == params.request_id)
-        elif message.method != "notifications/subscriptions/acknowledged":
-            self._announce(message, params.uri)
+        method = message.method or ""
+        if method == "notifications/progress":
+            self._progress(message, _params(message).progress_token)
+        elif method == "notifications/message":
+            self._log(message, _params(message).level)
+        elif method == "notifications/cancelled":
+            if (request := _params(message).request_id) is not None:
+                self._withdraw(number for number, it in self._questions.items() if it.origin == request)
+        elif method == "notifications/resources/updated":
+            uri = _params(message).uri
+            # An update may name a part of a subscribed resource, in a spelling that only the server knows.
+            known = uri in self.resources()
+            self._change(message, "resourceSubscriptions", lambda uris: uri in uris if known else bool(uris))
+        elif method in LIST_CHANGES:
+            self._change(message, LIST_CHANGES[method], None)
+        elif method != "notifications/subscriptions/acknowledged":
+            for client in self.clients:
+                if client.revision or (client.is_stateless and client.calls):
+                    client.tell(message)
 
     def ask(self, method: str, params: Raw, on_answer: OnAnswer, origin: Id | None, call: Call | None = None) -> None:
         """Put a request of the server to a client. stdio does not say which call caused it; the newest is taken."""
@@ -145,29 +154,20 @@ class Audience:
             elif any(call.level in wanted for call in client.calls.values()):
                 client.tell(message)
 
-    def _announce(self, message: Message, uri: str) -> None:
-        """A change goes to those who subscribed to it, and an unknown notification to all who may be expecting it."""
-        method = message.method or ""
-        params = wire.members(message.params)
+    def _change(self, message: Message, topic: str, covers: Callable[[Collection[str]], bool] | None) -> None:
+        """Tell those who subscribed, each in its era's form. `covers` judges a client's subscribed resources."""
+        method, params = message.method or "", wire.members(message.params)
         meta = wire.members(params.pop("_meta", None))
         if meta.pop(META_SUBSCRIPTION, None):
             message = wire.notification(method, params | ({"_meta": meta} if meta else {}))
-        is_update = method == "notifications/resources/updated"
-        is_change = is_update or method in LIST_CHANGES
-        # An update may name a part of the resource that was subscribed to, in a spelling that only the server knows.
-        known = uri in self.resources() if is_update else False
-
-        def covers(resources: Any) -> bool:
-            return uri in resources if known else bool(resources)
-
         for client in self.clients:
-            if client.revision:
-                if not is_update or covers(client.resources):
-                    client.tell(message, is_change=is_change)
-            elif is_change:
-                for request, it in client.listens.items():
-                    if covers(it.get("resourceSubscriptions", ())) if is_update else LIST_CHANGES[method] in it:
-                        tagged = params | {"_meta": meta | {META_SUBSCRIPTION: request}}
-                        client.tell(wire.notification(method, tagged), is_change=True)
-            elif client.is_stateless and client.calls:
-                client.tell(message)
+            if client.revision and (covers is None or covers(client.resources)):
+                client.tell(message, is_change=True)
+            for request, topics in client.listens.items():
+                if topic in topics and (covers is None or covers(topics[topic])):
+                    tagged = params | {"_meta": meta | {META_SUBSCRIPTION: request}}
+                    client.tell(wire.notification(method, tagged), is_change=True)
+
+
+def _params(message: Message) -> _Params:
+    return wire.read(message.params, _Params) or _Params()

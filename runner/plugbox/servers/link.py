@@ -34,10 +34,6 @@ class Stream(Protocol):
     async def drain(self) -> None: ...
 
 
-#: How many messages one peer may have handled before the event loop's other work gets a turn.
-FAIR_SHARE = 128
-
-
 async def until(changed: asyncio.Event, holds: Callable[[], object]) -> None:
     """Wait for a condition. Whatever may make it true sets `changed`."""
     while not holds():

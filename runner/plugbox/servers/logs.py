@@ -71,12 +71,12 @@ class ServerLog:
 
     async def write(self, lines: bytes) -> None:
         """A server that floods is slowed to the pace of the disk."""
-        if len(lines) > 4 * KEPT_BYTES:
+        if len(lines) > 4 * LINE_BYTES:
             lines = b"[plugbox] Left out %d bytes.\n" % len(lines)
         self._unwritten += lines
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._write_all())
-        if len(self._unwritten) > LINE_BYTES:
+        if len(self._unwritten) > LINE_BYTES // 2:
             await self.flush()
 
     async def flush(self) -> None:
@@ -99,15 +99,16 @@ class ServerLog:
     async def follow(self, read: Callable[[], Awaitable[bytes]]) -> None:
         """Copy a stream until it ends."""
         partial, skipping = b"", False
-        while data := await read():
-            if skipping:
-                _, found, data = data.partition(b"\n")
-                skipping = not found
-            lines, found, partial = (partial + data).rpartition(b"\n")
-            if len(partial) > LINE_BYTES:
-                found += b"[plugbox] Left out a line of more than %d bytes.\n" % LINE_BYTES
-                partial, skipping = b"", True
-            if found:
-                await self.write(lines + found)
+        while chunk := await read():
+            for data in (chunk[start : start + LINE_BYTES] for start in range(0, len(chunk), LINE_BYTES)):
+                if skipping:
+                    _, found, data = data.partition(b"\n")
+                    skipping = not found
+                lines, found, partial = (partial + data).rpartition(b"\n")
+                if len(partial) > LINE_BYTES:
+                    found += b"[plugbox] Left out a line of more than %d bytes.\n" % LINE_BYTES
+                    partial, skipping = b"", True
+                if found:
+                    await self.write(lines + found)
         if partial:
             await self.write(partial + b"\n")

@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import UNSET, Raw
 
 from plugbox.servers import wire
-from plugbox.servers.link import FAIR_SHARE, Link
+from plugbox.servers.link import Link
+from plugbox.servers.pacing import Turn
 from plugbox.servers.wire import Malformed, Message
 from plugbox_bridge.lines import Oversized
 
@@ -57,14 +58,13 @@ class Peer:
 
     async def run(self, room: Callable[[], Awaitable[None] | None]) -> None:
         """Read until the link ends. `room` gives something to wait for while nobody can take more."""
-        handled = 0
+        turn = Turn()
         while (line := await self.link.receive()) is not None:
             for part in self._parts(line):
                 if text := self._take(part):
                     await self._stray(text + b"\n")
-                handled += 1
-                if not handled % FAIR_SHARE:
-                    await asyncio.sleep(0)
+                if turn.over:
+                    await turn.renew()
             if self._answered_bytes > wire.SMALL_BYTES:
                 # A server that asks without reading must not pile answers up here.
                 self._answered_bytes = 0

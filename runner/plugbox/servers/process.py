@@ -8,8 +8,9 @@ from contextlib import suppress
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers.logs import ServerLog
+from plugbox.servers.pacing import Lines
 from plugbox.tasks import Tasks
-from plugbox_bridge.lines import LineSplitter, Oversized
+from plugbox_bridge.lines import Oversized
 
 #: How long a server gets after its stdin has closed, after SIGTERM, and after SIGKILL.
 STDIN_SECONDS, SIGTERM_SECONDS, SIGKILL_SECONDS = 0.5, 0.5, 0.2
@@ -20,9 +21,10 @@ EXIT_SECONDS = 1.5
 class ProcessLink:
     def __init__(self, sandbox: Sandbox, process: Process, limit: int, log: ServerLog) -> None:
         self._sandbox, self._process, self._log = sandbox, process, log
-        self._splitter = LineSplitter(limit)
+        self._stdout = Lines(process.stdio.read, limit)
         self._lines: deque[bytes | Oversized] = deque()
-        self._deaf = False
+        self._unsent: list[bytes] = []
+        self._gathering = self._deaf = False
         self._sent = asyncio.Event()
         self._tasks = Tasks()
         self._stderr = self._tasks.start(log.follow(process.stderr.read))
@@ -30,10 +32,25 @@ class ProcessLink:
         self._tasks.start(self._watch_stdin())
 
     def send(self, message: bytes) -> None:
-        self._process.stdio.write(message + b"\n")
-        self._sent.set()
+        """The first message of a turn of the event loop goes at once, and the rest in one write."""
+        self._unsent.append(message)
+        if not self._gathering:
+            self._flush()
+            self._gathering = True
+            asyncio.get_running_loop().call_soon(self._end_gathering)
+
+    def _end_gathering(self) -> None:
+        self._gathering = False
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._unsent:
+            self._process.stdio.write(b"\n".join([*self._unsent, b""]))
+            self._unsent.clear()
+            self._sent.set()
 
     async def drain(self) -> None:
+        self._flush()
         try:
             await self._process.stdio.drain()
         except BrokenPipeError:
@@ -42,12 +59,9 @@ class ProcessLink:
             self._process.kill()
 
     async def receive(self) -> bytes | Oversized | None:
-        while not self._lines:
-            data = await self._process.stdio.read()
-            self._lines.extend(self._splitter.feed(data) if data else self._splitter.finish())
-            if not data and not self._lines:
-                return None
-        return self._lines.popleft()
+        if not self._lines:
+            self._lines.extend(await self._stdout.next_group())
+        return self._lines.popleft() if self._lines else None
 
     async def explain(self) -> str:
         if not await self._exits_within(EXIT_SECONDS):
@@ -62,6 +76,7 @@ class ProcessLink:
         """The order of MCP's stdio transport: close stdin, then SIGTERM, then SIGKILL."""
         try:
             self._tasks.start(self._discard_stdout())
+            self._flush()
             self._process.stdio.write_eof()
             if not await self._exits_within(STDIN_SECONDS):
                 self._process.signal(signal.SIGTERM)

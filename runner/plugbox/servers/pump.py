@@ -3,8 +3,8 @@
 import asyncio
 
 from plugbox.servers.client import Client
-from plugbox.servers.link import FAIR_SHARE, Stream
-from plugbox_bridge.lines import LineSplitter
+from plugbox.servers.link import Stream
+from plugbox.servers.pacing import Lines, Turn
 
 #: Small messages go out together, up to this much. A larger one is not copied to have its line ending added.
 _WRITE_BYTES = 256 << 10
@@ -34,16 +34,13 @@ async def pump(stream: Stream, client: Client, *, linger: float | None = None) -
 
 
 async def _read(stream: Stream, client: Client) -> None:
-    splitter = LineSplitter(client.limit)
-    while data := await stream.read():
-        for handled, line in enumerate(splitter.feed(data), 1):
+    lines, turn = Lines(stream.read, client.limit), Turn()
+    while group := await lines.next_group():
+        for line in group:
             client.send(line)
-            if not handled % FAIR_SHARE:
-                await client.drain()
-                await asyncio.sleep(0)
+            if turn.over:
+                await turn.renew()
         await client.drain()
-    for line in splitter.finish():
-        client.send(line)
     client.end_input()
 
 

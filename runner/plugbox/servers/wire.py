@@ -27,6 +27,7 @@ MAX_MEMBERS = 1024
 
 NULL = Raw(b"null")
 _LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)", re.IGNORECASE)
+_MAX_REPAIRS = 100_000
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 encode = msgspec.json.Encoder().encode
@@ -99,7 +100,8 @@ def id_of(ends: Oversized) -> Id | None:
 
 def _whole_characters(line: bytes) -> bytes:
     """JavaScript writes half a surrogate pair when it cuts a string in an emoji, and msgspec refuses that."""
-    return _LONE_SURROGATE.sub(rb"\\ufffd", line.replace(b"\\\\", b"\0\0")).replace(b"\0\0", b"\\\\")
+    masked = line.replace(b"\\\\", b"\0\0")
+    return _LONE_SURROGATE.sub(rb"\\ufffd", masked, count=_MAX_REPAIRS).replace(b"\0\0", b"\\\\")
 
 
 def items(value: Raw | bytes | None) -> list[Raw] | None:
