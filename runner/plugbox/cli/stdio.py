@@ -1,8 +1,10 @@
 """This process's standard streams, for asyncio."""
 
 import asyncio
+import fcntl
 import os
 import select
+import sys
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -19,17 +21,34 @@ class Stdio:
         self._unsent: deque[bytes] = deque()
         self._writer: asyncio.Task[None] | None = None
         self._error: OSError | None = None
+        self._waiter: asyncio.Future[bytes] | None = None
+        self._watching = False
         self._room = select.poll()
         self._room.register(sink, select.POLLOUT)
+        if sys.platform == "linux":
+            with suppress(OSError):  # A large result then takes a few writes, not hundreds.
+                fcntl.fcntl(sink, fcntl.F_SETPIPE_SZ, 1 << 20)
 
     async def read(self) -> bytes:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        with suppress(OSError):  # A file or /dev/null cannot be waited for, and never blocks.
-            loop.add_reader(self._source, readable.set)
-            try:
-                await readable.wait()
-            finally:
-                loop.remove_reader(self._source)
+        loop = asyncio.get_running_loop()
+        self._waiter = waiter = loop.create_future()
+        try:
+            if not self._watching:
+                loop.add_reader(self._source, self._readable, loop)
+                self._watching = True
+        except OSError:  # A file or /dev/null cannot be waited for, and never blocks.
+            await asyncio.sleep(0)
+            return self._take()
+        return await waiter
+
+    def _readable(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(self._take())
+        else:
+            loop.remove_reader(self._source)
+            self._watching = False
+
+    def _take(self) -> bytes:
         with suppress(OSError):
             return os.read(self._source, 1 << 18)
         return b""
