@@ -7,21 +7,23 @@ import sysconfig
 import pytest
 from mcp import Client, StdioServerParameters, types
 
-from tests.servers.conftest import STATELESS
+from tests.servers.conftest import LATEST, META, STATELESS
 from tests.support.needs import tool
 from tests.support.sessions import PLUGBOX
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
+ENVELOPE = {META + "protocolVersion": STATELESS, META + "clientCapabilities": {}}
+PROBE = json.dumps({"jsonrpc": "2.0", "id": "probe", "method": "server/discover", "params": {"_meta": ENVELOPE}}) + "\n"
 SDK_SERVER = """
 from mcp.server.mcpserver import Context, MCPServer
 
 server = MCPServer("sdk")
 
 @server.tool()
-async def add(a: int, b: int, ctx: Context) -> int:
+async def revision(ctx: Context) -> str:
     await ctx.report_progress(1, 2)
-    return a + b
+    return ctx.request_context.protocol_version
 
 server.run()
 """
@@ -90,12 +92,21 @@ async def test_the_official_client_uses_mcp_server_time(cli, make_plugin):
     assert "T21:00:00+09:00" in json.loads(result.content[0].text)["target"]["datetime"]
 
 
-async def test_the_official_client_uses_the_official_server_in_their_newest_revision(cli, make_plugin):
+@pytest.mark.parametrize(("mode", "opening"), [("auto", ""), ("legacy", PROBE)], ids=["new-to-old", "old-to-new"])
+async def test_the_official_client_and_server_work_across_eras(cli, make_plugin, mode, opening):
+    """The official server keeps to the era of its first request, so after a probe it speaks 2026-07-28 alone."""
+    progress = []
+
+    async def note(done, *_):
+        progress.append(done)
+
     env = {"PYTHONPATH": os.path.realpath(sysconfig.get_path("purelib"))}
-    entry = {"command": "python3", "args": ["-S", "server.py"], "env": env}
-    plugin = make_plugin("sdk", {"sdk": entry}, {"server.py": SDK_SERVER})
-    async with official(cli, plugin, "sdk", mode=STATELESS) as client:
-        assert (await client.call_tool("add", {"a": 2, "b": 3})).structured_content == {"result": 5}
+    entry = {"command": "sh", "args": ["-c", "cat opening - | python3 -S server.py"], "env": env}
+    plugin = make_plugin("sdk", {"sdk": entry}, {"server.py": SDK_SERVER, "opening": opening})
+    async with official(cli, plugin, "sdk", mode=mode) as client:
+        result = await client.call_tool("revision", progress_callback=note)
+        assert {client.protocol_version, result.structured_content["result"]} == {LATEST, STATELESS}
+    assert progress == [1]
 
 
 def test_what_server_memory_stored_outlasts_the_command_and_an_update_within_its_session(cli, make_plugin):

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import Raw
+
 from plugbox.errors import InvalidInput, ServerFailed, ServerNotFound
 from plugbox.gate.gate import Gate
 from plugbox.log import Log
@@ -84,13 +86,17 @@ class ServerSet:
         tools = server.relay.tools.names if state == "ready" else []
         return ServerStatus(name, plugin, source.spec.transport, state, tools, server.supervisor.error)
 
+    def tool(self, server: str, name: str) -> Raw | None:
+        """A tool's entry in the server's last list."""
+        return self._named(server).relay.tools.definition(name)
+
     def hidden(self) -> set[str]:
         """The entries of `disabledTools` that name a tool which a server has."""
         return {
             entry
             for name, server in self._servers.items()
             for entry in self._disabled
-            if any(tool in server.relay.tools for tool in disabled_for(name, [entry]))
+            if any(server.relay.tools.definition(tool) for tool in disabled_for(name, [entry]))
         }
 
     async def changed(self) -> None:

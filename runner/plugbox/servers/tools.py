@@ -53,8 +53,8 @@ class Tools:
         self._rename: Rename | None = None
         self._real_names: dict[str, str] | None = None
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._listed
+    def definition(self, name: str) -> Raw | None:
+        return self._listed.get(name)
 
     @property
     def names(self) -> list[str]:
