@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -16,37 +16,48 @@ from plugbox.settings import Settings
 
 T = TypeVar("T")
 STALL_SECONDS = 120
-_SMALL_BYTES = 1 << 20
+_LARGE_BYTES = 1 << 20
 #: How many bodies of the largest size may wait on the disk, and how many large ones are decoded at once.
 _SPOOLED, _DECODED = 4, 2
 
 
-def too_large(limit: int) -> FileTooLarge:
-    return FileTooLarge(f"The request's body is over the limit of {limit} bytes.", max_bytes=limit)
+class Body:
+    """A body as it arrives. One that is cut off, stalls or passes `limit` raises, and so never looks whole."""
 
+    def __init__(self, request: Request, limit: int) -> None:
+        self._receive, self._limit = request.receive, limit
+        self._size, self._more = 0, True
+        for name, value in request.scope["headers"]:
+            if name == b"content-length":
+                self._check(int(value))
 
-def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    """The body as it arrives. One that is cut off, stalls or passes `limit` raises, and so never looks whole."""
-    if int(request.headers.get("content-length") or 0) > limit:
-        raise too_large(limit)
-    return _pieces(request, limit)
-
-
-async def _pieces(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    size, more = 0, True
-    while more:
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                message = await request.receive()
-        except TimeoutError:
-            raise RequestStalled(f"No more of the request's body came for {STALL_SECONDS} seconds.") from None
-        if message["type"] != "http.request":
-            raise ClientDisconnect
-        data, more = message.get("body", b""), message.get("more_body", False)
-        if (size := size + len(data)) > limit:
-            raise too_large(limit)
-        if data:
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while data := await self.take(1):
             yield data
+
+    async def take(self, enough: int) -> bytes:
+        """At least `enough` bytes, or all that are left."""
+        taken, goal = [], self._size + enough
+        while self._more and self._size < goal:
+            try:
+                async with asyncio.timeout(STALL_SECONDS):
+                    message = await self._receive()
+            except TimeoutError:
+                raise RequestStalled(f"No more of the request's body came for {STALL_SECONDS} seconds.") from None
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            taken.append(message.get("body", b""))
+            self._size, self._more = self._size + len(taken[-1]), message.get("more_body", False)
+            self._check(self._size)
+        return b"".join(taken)
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise FileTooLarge(f"The request's body is over the limit of {self._limit} bytes.", max_bytes=self._limit)
+
+
+def stream(request: Request, limit: int) -> AsyncIterator[bytes]:
+    return aiter(Body(request, limit))
 
 
 def decode(body: bytes, shape: type[T]) -> T:
@@ -54,16 +65,12 @@ def decode(body: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
     except msgspec.ValidationError as error:
-        raise invalid(error) from None
+        place = str(error).partition(" - at `$")[2].rstrip("`").replace("[", ".").replace("]", "").lstrip(".")
+        raise InvalidInput(f"{str(error)[:500]}.", param=place or None) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"The request's body is not JSON in UTF-8: {error}.") from None
     except RecursionError:
         raise InvalidInput("The request's body is nested too deeply.") from None
-
-
-def invalid(error: msgspec.ValidationError) -> InvalidInput:
-    place = str(error).partition(" - at `$")[2].rstrip("`").replace("[", ".").replace("]", "").lstrip(".")
-    return InvalidInput(f"{str(error)[:500]}.", param=place or None)
 
 
 class Bodies:
@@ -74,19 +81,19 @@ class Bodies:
 
     async def load(self, request: Request, parse: Callable[[bytes], T]) -> T:
         """What `parse` makes of the whole body, on a thread."""
-        pieces = stream(request, self._limit)
-        head = await _gather(pieces)
-        if len(head) <= _SMALL_BYTES:
+        body = Body(request, self._limit)
+        head = await body.take(_LARGE_BYTES)
+        if len(head) < _LARGE_BYTES:
             return await asyncio.to_thread(parse, head)
-        return await self._load_large(head, pieces, parse)
+        return await self._load_large(head, body, parse)
 
     async def read(self, request: Request, limit: int) -> bytes:
         """The whole body as it is."""
-        pieces = stream(request, limit)
-        head = await _gather(pieces)
-        return head if len(head) <= _SMALL_BYTES else await self._load_large(head, pieces, bytes)
+        body = Body(request, limit)
+        head = await body.take(_LARGE_BYTES)
+        return head if len(head) < _LARGE_BYTES else await self._load_large(head, body, bytes)
 
-    async def _load_large(self, data: bytes, rest: AsyncIterator[bytes], parse: Callable[[bytes], T]) -> T:
+    async def _load_large(self, data: bytes, rest: Body, parse: Callable[[bytes], T]) -> T:
         """The body waits on the disk until it is whole, so that a slow sender keeps nobody from a place in memory."""
         size = 0
         with ExitStack() as stack:
@@ -99,19 +106,9 @@ class Bodies:
                     size, self._spooled = size + len(data), self._spooled + len(data)
                     with using_state():
                         await asyncio.to_thread(spool.write, data)
-                    data = await _gather(rest)
+                    data = await rest.take(_LARGE_BYTES)
                 async with self._decoding:
                     spool.seek(0)
                     return await asyncio.to_thread(lambda: parse(spool.read()))
             finally:
                 self._spooled -= size
-
-
-async def _gather(pieces: AsyncIterator[bytes]) -> bytes:
-    """All that is left, or as much as makes it large."""
-    taken, size = [], 0
-    async for data in pieces:
-        taken.append(data)
-        if (size := size + len(data)) > _SMALL_BYTES:
-            break
-    return b"".join(taken)

@@ -31,15 +31,13 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        status, began = 0, time.perf_counter()
+        status, waited, began = 0, 0.0, time.perf_counter()
 
         async def answer(message: Message) -> None:
-            nonlocal status
+            nonlocal status, waited
             if not status:
-                status = message["status"]
+                status, waited = message["status"], time.perf_counter() - began
                 message["headers"] = [*message.get("headers", ()), *scope.get(ANSWER_HEADERS, ()), _NOSNIFF]
-                route = getattr(scope.get("route"), "path", "")
-                self._metrics.answered(scope["method"], route, status, time.perf_counter() - began)
             await send(message)
 
         try:
@@ -52,3 +50,4 @@ class Front:
             # An answer that has begun is left unfinished, so that its reader cannot take it for whole.
             if not status:
                 await error_response(shown)(scope, receive, answer)
+        self._metrics.answered(scope["method"], getattr(scope.get("route"), "path", ""), status, waited)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
+from plugbox.api.protocol import Protocol
 from plugbox.api.worker import Worker
 from plugbox.errors import PlugboxError
 from plugbox.log import log
@@ -34,7 +35,7 @@ async def serve(app: ASGIApp, worker: Worker, listener: socket.socket, on_ready:
     logging.getLogger().addHandler(_ToLog(logging.WARNING))
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=Protocol,
         ws="none",
         lifespan="off",
         interface="asgi3",

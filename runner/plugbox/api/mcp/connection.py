@@ -55,7 +55,7 @@ class Connection:
         requests = [it.request for it in messages if it.request is not None]
         if requests:
             async with self.session.using() as live:
-                if self._client:
+                if self._client and self._client.calls:
                     await self._client.drain()
                 client = self._connect(live.servers)
                 if len({*requests}) < len(requests) or any(it in self._asked or it in client.calls for it in requests):
