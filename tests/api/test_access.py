@@ -1,11 +1,16 @@
 """The token, the checks on Host and Origin, and the error envelope."""
 
+import json
 import socket
 import stat
 from urllib.parse import urlsplit
 
 import httpx
 
+from plugbox.api.problems import public
+from plugbox.api.protocol import HEAD_BYTES
+from plugbox.errors import SandboxError
+from plugbox.log import log
 from tests.support.worker import TOKEN, ok, refusal
 
 
@@ -50,3 +55,21 @@ def test_without_a_token_it_makes_one_for_its_owner_alone_and_keeps_it(start_wor
         "/metrics", headers={"Authorization": f"Bearer {token}", "Host": "runner.example"}
     ).is_success
     assert len(token) > 40 and token not in worker.log
+
+
+def test_a_head_that_is_malformed_or_endless_gets_the_envelope(worker):
+    for head in b"HELLO\r\n\r\n", b"GET /healthz HTTP/1.1\r\nX-Long: " + b"x" * HEAD_BYTES:
+        with socket.create_connection(("127.0.0.1", urlsplit(worker.url).port), 30) as sender:
+            sender.sendall(head)
+            status, _, body = sender.makefile("rb").read().partition(b"\r\n\r\n")
+        assert status.startswith(b"HTTP/1.1 400") and json.loads(body)["error"]["code"] == "invalid_input"
+    assert worker.http.head("/healthz").status_code == 200
+
+
+def test_a_failure_of_the_workers_own_names_no_place_on_the_host():
+    error = SandboxError(
+        "No engine runs at unix:///run/user/7/docker.sock; see `/home/ann/log` (and/or retry).", a="/b"
+    )
+    shown = public(error, log).envelope()["error"]
+    assert shown["message"] == "No engine runs at [withheld]; see `[withheld]` (and/or retry)."
+    assert (shown["code"], list(shown["detail"])) == ("plugbox_sandbox_failed", ["correlation_id"])

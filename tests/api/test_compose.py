@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from plugbox.sandbox.docker import recipes
 from tests.api.conftest import S, rpc
 from tests.support.docker import containers, volumes
-from tests.support.needs import ROOT, lacking
+from tests.support.needs import ROOT, lacking, tool
 from tests.support.sessions import text_of
 
 
@@ -30,7 +29,7 @@ def compose(docker_client, engine_socket, project):
     if not docker_client.images("localhost/plugbox-worker:latest"):
         lacking("the worker's image (scripts/prepare-docker builds it)")
     plugin = not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
-    program = ["docker", "compose"] if plugin else [shutil.which("docker-compose") or lacking("Docker Compose")]
+    program = ["docker", "compose"] if plugin else [tool("cluster-clients/conda/bin/docker-compose")]
     env = {
         name: value for name, value in os.environ.items() if not name.startswith(("PLUGBOX_", "OPENAI_", "ANTHROPIC_"))
     }

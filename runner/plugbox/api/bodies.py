@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -31,10 +31,6 @@ class Body:
             if name == b"content-length":
                 self._check(int(value))
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        while data := await self.take(1):
-            yield data
-
     async def take(self, enough: int) -> bytes:
         """At least `enough` bytes, or all that are left."""
         taken, goal = [], self._size + enough
@@ -56,8 +52,15 @@ class Body:
             raise FileTooLarge(f"The request's body is over the limit of {self._limit} bytes.", max_bytes=self._limit)
 
 
-def stream(request: Request, limit: int) -> AsyncIterator[bytes]:
-    return aiter(Body(request, limit))
+def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    """A length that is declared to be over the limit is refused at once, before any iterating."""
+    body = Body(request, limit)
+
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        while data := await body.take(1):
+            yield data
+
+    return pieces()
 
 
 def decode(body: bytes, shape: type[T]) -> T:
