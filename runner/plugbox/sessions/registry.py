@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -68,6 +68,10 @@ class Registry:
     async def all(self) -> list[Record]:
         return [record for folder in sorted(self._sessions.glob("*")) if (record := _read(folder))]
 
+    async def running_elsewhere(self) -> Collection[str]:
+        """The storages on which other machines run a sandbox."""
+        return ()
+
     async def save(self, record: Record) -> None:
         draft = self.folder(record.id) / f"{_FILE}.{os.getpid()}"
         draft.write_bytes(msgspec.json.encode(record))
@@ -90,6 +94,9 @@ class Registry:
                 with lock:
                     if record := _read(folder):
                         yield record
+
+    async def collect(self) -> None:
+        """Remove storage that dead runners of other machines made, and that no session owns."""
 
     async def forget(self, record: Record) -> None:
         import shutil

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput, PlugboxError, SessionBusy, SessionNotFound
 from plugbox.log import configure
-from plugbox.sandbox.backend import Workspace
+from plugbox.sandbox.backend import Backend, Workspace, open_backend
 from plugbox.sessions.registry import Record, Registry
 from plugbox.sessions.roster import Roster
 from plugbox.sessions.session import Session
@@ -30,14 +30,13 @@ class Runner:
     With `exclusive`, as in a worker, no other process may use a session while its sandbox runs here.
     """
 
-    def __init__(
-        self, settings: Settings | None = None, *, exclusive: bool = False, registry: Registry | None = None
-    ) -> None:
+    def __init__(self, settings: Settings | None = None, *, exclusive: bool = False) -> None:
         self.settings = settings or Settings.load()
         if self.settings.log_level:
             configure(self.settings.log_level)
-        self.registry = registry or Registry(self.settings.home)
-        self._supply = Supply(self.settings, self.registry, exclusive=exclusive)
+        backend = open_backend(self.settings)
+        self.registry = _registry_of(backend)
+        self._supply = Supply(backend, self.registry, exclusive=exclusive)
         self._roster = Roster(self.settings.max_sessions)
         # A stopped session that nobody holds is forgotten, so that memory does not grow with their number.
         self._sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
@@ -143,6 +142,17 @@ class Runner:
         await session.remove_plugin_data(name)
         if not was_running:
             await session.stop()
+
+
+def _registry_of(backend: Backend) -> Registry:
+    """Storage that other machines can reach is recorded where they can read it."""
+    if backend.settings.sandbox != "kubernetes":
+        return Registry(backend.settings.home)
+    from plugbox.sandbox.kubernetes.backend import KubernetesBackend
+    from plugbox.sessions.cluster.registry import ClusterRegistry
+
+    assert isinstance(backend, KubernetesBackend)
+    return ClusterRegistry(backend)
 
 
 def _checked(workspace: Workspace | Path | str) -> Workspace:

@@ -6,13 +6,12 @@ from msgspec.structs import replace
 
 from plugbox.errors import SandboxError, SessionNotFound
 from plugbox.log import log
-from plugbox.sandbox.backend import Workspace, new_storage, open_backend
+from plugbox.sandbox.backend import Backend, Workspace, new_storage, open_backend
 from plugbox.sandbox.pool import Pool
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.registry import Record, Registry, new_record
 from plugbox.sessions.tenancy import Tenancy
-from plugbox.settings import Settings
 
 
 class Lease(NamedTuple):
@@ -25,9 +24,9 @@ class Lease(NamedTuple):
 
 
 class Supply:
-    def __init__(self, settings: Settings, registry: Registry, *, exclusive: bool) -> None:
-        self.settings, self._registry, self._exclusive = settings, registry, exclusive
-        self.backend = open_backend(settings)
+    def __init__(self, backend: Backend, registry: Registry, *, exclusive: bool) -> None:
+        self.backend, self._registry, self._exclusive = backend, registry, exclusive
+        self.settings = settings = backend.settings
         self.pool = Pool(self.backend, settings.pool_size or 0)
         self._watchdog = Watchdog(settings)
 
@@ -80,6 +79,7 @@ class Supply:
         try:
             await self.backend.collect()
             await self.pool.collect()
+            await self._registry.collect()
             async for record in self._registry.condemned():
                 await self._erase(record)
         except SandboxError as error:

@@ -1,0 +1,107 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: plugbox-worker
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: plugbox
+spec:
+  selector:
+    plugbox/role: worker
+  ports:
+    - name: http
+      port: 8080
+      targetPort: http
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: plugbox-worker
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      plugbox/role: worker
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: plugbox-worker
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      plugbox/role: worker
+  template:
+    metadata:
+      labels:
+        plugbox/role: worker
+    spec:
+      serviceAccountName: plugbox-worker
+      # The Service would otherwise set PLUGBOX_* variables.
+      enableServiceLinks: false
+      # Longer than worker.drain_seconds, and the stop that follows it.
+      terminationGracePeriodSeconds: 60
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              plugbox/role: worker
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: worker
+          image: localhost/plugbox-worker
+          imagePullPolicy: IfNotPresent
+          env:
+            - name: PLUGBOX_SANDBOX
+              value: kubernetes
+            - name: PLUGBOX_KUBERNETES__IMAGE
+              value: localhost/plugbox-agents
+            - name: PLUGBOX_KUBERNETES__ADDRESS
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
+            # The workers must share one token, so there is no start without it.
+            - name: PLUGBOX_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: plugbox
+                  key: PLUGBOX_TOKEN
+          # Any other entry, such as a model's key or a setting.
+          envFrom:
+            - secretRef:
+                name: plugbox
+          ports:
+            - name: http
+              containerPort: 8080
+          readinessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            tcpSocket: {port: http}
+            initialDelaySeconds: 30
+          resources:
+            requests: {cpu: 250m, memory: 512Mi}
+            limits: {cpu: "2", memory: 4Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/plugbox}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: state, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}

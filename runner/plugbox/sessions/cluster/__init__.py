@@ -1,0 +1,1 @@
+"""Sessions that are recorded in a Kubernetes cluster, where any runner can find them."""
