@@ -117,6 +117,11 @@ async def test_stateless_requests_must_mirror_their_body_and_end_with_their_conn
     assert ok(answer)["result"]["resultType"] == "complete" and "mcp-session-id" not in answer.headers
     for wrong in {"Mcp-Name": "state"}, {"Mcp-Method": "ping"}, {"MCP-Protocol-Version": "2025-11-25"}:
         assert ok(post("tools/call", wrong, name="echo"), 400)["error"]["code"] == -32020
+    routed = {"name": "routed", "arguments": {"region": "eu"}}
+    assert "result" in ok(post("tools/call", {"Mcp-Param-Region": "eu"}, **routed))
+    for wrong in {"Mcp-Param-Region": "us"}, {}:
+        assert ok(post("tools/call", wrong, **routed), 400)["error"]["code"] == -32020
+    assert ok(post("tools/call", {"Mcp-Param-Region": "us"}, name="routed"), 400)["error"]["code"] == -32020
     assert ok(post("tools/list", _meta={}), 400)["error"]["code"] == -32602
     assert ok(post("no/such"), 404)["error"]["code"] == -32601
     future = META | {"io.modelcontextprotocol/protocolVersion": "2099-01-01"}

@@ -84,6 +84,7 @@ def test_a_refused_request_names_its_cause_and_changes_nothing(start_worker):
     refusal(worker.http.put(S, json={"plugins": WITH_NOTES["plugins"] * 2}), 409, "plugin_conflict")
     for content in b" " * 3_000_001, iter([b" " * 1_000_000] * 4):
         assert refusal(worker.http.put(S, content=content), 413, "file_too_large")["detail"]["max_bytes"] == 3_000_000
+    refusal(worker.http.put(S, content=b"[" * 2_100_000), 413, "file_too_large")
     for name in "%2e%2e", ".hidden", "a%00b", "x" * 129, "caf%C3%A9", "a%0A", "%ff":
         for method, tail in ("PUT", ""), ("GET", ""), ("DELETE", ""), ("GET", "/turns"), ("PUT", "/files/a"):
             refusal(worker.http.request(method, f"{SESSIONS}/{name}{tail}", json={}), 400, "invalid_input")
@@ -231,3 +232,13 @@ def test_answers_fit_the_openapi_document_and_the_example_request_is_the_example
     check("delete", one, S)
     names = [operation["operationId"] for methods in document["paths"].values() for operation in methods.values()]
     assert len(names) == len(set(names))
+
+
+async def test_a_request_that_outlasts_the_workers_stop_gets_503(worker):
+    ok(worker.http.put(S, json={}))
+    body = {"command": ["sh", "-c", "touch on; sleep 100"]}
+    asking = asyncio.create_task(asyncio.to_thread(worker.http.post, f"{S}/exec", json=body))
+    await eventually(lambda: worker.http.get(f"{S}/files/on").is_success)
+    worker.process.terminate()
+    refusal(await asking, 503, "harness_unavailable")
+    assert worker.process.wait(60) == 0 and "Traceback" not in worker.log

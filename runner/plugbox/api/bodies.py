@@ -16,6 +16,8 @@ from plugbox.settings import Settings
 
 T = TypeVar("T")
 STALL_SECONDS = 120
+#: Decoded, `{},` takes over twenty times its size, so the limit on bytes alone would not bound memory.
+MAX_VALUES = 2_000_000
 _LARGE_BYTES = 1 << 20
 #: How many bodies of the largest size may wait on the disk, and how many large ones are decoded at once.
 _SPOOLED, _DECODED = 4, 2
@@ -65,6 +67,8 @@ def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
 
 def decode(body: bytes, shape: type[T]) -> T:
     """JSON as a `shape`."""
+    if has_more_values(body, MAX_VALUES):
+        raise FileTooLarge(f"The request's body has over {MAX_VALUES} JSON values.", max_values=MAX_VALUES)
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
     except msgspec.ValidationError as error:
@@ -74,6 +78,21 @@ def decode(body: bytes, shape: type[T]) -> T:
         raise InvalidInput(f"The request's body is not JSON in UTF-8: {error}.") from None
     except RecursionError:
         raise InvalidInput("The request's body is nested too deeply.") from None
+
+
+def has_more_values(text: bytes, most: int, step: int = _LARGE_BYTES) -> bool:
+    """Whether JSON has more than `most` commas and opening brackets outside its strings."""
+    found, inside, escaped = 0, 0, False
+    if len(text) > most:
+        for start in range(0, len(text), step):
+            piece = text[start + escaped : start + step].replace(b"\\\\", b"")
+            escaped = piece.endswith(b"\\")
+            parts = piece.replace(b'\\"', b"").split(b'"')
+            found += sum(map(b"".join(parts[inside::2]).count, b",[{"))
+            inside = (inside + len(parts) - 1) % 2
+            if found > most:
+                return True
+    return False
 
 
 class Bodies:

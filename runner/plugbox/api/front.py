@@ -1,5 +1,6 @@
 """What every request passes: the access check before its body is read, the error envelope, and the counters."""
 
+import asyncio
 import time
 from urllib.parse import parse_qsl
 
@@ -9,6 +10,7 @@ from plugbox.api.access import Access
 from plugbox.api.metrics import Metrics
 from plugbox.api.problems import error_response, public
 from plugbox.log import log
+from plugbox.sessions.recorder import ShuttingDown
 
 SESSIONS = "/runner/v1/sessions"
 #: The key, in a request's scope, of headers for whatever answers it, a refusal included.
@@ -43,6 +45,9 @@ class Front:
         try:
             self._access.check(scope["path"], dict(scope["headers"]))
             await self._app(scope, receive, answer)
+        except asyncio.CancelledError:  # uvicorn does this to what is still running when the worker stops.
+            if not status:
+                await error_response(ShuttingDown())(scope, receive, answer)
         except Exception as error:
             about = log.bind(method=scope["method"], path=scope["path"][:300], session=session_of(scope))
             shown = public(error, about)

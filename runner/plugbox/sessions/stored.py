@@ -112,7 +112,7 @@ class Configurations:
             yield effective.composition
         finally:
             taken = session.composition is effective.composition and not session.lifecycle.retired
-            if taken and self._known.get(session) is not effective:
+            if taken and not (self._known.get(session) is effective and (session.folder / _FILE).exists()):
                 write_private(session.folder / _FILE, FORMAT, effective.stored)
                 self._known[session] = effective
 

@@ -2,6 +2,7 @@
 
 import binascii
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType, field
@@ -9,7 +10,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType, field
 from plugbox.errors import InvalidInput
 from plugbox.servers import revisions, wire
 from plugbox.servers.wire import Id, Malformed, Message
-from plugbox_bridge.metadata import HEADER_MISMATCH, headers_for
+from plugbox_bridge.metadata import HEADER_MISMATCH, Marks, headers_for, marks_of
 
 VERSION_HEADER = b"mcp-protocol-version"
 _MISSING_CAPABILITY = -32021
@@ -26,6 +27,15 @@ class _Meta(Struct, gc=False):
 
 class _Params(Struct, gc=False):
     meta: _Meta | None = field(default=None, name="_meta")
+
+
+class _Named(Struct, gc=False):
+    """Left raw, so that one of a wrong type does not hide the others from the check."""
+
+    name: Raw = wire.ABSENT
+    uri: Raw = wire.ABSENT
+    task_id: Raw = field(default=wire.ABSENT, name="taskId")
+    arguments: Raw = wire.ABSENT
 
 
 class _Progress(Struct, gc=False, rename="camel"):
@@ -76,18 +86,38 @@ def progress_token(params: Raw) -> Id | None:
     return (wire.read(params, _Progress) or _Progress()).progress_token
 
 
-def stateless_fault(posted: Posted, headers: Mapping[bytes, bytes]) -> Message | None:
-    """The error for a 2026-07-28 request whose headers do not mirror its body (Streamable HTTP, Server Validation)."""
+def stateless_fault(posted: Posted, headers: Mapping[bytes, bytes], tool: Raw | None) -> Message | None:
+    """The error for a 2026-07-28 request whose headers do not mirror its body (Streamable HTTP, Server Validation).
+
+    `tool` is the definition of the tool that it calls, whose schema may mark arguments for headers too.
+    """
     if not (posted.meta.revision and posted.meta.capabilities):
         needed = f"{revisions.META_REVISION} and {revisions.META_CAPABILITIES}"
         return wire.failure(wire.INVALID_PARAMS, f"A request's _meta must hold {needed}.")
-    members = wire.members(posted.message.params)
-    params = {name: wire.read_small(members.get(name), str) for name in ("name", "uri", "taskId")}
-    for line in headers_for(posted.meta.revision, posted.message.method or "", params, {}):
-        name, _, value = line.partition(b":")
-        if _plain(headers.get(name.lower(), b"")) != _plain(value.strip()):
+    named = wire.read(posted.message.params, _Named) or _Named()
+    marks = _marks(tool)
+    texts = {"name": named.name, "uri": named.uri, "taskId": named.task_id}
+    params: dict[str, object] = {key: wire.read(value, str) for key, value in texts.items()}
+    params["arguments"] = wire.read(named.arguments, object) if marks else None
+    expected = {f"mcp-param-{mark}".lower().encode(): None for mark in marks}
+    lines = headers_for(posted.meta.revision, posted.message.method or "", params, {str(params["name"]): marks})
+    mirrored = {name.lower(): _plain(value.strip()) for name, _, value in (line.partition(b":") for line in lines)}
+    for name, value in (expected | mirrored).items():
+        if (name in headers) != (name in mirrored) or (name in headers and _plain(headers[name]) != value):
             return wire.failure(HEADER_MISMATCH, f"The header {name.decode()} is missing, or does not match the body.")
     return None
+
+
+def called_tool(posted: Posted) -> str | None:
+    named = wire.read(posted.message.params, _Named) if posted.message.method == "tools/call" else None
+    return wire.read(named.name, str) if named else None
+
+
+def _marks(tool: Raw | None) -> Marks:
+    if tool and b"x-mcp-header" in bytes(tool):
+        with suppress(ValueError):  # No client sends headers for a tool whose marks are invalid.
+            return marks_of((wire.read_small(tool, dict[str, object]) or {}).get("inputSchema"))
+    return {}
 
 
 def stateless_status(answer: bytes) -> int:

@@ -5,18 +5,28 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Raw
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plugbox.api.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Streamed, while_connected
 from plugbox.api.front import SESSIONS
 from plugbox.api.mcp.connection import Connection, answering
-from plugbox.api.mcp.messages import VERSION_HEADER, Posted, read_head, read_posted, stateless_fault, stateless_status
+from plugbox.api.mcp.messages import (
+    VERSION_HEADER,
+    Posted,
+    called_tool,
+    read_head,
+    read_posted,
+    stateless_fault,
+    stateless_status,
+)
 from plugbox.api.mcp.streams import Stream
 from plugbox.api.openapi import JSON, described
 from plugbox.api.problems import MethodNotAllowed
 from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import InvalidInput
 from plugbox.servers.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
+from plugbox.sessions.session import Session
 
 SESSION_HEADER = b"mcp-session-id"
 _PATH = re.compile(f"{SESSIONS}/([^/]+)/mcp/(.+)", re.DOTALL)
@@ -73,12 +83,9 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
     first, version = messages[0], headers.get(VERSION_HEADER)
     opens = first.message.method == "initialize" and first.request is not None
     stateless = not opens and bool(first.meta.revision or version == STATELESS_REVISION.encode())
-    if stateless:
-        if batch:
-            raise InvalidInput(f"MCP {STATELESS_REVISION} has no batches.")
-        if first.request is not None and (fault := stateless_fault(first, headers)):
-            return Response(answering(first.request, fault), 400, media_type=JSON)
-    elif version not in _HANDSHAKE_VERSIONS and not opens:
+    if stateless and batch:
+        raise InvalidInput(f"MCP {STATELESS_REVISION} has no batches.")
+    if version not in _HANDSHAKE_VERSIONS and not (opens or stateless):
         known = [STATELESS_REVISION, *reversed(HANDSHAKE_REVISIONS)]
         raise InvalidInput("The MCP-Protocol-Version is not supported.", supported=known)
 
@@ -87,8 +94,14 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
         connection = worker.mcp.find(id, server, named.decode("latin-1"))
         return await _exchange(request, connection, messages, stream, batch)
 
-    # A request with no session stands alone, in any revision, and is cancelled if its caller hangs up.
-    connection = worker.mcp.open(await worker.session(id), server)
+    session = await worker.session(id)
+    if stateless and first.request is not None:
+        tool = await _definition(session, server, name) if (name := called_tool(first)) else None
+        if fault := stateless_fault(first, headers, tool):
+            return Response(answering(first.request, fault), 400, media_type=JSON)
+
+    # A request with no MCP session stands alone, in any revision, and is cancelled if its caller hangs up.
+    connection = worker.mcp.open(session, server)
     async with AsyncExitStack() as holding:
         holding.callback(connection.close)
         response = await _exchange(request, connection, messages, stream, batch, holding)
@@ -99,6 +112,13 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
         elif stateless and stream.messages and not isinstance(response, Streamed):
             response.status_code = stateless_status(stream.messages[0])
         return response
+
+
+async def _definition(session: Session, server: str, tool: str) -> Raw | None:
+    async with session.using() as live:
+        while not (found := live.servers.tool(server, tool)) and live.servers.status(server).state == "starting":
+            await live.servers.changed()
+        return found
 
 
 async def _exchange(
