@@ -130,6 +130,13 @@ def add_tool(request, name, announce=True):
 
 
 @tool
+def break_listing(request):
+    global PAGE
+    PAGE = None
+    return notify(request, "notifications/tools/list_changed")
+
+
+@tool
 def end_listens(_):
     while listens:
         send(id=listens.popitem()[0], result={"resultType": "complete"})
@@ -161,7 +168,7 @@ def result_of(request):
     if method == "subscriptions/listen":
         listens[request["id"]] = params["notifications"]
         return None
-    if method == "tools/list":
+    if method == "tools/list" and PAGE:
         start = int(params.get("cursor", 0))
         page = [{"name": name, "inputSchema": {"type": "object"}} for name in list(tools)[start : start + PAGE]]
         return {"tools": page} | ({"nextCursor": str(start + PAGE)} if start + PAGE < len(tools) else {})

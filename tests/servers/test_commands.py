@@ -1,6 +1,10 @@
 """`plugbox mcp` and `plugbox logs`."""
 
 import json
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +19,15 @@ def lines(*messages, ending="\n"):
 
 def call(request, tool, **arguments):
     return {"id": request, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
+
+
+def children(parent):
+    found = []
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            if f"\nPPid:\t{parent}\n" in status.read_text():
+                found.append(int(status.parent.name))
+    return found
 
 
 @pytest.fixture
@@ -50,6 +63,27 @@ def test_mcp_ends_when_its_client_stops_listening(cli, kit):
         process.stdin.write(lines(call(1, "wait"), call(2, "echo")))
         process.stdin.flush()
         assert process.wait(60) == 0
+
+
+def test_mcp_does_not_outlive_a_client_that_dies_during_a_call(cli, kit):
+    with cli.start("mcp", "-p", kit, "mock") as process:
+        process.stdin.write(lines(call(1, "wait"), call(2, "echo")))
+        process.stdin.close()
+        process.stdout.readline()
+        process.stdout.close()
+        assert process.wait(60) == 0
+
+
+def test_mcp_ends_with_the_cause_when_its_sandbox_does(cli, kit):
+    with cli.start("mcp", "-p", kit, "mock", stderr=-1) as process:
+        process.stdin.write(lines(call(1, "wait"), call(2, "echo")))
+        process.stdin.flush()
+        process.stdout.readline()
+        (guest,) = [pid for child in children(process.pid) for pid in children(child)]
+        os.kill(guest, signal.SIGKILL)
+        assert process.wait(60) == 1
+        assert json.loads(process.stdout.read())["error"]["code"] == -32000
+        assert "sandbox" in process.stderr.read()
 
 
 def test_mcp_names_the_servers_there_are(cli, kit):

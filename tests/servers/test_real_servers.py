@@ -92,7 +92,7 @@ async def test_the_official_client_uses_mcp_server_time(cli, make_plugin):
     assert "T21:00:00+09:00" in json.loads(result.content[0].text)["target"]["datetime"]
 
 
-@pytest.mark.parametrize(("mode", "opening"), [("auto", ""), ("legacy", PROBE)], ids=["new-to-old", "old-to-new"])
+@pytest.mark.parametrize(("mode", "opening"), [(STATELESS, ""), ("legacy", PROBE)], ids=["new-to-old", "old-to-new"])
 async def test_the_official_client_and_server_work_across_eras(cli, make_plugin, mode, opening):
     """The official server keeps to the era of its first request, so after a probe it speaks 2026-07-28 alone."""
     progress = []

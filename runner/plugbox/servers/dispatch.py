@@ -46,9 +46,9 @@ class Dispatcher:
             if self.tools.disabled:
                 self.tools.check(call)
             if call.id is UNSET:
-                # Some servers run a request that has no id, and no audit line could give its outcome.
-                if call.tool is None:
-                    server.forward(call, lambda _: None)
+                if call.tool is not None:  # Some servers would run it, with an outcome that nobody learns.
+                    raise Malformed("a tool call needs an id", wire.INVALID_REQUEST)
+                server.forward(call, lambda _: None)
                 return
             if call.revision:
                 if self.rounds.resume(call):

@@ -66,10 +66,7 @@ class Relay:
                 await until(self.changed, lambda: all(it.has_spoken or it.agent for it in self.audience.clients))
         self._declared = revisions.features(self._wanted)
         server = await handshake.greet(peer, self._wanted, self.audience.ask_for)
-        # Some servers add tools once they know their client, and say so while the first list is on its way.
         await self.tools.load(server)
-        if not self.tools.current:
-            await self.tools.load(server)
         return server
 
     async def serve(self, server: Upstream) -> None:

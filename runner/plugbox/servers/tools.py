@@ -48,7 +48,7 @@ class Tools:
         self._on_change = on_change
         self._listed: dict[str, Raw] = {}
         self._listed_at = 0.0
-        self.current = False
+        self._current = False
         self._doubted = asyncio.Event()
         self._rename: Rename | None = None
         self._real_names: dict[str, str] | None = None
@@ -94,11 +94,9 @@ class Tools:
 
     def remembered(self) -> Message | None:
         """The whole list in one page, unless the server has announced a change since."""
-        if not self.current:
-            return None
         if time.monotonic() - self._listed_at > FRESH_SECONDS:
             self._doubted.set()
-        return wire.success({"tools": [self._listed[name] for name in self.names]})
+        return wire.success({"tools": [self._listed[name] for name in self.names]}) if self._current else None
 
     def as_shown(self, page: Message, client: Client) -> Message:
         """A page of the list without what is disabled, and for an agent with the names that it can use."""
@@ -115,26 +113,34 @@ class Tools:
         return wire.success(result | {"tools": list(tools.values())})
 
     def outdate(self) -> None:
-        self.current = False
+        self._current = False
         self._doubted.set()
 
-    async def load(self, server: Upstream) -> bool:
-        """Read the server's list, and say whether it is another than before."""
+    async def load(self, server: Upstream) -> None:
+        """Read the list of a server that has just started."""
+        self._listed, self._real_names = {}, None
+        await self._read(server)
+        # Some servers add tools once they know their client, and say so while the first list is on its way.
+        if self._doubted.is_set():
+            await self._read(server)
+
+    async def _read(self, server: Upstream) -> bool:
+        """Whether the list is another than before. If the server gives none, the last one stands."""
         self._doubted.clear()
         listed = await _read_pages(server)
         self._listed_at = time.monotonic()
-        self.current = listed is not None and not self._doubted.is_set()
-        before, self._listed = self._listed, listed or {}
-        if changed := list(before.items()) != list(self._listed.items()):
-            self._real_names = None
-        return changed
+        self._current = listed is not None and not self._doubted.is_set()
+        if listed is None or list(listed.items()) == list(self._listed.items()):
+            return False
+        self._listed, self._real_names = listed, None
+        return True
 
     async def follow(self, server: Upstream, announce: Callable[[], None]) -> None:
         """Keep the list current. `announce` tells clients of a change that the server did not."""
         while True:
             await self._doubted.wait()
-            unannounced = self.current
-            if await self.load(server):
+            unannounced = self._current
+            if await self._read(server):
                 self._on_change()
                 if unannounced:
                     announce()
