@@ -1,10 +1,11 @@
 """Request bodies, bounded in size, in time, and in how many large ones are in memory at once."""
 
 import asyncio
+import ctypes
 import tempfile
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -18,7 +19,7 @@ T = TypeVar("T")
 STALL_SECONDS = 120
 #: Decoded, `{},` takes over twenty times its size, so the limit on bytes alone would not bound memory.
 MAX_VALUES = 2_000_000
-_LARGE_BYTES = 1 << 20
+_LARGE_BYTES, _TRIM_BYTES = 1 << 20, 16 << 20
 #: How many bodies of the largest size may wait on the disk, and how many large ones are decoded at once.
 _SPOOLED, _DECODED = 4, 2
 
@@ -85,9 +86,10 @@ def has_more_values(text: bytes, most: int, step: int = _LARGE_BYTES) -> bool:
     found, inside, escaped = 0, 0, False
     if len(text) > most:
         for start in range(0, len(text), step):
-            piece = text[start + escaped : start + step].replace(b"\\\\", b"")
-            escaped = piece.endswith(b"\\")
-            parts = piece.replace(b'\\"', b"").split(b'"')
+            piece = text[start + escaped : start + step]
+            if b"\\" in piece:
+                piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            escaped, parts = piece.endswith(b"\\"), piece.split(b'"')
             found += sum(map(b"".join(parts[inside::2]).count, b",[{"))
             inside = (inside + len(parts) - 1) % 2
             if found > most:
@@ -130,7 +132,16 @@ class Bodies:
                         await asyncio.to_thread(spool.write, data)
                     data = await rest.take(_LARGE_BYTES)
                 async with self._decoding:
-                    spool.seek(0)
-                    return await asyncio.to_thread(lambda: parse(spool.read()))
+                    return await asyncio.to_thread(_parse_file, spool, parse)
             finally:
                 self._spooled -= size
+
+
+def _parse_file(file: IO[bytes], parse: Callable[[bytes], T]) -> T:
+    file.seek(0)
+    try:
+        return parse(file.read())
+    finally:
+        # glibc keeps what a thread has freed, which after one large package is twice the package's size.
+        if file.tell() > _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
