@@ -3,6 +3,7 @@
 import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Any
 
 from msgspec import UNSET, Raw
@@ -14,6 +15,8 @@ from plugbox.servers.wire import Malformed, Message
 from plugbox_bridge.lines import Oversized
 
 OnAnswer = Callable[[Message], None]
+
+_COSTLY_SECONDS = 0.005
 
 
 class Peer:
@@ -61,8 +64,12 @@ class Peer:
         turn = Turn()
         while (line := await self.link.receive()) is not None:
             for part in self._parts(line):
+                began = perf_counter()
                 if text := self._take(part):
+                    spent = perf_counter() - began
                     await self._stray(text + b"\n")
+                    if spent > _COSTLY_SECONDS:  # Garbage that is slow to judge gets a fifth of the loop at most.
+                        await asyncio.sleep(4 * spent)
                 if turn.over:
                     await turn.renew()
             if self._answered_bytes > wire.SMALL_BYTES:
