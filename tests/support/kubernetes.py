@@ -16,7 +16,6 @@ from tests.support.needs import ROOT, lacking, tool
 
 SESSIONS, WORKERS = "plugbox-test-sessions", "plugbox-test"
 IMAGE = os.environ.get("PLUGBOX_TEST_IMAGE", "localhost/plugbox-agents")
-WORKER_IMAGE = os.environ.get("PLUGBOX_TEST_WORKER_IMAGE", "localhost/plugbox-worker")
 #: The pods of `scripts/engine`.
 _POD_NETWORK = "10.88.0.0/24"
 _CHAIN = "PLUGBOX-POLICY"
@@ -70,9 +69,7 @@ class Administrator:
     def deployable(self, folder):
         """A folder of `deploy/`, in the tests' own namespaces and with their images."""
         renamed = {"plugbox-sessions": SESSIONS, "plugbox": WORKERS}
-        text = json.dumps(manifests(folder))
-        for old, new in (("localhost/plugbox-agents", IMAGE), ("localhost/plugbox-worker", WORKER_IMAGE)):
-            text = text.replace(json.dumps(old), json.dumps(new))
+        text = json.dumps(manifests(folder)).replace('"localhost/plugbox-agents"', json.dumps(IMAGE))
         for it in (objects := json.loads(text)):
             if it["kind"] == "Namespace":
                 it["metadata"]["name"] = renamed[it["metadata"]["name"]]

@@ -18,15 +18,18 @@ from plugbox.api.shapes import (
     SessionRequest,
 )
 from plugbox.api.worker import worker_of
+from plugbox.plugins.model import Finding
 from plugbox.sessions.registry import check_id
 from plugbox.sessions.session import Session
-from plugbox.sessions.stored import Stored
+from plugbox.sessions.stored import ConfigurationLost, Stored
 
 router = APIRouter(prefix=SESSIONS, tags=["Sessions"])
 
 
-def _report(session: Session, stored: Stored) -> Response:
+def _report(session: Session, stored: Stored, lost: ConfigurationLost | None = None) -> Response:
     blobs, report = Blobs(stored.plugins, stored.skills), asdict(session.report())
+    if lost:
+        report["warnings"].append(Finding("configuration", lost.message))
     return json_response(
         SessionReport(**report, id=session.id, running=session.running, harness=stored.harness, blobs=blobs)
     )
@@ -50,8 +53,10 @@ async def configure_session(request: Request, id: str) -> Response:
 @router.get("", **described(answer=SessionList))
 async def list_sessions(request: Request) -> Response:
     runner = worker_of(request).runner
+    elsewhere = await runner.registry.running_elsewhere()
     entries = [
-        SessionEntry(it.id, runner.session(it.id).running, it.created, it.used) for it in await runner.sessions()
+        SessionEntry(it.id, it.storage in elsewhere or runner.session(it.id).running, it.created, it.used)
+        for it in await runner.sessions()
     ]
     return json_response(SessionList(entries))
 
@@ -61,7 +66,7 @@ async def read_session(request: Request, id: str) -> Response:
     """The report as it stands. This starts nothing."""
     worker = worker_of(request)
     session = await worker.runner.get(id)
-    return _report(session, await worker.configurations.recall(session))
+    return _report(session, await worker.configurations.recall(session), worker.configurations.loss(session))
 
 
 @router.delete("/{id}", **described(answer=Deleted))
@@ -77,6 +82,8 @@ async def run_command(request: Request, id: str) -> Response:
     worker = worker_of(request)
     asked = await worker.bodies.load(request, lambda body: decode(body, ExecRequest))
     session = await worker.session(id)
+    if lost := worker.configurations.loss(session):  # It may have narrowed the network.
+        raise lost
     running = session.exec(
         asked.command, stdin=asked.stdin.encode(), env=asked.env, cwd=asked.cwd, seconds=asked.timeout_seconds
     )

@@ -50,6 +50,8 @@ async def _start(request: Request, worker: Worker, id: str, key: str | None) -> 
 
     asked, effective = await worker.bodies.load(request, parse)
     session, profile = worker.runner.session(id), Profile()
+    if not (effective or asked.harness) and (lost := worker.configurations.loss(session)):
+        raise lost
     stored = effective.stored if effective else None if asked.harness else await worker.configurations.recall(session)
     # A harness is read anew for every turn (UHP Plugins §4).
     if named := stored.harness if stored else asked.harness:

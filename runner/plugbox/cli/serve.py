@@ -87,4 +87,12 @@ async def _serve(settings: Settings, token: str, listener: socket.socket, as_jso
     # The default is a handful of threads, which a few large packages would keep from every other session.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     async with Runner(settings, exclusive=True) as runner, Worker(runner) as worker:
-        await serve(build_app(worker, token), worker, listener, announce)
+        if settings.sandbox != "kubernetes":
+            await serve(build_app(worker, token), worker, listener, announce)
+            return
+        from plugbox.api.cluster.routing import Routing
+
+        async with Routing(worker, listener.getsockname()[1]) as routing:
+            # Workers share no store, and a harness would be known to one alone.
+            app = build_app(worker, token, harnesses=not settings.kubernetes.address, middleware=routing.middleware)
+            await serve(app, worker, listener, announce)

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct, json
 
-from plugbox.errors import SessionBusy
+from plugbox.errors import PlugboxError, SessionBusy
 from plugbox.plugins.composition import Composition, Configuration, NetworkRequest, compose
 from plugbox.plugins.configuration import parse_configuration
 from plugbox.plugins.model import RemoteServer
@@ -24,6 +24,12 @@ from plugbox.settings import Limits
 
 FORMAT = 1
 _FILE = "configuration.json"
+#: There from when a session is taken over from another worker, until it is given a configuration.
+_LOST = "configuration.lost"
+
+
+class ConfigurationLost(PlugboxError):
+    code, status = "plugbox_configuration_lost", 409
 
 
 class Blob(Struct, frozen=True):
@@ -95,6 +101,23 @@ class Configurations:
                     await session.configure(effective.composition)
         return self._known[session].stored
 
+    def forget(self, session: Session) -> None:
+        """Drop what is in memory of a stopped session that has been with another worker."""
+        self._known.pop(session, None)
+        session.lifecycle.composition = None
+
+    def mark_lost(self, session: Session) -> None:
+        (session.folder / _LOST).touch()
+
+    def loss(self, session: Session) -> ConfigurationLost | None:
+        """The error for a request that needs the session's configuration, if that stayed with another worker."""
+        if not (session.folder / _LOST).exists():
+            return None
+        return ConfigurationLost(
+            f"Session `{session.id}` has moved to another worker with its data, but without its configuration. "
+            "Send that again, with PUT or in a turn."
+        )
+
     async def apply(self, session: Session, effective: Effective) -> None:
         """During a turn, only the configuration that the session has already is accepted."""
         with self.applying(session, effective) as composition:
@@ -115,6 +138,8 @@ class Configurations:
             if taken and not (self._known.get(session) is effective and (session.folder / _FILE).exists()):
                 write_private(session.folder / _FILE, FORMAT, effective.stored)
                 self._known[session] = effective
+            if taken:
+                (session.folder / _LOST).unlink(missing_ok=True)
 
 
 def read_stored(folder: Path) -> Stored:

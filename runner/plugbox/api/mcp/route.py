@@ -95,6 +95,8 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
         return await _exchange(request, connection, messages, stream, batch)
 
     session = await worker.session(id)
+    if lost := worker.configurations.loss(session):
+        raise lost
     if stateless and first.request is not None:
         tool = await _definition(session, server, name) if (name := called_tool(first)) else None
         if fault := stateless_fault(first, headers, tool):

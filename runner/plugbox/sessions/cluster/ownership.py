@@ -8,6 +8,7 @@ from functools import cached_property
 from hashlib import sha256
 from weakref import WeakValueDictionary
 
+from plugbox.errors import SessionBusy
 from plugbox.sandbox.kubernetes.backend import KubernetesBackend
 from plugbox.sandbox.kubernetes.cluster import LEASES, Object, tolerating
 from plugbox.sandbox.kubernetes.objects import ROLE
@@ -41,7 +42,10 @@ class Ownership:
         """
         await self._presence.ensure()
         while session_id not in self._held:
-            async with self._locks.setdefault(session_id, asyncio.Lock()):
+            lock = self._locks.setdefault(session_id, asyncio.Lock())
+            if lock.locked() and not on_arrival:  # An arrival stops the session, and so may be waiting for this caller.
+                raise SessionBusy(f"Session `{session_id}` is changing its owner; try again.")
+            async with lock:
                 if session_id not in (held := self._held):
                     lease = await self._cluster.get(LEASES, _name(session_id))
                     holder = lease and lease["spec"]["holderIdentity"]

@@ -1,0 +1,57 @@
+"""What a worker remembers of the others, so that forwarding a request seldom asks the cluster."""
+
+import asyncio
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from plugbox.errors import SandboxError
+from plugbox.sandbox.kubernetes.presence import Peer, Presence
+from plugbox.tasks import Tasks
+
+
+class Peers:
+    def __init__(self, presence: Presence) -> None:
+        self._presence = presence
+        #: Each session's owner, and until when that is believed. The oldest comes first.
+        self._owners: OrderedDict[str, tuple[Peer, float]] = OrderedDict()
+        self._relying: defaultdict[Peer, set[asyncio.Timeout]] = defaultdict(set)
+        self._tasks = Tasks()
+
+    def recall(self, session_id: str) -> Peer | None:
+        while self._owners and next(iter(self._owners.values()))[1] < time.monotonic():
+            self._owners.popitem(last=False)
+        return self._owners[session_id][0] if session_id in self._owners else None
+
+    @asynccontextmanager
+    async def relying_on(self, owner: Peer, session_id: str) -> AsyncIterator[None]:
+        """Raises `TimeoutError` once the owner is dead. One that is paused or cut off closes no connection."""
+        if self.recall(session_id) != owner:
+            self._owners.pop(session_id, None)
+            self._owners[session_id] = owner, time.monotonic() + self._presence.seconds / 2
+        if owner not in self._relying:
+            self._tasks.start(self._watch(owner))
+        waiting = self._relying[owner]
+        try:
+            async with asyncio.timeout(None) as patience:
+                waiting.add(patience)
+                try:
+                    yield
+                finally:
+                    waiting.discard(patience)
+        except Exception:
+            self._owners.pop(session_id, None)
+            raise
+
+    async def aclose(self) -> None:
+        await self._tasks.aclose()
+
+    async def _watch(self, owner: Peer) -> None:
+        while self._relying[owner]:
+            await asyncio.sleep(self._presence.seconds / 8)
+            with suppress(SandboxError):
+                if self._relying[owner] and not await self._presence.find(owner.id):
+                    break
+        for patience in self._relying.pop(owner):
+            patience.reschedule(0)

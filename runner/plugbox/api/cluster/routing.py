@@ -1,0 +1,140 @@
+"""Brings each request to the worker that owns its session, and takes over the sessions of one that has died."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered, hops_of
+from plugbox.api.cluster.peers import Peers
+from plugbox.api.front import session_of
+from plugbox.api.worker import Worker
+from plugbox.errors import AtCapacity, SandboxError, SessionBusy
+from plugbox.log import log
+from plugbox.sandbox.kubernetes.presence import Peer
+from plugbox.sessions.cluster.registry import ClusterRegistry
+from plugbox.sessions.registry import check_id
+from plugbox.tasks import Tasks
+
+#: The first worker may go by an owner that it remembers. The second asks the cluster.
+_MOST_HOPS = 2
+_RETRY_SECONDS = 0.5
+
+
+class OwnerLost(AtCapacity):
+    def __init__(self, session_id: str, what: str) -> None:
+        super().__init__(f"The worker that owns session `{session_id}` {what}; try again.", retry_after_ms=1000)
+
+
+class Routing:
+    """Use it with `async with`, inside its worker's block."""
+
+    def __init__(self, worker: Worker, port: int) -> None:
+        registry = worker.runner.registry
+        assert isinstance(registry, ClusterRegistry)
+        self._worker, self._registry, self._presence = worker, registry, registry.backend.presence
+        if address := worker.settings.kubernetes.address:
+            self._presence.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self._forwarder, self._peers = Forwarder(), Peers(self._presence)
+        self._serving: Counter[str] = Counter()
+        self._tasks = Tasks()
+
+    async def __aenter__(self) -> Self:
+        await self._presence.announce()
+        self._tasks.start(self._collect())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._tasks.aclose()
+        await self._peers.aclose()
+        await self._forwarder.aclose()
+
+    def middleware(self, app: ASGIApp) -> ASGIApp:
+        return partial(self._route, app)
+
+    async def _route(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        if (session_id := session_of(scope)) is None:
+            return await app(scope, receive, send)
+        self._serving[check_id(session_id)] += 1
+        try:
+            if not await self._forwarded(session_id, scope, receive, send):
+                await app(scope, receive, send)
+        finally:
+            self._serving[session_id] -= 1
+            if not self._serving[session_id]:
+                del self._serving[session_id]
+                if self._looks_unused(session_id):
+                    self._tasks.start(self._release_if_absent(session_id))
+
+    async def _forwarded(self, session_id: str, scope: Scope, receive: Receive, send: Send) -> bool:
+        """False if the session is this worker's. An owner that takes no connection is waited out."""
+        deadline, hops = time.monotonic() + 2 * self._presence.seconds, hops_of(scope)
+        ownership = self._registry.ownership
+        owner = None if hops or ownership.holds(session_id) else self._peers.recall(session_id)
+        while owner := owner or await ownership.take(session_id, self._arrive):
+            if not owner.url:
+                raise SessionBusy(
+                    f"Session `{session_id}` is in use by a command, or by a worker with no kubernetes.address. "
+                    f"If that has died, the session is free within {self._presence.seconds} s."
+                )
+            if hops >= _MOST_HOPS:
+                raise OwnerLost(session_id, "is changing")
+            try:
+                await self._forward(session_id, owner, scope, receive, send)
+                return True
+            except NotDelivered:
+                if time.monotonic() > deadline:
+                    raise OwnerLost(session_id, "is alive, but takes no connection from this one") from None
+            owner = None
+            await asyncio.sleep(_RETRY_SECONDS)
+        return False
+
+    async def _forward(self, session_id: str, owner: Peer, scope: Scope, receive: Receive, send: Send) -> None:
+        assert owner.url
+        if owner.url == self._presence.url:  # This worker's own forerunner, whose Lease has yet to expire.
+            raise NotDelivered
+        try:
+            async with self._peers.relying_on(owner, session_id):
+                await self._forwarder.forward(owner.url, scope, receive, send)
+        except (Interrupted, TimeoutError):
+            raise OwnerLost(session_id, "was lost during the request, which may have had its effect") from None
+
+    async def _arrive(self, session_id: str) -> None:
+        """This worker may have owned the session before another did."""
+        worker = self._worker
+        session = worker.runner.session(session_id)
+        await worker.turns.cancel_all(session_id)
+        worker.mcp.close_all(session_id)
+        await session.stop()
+        worker.turns.forget(session_id)
+        await self._registry.clear_folder(session_id)
+        worker.configurations.forget(session)
+        if await self._registry.find(session_id):
+            self._registry.make_folder(session_id)
+            worker.configurations.mark_lost(session)
+            session.log.info("session_taken_over")
+
+    def _looks_unused(self, session_id: str) -> bool:
+        if session_id in self._serving or not self._registry.ownership.holds(session_id):
+            return False
+        # A session that exists has a folder here, and so has a turn that was refused.
+        return not self._registry.folder(session_id).exists()
+
+    async def _release_if_absent(self, session_id: str) -> None:
+        """A request for a session that there is not must leave no Lease."""
+        with suppress(SandboxError):
+            if not await self._registry.find(session_id) and self._looks_unused(session_id):
+                await self._registry.ownership.release(session_id)
+
+    async def _collect(self) -> None:
+        while True:
+            await asyncio.sleep(self._presence.seconds)
+            try:
+                await self._registry.backend.collect()
+                await self._registry.collect()
+            except SandboxError as error:
+                log.warning("orphans_kept", reason=error.message)

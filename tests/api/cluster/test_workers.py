@@ -1,0 +1,109 @@
+"""Two workers on one cluster, as processes that a test can pause and kill."""
+
+import json
+import random
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.api.cluster.calls import CONFIGURATION, begin, call, notes, path
+from tests.support.kubernetes import until, with_kubernetes
+from tests.support.model import Say
+from tests.support.worker import ok, refusal
+
+pytestmark = pytest.mark.kubernetes
+
+
+@pytest.fixture
+def pair(start_worker, settings, model):
+    table = with_kubernetes(settings, address="127.0.0.1", lease_seconds=10).kubernetes
+    env = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key}
+    return start_worker(env, kubernetes=table), start_worker(env, kubernetes=table)
+
+
+def test_any_worker_answers_for_any_session(pair, cluster):
+    owner, other = pair
+    begin(owner.http, "s")
+    ok(call(other.http, "s", "add", text="first"))
+    assert "first" in notes(owner.http, "s")
+    assert [(it["id"], it["running"]) for it in ok(other.http.get(path("").rstrip("/")))["sessions"]] == [("s", True)]
+
+    data, file = random.Random(1).randbytes(20_000_000), path("s", "/files/a%20%C3%A9%25/b")
+    assert other.http.put(file, content=iter([data[:1000], data[1000:]])).is_success
+    checkpoint = other.http.get(path("s", "/checkpoint")).content
+    assert other.http.delete(file).is_success
+    ok(other.http.put(path("s", "/checkpoint"), content=checkpoint))
+    assert owner.http.get(file).content == other.http.get(file).content == data
+
+    def cut_off():
+        yield b"half"
+        raise ConnectionAbortedError
+
+    with pytest.raises(ConnectionAbortedError):
+        other.http.put(file, content=cut_off())
+    assert other.http.get("/file", params={"identifier": "s", "path": "a é%/b"}).content == data
+
+    refusal(other.http.get(path("s"), headers={"Authorization": "Bearer wrong"}), 401, "invalid_credential")
+    refusal(other.http.get(path("s"), headers={"X-Plugbox-Hops": "++"}), 503, "harness_unavailable")
+    refusal(other.http.get("/v1/harnesses"), 404, "plugbox_route_not_found")
+    refusal(other.http.get(path("absent")), 404, "session_not_found")
+    ok(other.http.delete(path("s")))
+    until(lambda: not cluster.names("leases", "plugbox/role=session") and not cluster.names("pvc"))
+
+
+def test_a_session_that_two_workers_make_at_once_has_one_claim(pair, cluster):
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda worker: begin(worker.http, "s"), pair * 3))
+    assert len(cluster.names("pvc")) == 1
+
+
+def test_a_turns_events_stream_through_and_a_lost_turn_is_not_found(pair, model):
+    owner, other = pair
+    model.script(Say("never", pause=(pause := threading.Event())))
+    asked = {"prompt": "Hello", "agent": "pi", "model": "mock"}
+    turn = ok(owner.http.post(path("s", "/turns"), json=asked | {"configuration": CONFIGURATION}), 202)["id"]
+    with other.http.stream("GET", path("s", f"/turns/{turn}/events")) as events:
+        lines = (line for line in events.iter_lines() if line.startswith("data:"))
+        assert json.loads(next(lines)[5:])["type"] == "started"
+        until(lambda: model.requests)
+        owner.stop(signal.SIGKILL)
+        with pytest.raises(httpx.TransportError):
+            list(lines)
+    pause.set()
+    refusal(other.http.get(path("s", f"/turns/{turn}")), 404, "response_not_found")
+    refusal(other.http.post(path("s", "/turns"), json=asked), 409, "plugbox_configuration_lost")
+
+
+def test_a_paused_owner_is_replaced_and_never_writes_again(pair):
+    owner, other = pair
+    blob = begin(owner.http, "s")["blobs"]["plugins"][0]
+    ok(call(owner.http, "s", "add", text="first"))
+    writer = {"command": ["sh", "-c", "while :; do echo x >> ticks; sleep 0.1; done"]}
+    with ThreadPoolExecutor() as threads:
+        writing = threads.submit(owner.http.post, path("s", "/exec"), json=writer)
+        until(lambda: other.http.get(path("s", "/files/ticks")).is_success)
+        owner.process.send_signal(signal.SIGSTOP)
+        try:
+            assert "was lost" in refusal(other.http.get(path("s")), 503, "harness_unavailable")["message"]
+            assert "without its configuration" in ok(other.http.get(path("s")))["warnings"][0]["reason"]
+            refusal(call(other.http, "s", "list"), 409, "plugbox_configuration_lost")
+            refusal(other.http.post(path("s", "/exec"), json=writer), 409, "plugbox_configuration_lost")
+            refusal(other.http.put(path("s"), json={"plugins": [blob]}), 422, "plugin_invalid")
+            begin(other.http, "s")
+            ticks = other.http.get(path("s", "/files/ticks")).content
+            ok(call(other.http, "s", "add", text="second"))
+        finally:
+            owner.process.send_signal(signal.SIGCONT)
+        assert writing.result().status_code == 502
+    assert "first" in (both := notes(owner.http, "s")) and "second" in both
+    assert owner.http.get(path("s", "/files/ticks")).content == ticks
+
+    # What the first owner still has on its disk is outdated, and must not come back.
+    ok(other.http.put(path("s"), json={}))
+    assert other.stop() == 0
+    refusal(call(owner.http, "s", "list"), 409, "plugbox_configuration_lost")
+    begin(owner.http, "s")
+    assert notes(owner.http, "s") == both
