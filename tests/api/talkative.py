@@ -32,6 +32,9 @@ def call(request, params):
                 method="notifications/progress",
                 params={"progressToken": params["_meta"]["progressToken"], "progress": step},
             )
+    if name == "flood":
+        for _ in range(10_000):
+            say(method="notifications/message", params={"level": "info", "data": "x" * 10_000})
     if name == "grow":
         say(method="notifications/tools/list_changed")
     return say(

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import httpx2
@@ -170,3 +172,17 @@ async def test_a_client_outlasts_an_idle_stop_and_bad_requests_are_named(start_w
         worker.process.terminate()
         list(data_of(listening))  # It ends in good order, and does not hold the worker up.
     assert worker.process.wait(60) == 0
+
+
+def test_a_flood_to_a_client_that_does_not_read_costs_little_and_stalls_nobody(worker, talkative):
+    def memory():
+        return float(re.search(r"^process_resident_memory_bytes (.+)", worker.http.get("/metrics").text, re.M)[1])
+
+    for session in S, f"{SESSIONS}/t":
+        ok(worker.http.put(session, json=talkative))
+    before = memory()
+    with worker.http.stream("GET", URL, headers=connect(worker)), ThreadPoolExecutor() as pool:
+        flood = pool.submit(call, worker, "talk", "flood")
+        assert call(worker, "talk", "echo", f"{SESSIONS}/t", text="heard") == "heard"
+        assert flood.result() == "done"
+        assert memory() - before < 40e6, "the flood has 100 MB"
