@@ -1,6 +1,7 @@
 """Structured logs on stderr. structlog costs more to import than a sandbox to start, so it loads late."""
 
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal
 
@@ -20,7 +21,8 @@ class _Stderr:
     """Looks stderr up for each line, since a progress display replaces it while it runs."""
 
     def msg(self, line: str) -> None:
-        sys.stderr.write(line + "\n")
+        with suppress(OSError):  # A full disk or a reader that has gone must not fail the work that is logged.
+            sys.stderr.write(line + "\n")
 
     debug = info = warning = error = msg
 

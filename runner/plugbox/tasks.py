@@ -1,10 +1,14 @@
 """An owner for background tasks whose lives outlast the call that starts them."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from plugbox.log import log
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 T = TypeVar("T")
 
@@ -32,6 +36,21 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("task_failed", exc_info=error)
+
+
+async def in_spare_thread(work: Callable[..., T], *arguments: object) -> T:
+    """For blocking work that may take long, or must not wait for such work. It never queues.
+
+    `asyncio.to_thread` has only a few threads, which every session needs.
+    """
+    return await asyncio.get_running_loop().run_in_executor(_spare_threads(), work, *arguments)
+
+
+@cache
+def _spare_threads() -> "Executor":
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(1 << 16, "plugbox-spare")  # A thread is made only when none is idle.
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:

@@ -45,6 +45,8 @@ class Sandbox:
         self.restoring = False
         #: Whether the start found a restore that was interrupted.
         self.unsettled = False
+        #: How many programs and jobs have been asked for.
+        self.starts = 0
         self._connection = Connection(instance)
         self._handlers = Tasks()
         self._memory_kills = 0
@@ -75,12 +77,18 @@ class Sandbox:
 
     async def _prepare(self) -> None:
         await self._connection.answer(0)
-        rlimits = {"RLIMIT_CORE": 0, "RLIMIT_NOFILE": 16384, **self.instance.rlimits}
+        rlimits = {"RLIMIT_CORE": 0, "RLIMIT_NOFILE": 16384, "RLIMIT_SIGPENDING": 4096, **self.instance.rlimits}
         if not self.workspace:
             rlimits["RLIMIT_FSIZE"] = self.limits.disk_bytes
         folders = [layout.HOME, layout.CACHE, layout.DATA, layout.RUN]
         found = await self._connection.request(self._connection.reserve(), "prepare", folders, rlimits, layout.JOURNAL)
         self.unsettled = bool(found)
+
+    async def _greeted(self) -> None:
+        """A frame that is sent any sooner would be swallowed with the guest's program."""
+        if not self._booted.done():
+            await asyncio.wait([self._booted])
+        self.check()
 
     @property
     def cause(self) -> str | None:
@@ -157,7 +165,8 @@ class Sandbox:
         return bytes(output)
 
     async def _start(self, operation: str, *arguments: Any) -> Process:
-        self.check()
+        await self._greeted()
+        self.starts += 1
         process = Process(self._connection)
         try:
             await self._connection.request(process.number, operation, *arguments)
@@ -168,7 +177,13 @@ class Sandbox:
 
     async def put(self, files: Mapping[str, bytes]) -> None:
         """Write small new files. Unlike a job, this starts no process."""
+        await self._greeted()
         await self._connection.request(self._connection.reserve(), "put", dict(files))
+
+    async def pulse(self) -> int:
+        """The CPU time of the living programs, in nanoseconds. This starts no process."""
+        await self._greeted()
+        return await self._connection.request(self._connection.reserve(), "pulse")
 
     def signal_all(self, number: int) -> None:
         """Signal every process but the guest, such as with SIGSTOP and SIGCONT."""
@@ -176,10 +191,12 @@ class Sandbox:
 
     async def listen(self, address: str | tuple[str, int], handler: ConnectionHandler) -> Listener:
         """Serve a unix socket's path, or an address of the sandbox's loopback. Raises `Refused` if it is taken."""
+        await self._greeted()
         return await self._listen(StreamListener(self._connection, self._handlers, handler), address)
 
     async def listen_datagrams(self, address: tuple[str, int], handler: DatagramHandler) -> Listener:
         """Serve UDP on IPv4. What the handler returns is sent back."""
+        await self._greeted()
         return await self._listen(DatagramListener(self._connection, self._handlers, handler), address)
 
     async def _listen(self, listener: L, address: str | tuple[str, int]) -> L:

@@ -1,7 +1,7 @@
 """Holds the limits that no cgroup or quota does: disk always, and memory where there is no cgroup.
 
 Measuring a sandbox is dear, so the watchdog reads two figures of the whole machine, and looks closer only when
-they fall. Idle sandboxes then cost next to nothing, however many they are.
+they fall, and then only at sandboxes whose programs have run. Idle ones cost next to nothing, however many they are.
 """
 
 import asyncio
@@ -9,8 +9,8 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from plugbox.errors import SandboxError
@@ -19,7 +19,7 @@ from plugbox.sandbox.guest import trees
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
 from plugbox.settings.section import MIB
-from plugbox.tasks import Tasks
+from plugbox.tasks import Tasks, in_spare_thread
 
 _MEMORY_TICK, _DISK_TICK = 0.2, 0.5
 #: Storage may be on another disk, where no growth shows here; such a sandbox is measured this often.
@@ -31,15 +31,13 @@ _DISK_SLACK = 16 * MIB
 class Gauge:
     """Tells when a figure has fallen by `step` in all. Rises do not count, so that they hide nothing."""
 
-    def __init__(self, read: Callable[[], int], step: int) -> None:
-        self._read, self._step = read, step
-        self.value = read()
-        self._fallen = 0
+    def __init__(self, value: int) -> None:
+        self._value, self._fallen = value, 0
 
-    def has_fallen(self) -> bool:
-        last, self.value = self.value, self._read()
-        self._fallen += max(0, last - self.value)
-        if fallen := self._fallen >= self._step:
+    def has_fallen(self, value: int, step: int) -> bool:
+        self._fallen += max(0, self._value - value)
+        self._value = value
+        if fallen := self._fallen >= step:
             self._fallen = 0
         return fallen
 
@@ -56,6 +54,9 @@ class _DiskUse:
         #: The least that it has held since the disk fell below its reserve.
         self.floor: int | None = None
         self.activity = 0
+        #: Its starts and its pulse when it was last measured, and whether they had changed at the last look.
+        self.measured_at: tuple[int, int] | None = None
+        self.working = False
         self.failures = 0
         self.measuring: asyncio.Task[None] | None = None
 
@@ -86,12 +87,14 @@ class Watchdog:
 
     async def _watch_memory(self) -> None:
         limit = self._limits.memory_bytes
-        free = Gauge(_free_memory, min(limit // 8, 64 * MIB))
+        free = Gauge(_free_memory())
         while self._memory:
             await asyncio.sleep(_MEMORY_TICK)
             self._memory.rotate(2)  # A few in turn, for growth too slow to show on the gauge.
-            suspects = list(self._memory)[: None if free.has_fallen() else 2]
-            for sandbox in await asyncio.to_thread(_over_memory, suspects, limit):
+            # Measuring all takes longer the more they are, so many wait for a larger fall.
+            step = min(limit // 8, max(64, len(self._memory)) * MIB)
+            suspects = list(islice(self._memory, None if free.has_fallen(_free_memory(), step) else 2))
+            for sandbox in await in_spare_thread(_over_memory, suspects, limit):
                 sandbox.abort(f"it ran out of memory ({limit >> 20} MiB)")
 
     def _free_disk(self) -> int:
@@ -101,47 +104,70 @@ class Watchdog:
         return self._limits.disk_reserve_bytes
 
     async def _watch_disk(self) -> None:
-        free = Gauge(self._free_disk, min(self._limits.disk_bytes // 8, self._limits.disk_reserve_bytes // 8, 64 * MIB))
+        limits = self._limits
+        fine = min(limits.disk_bytes // 8, limits.disk_reserve_bytes // 8, 64 * MIB)
+        free = self._free_disk()
+        for_lively, for_all = Gauge(free), Gauge(free)
         next_round = time.monotonic() + _DISK_ROUND
         while self._disk:
             await asyncio.sleep(_DISK_TICK)
-            began, filling = time.monotonic(), free.has_fallen()
+            began, free = time.monotonic(), self._free_disk()
+            room = free - limits.disk_reserve_bytes
             if due := began >= next_round:
                 next_round = began + _DISK_ROUND
-            elif not filling:
-                continue
-            short = free.value < self._limits.disk_reserve_bytes
-            # Those that have shown life come first.
-            for sandbox, use in sorted(self._disk.items(), key=lambda item: item[0].activity == item[1].activity):
-                if use.measuring and not use.measuring.done():
-                    use.failures += short
-                    self._judge_silence(sandbox, use)
-                elif filling or (due and not sandbox.instance.stores_locally):
-                    use.measuring = self._tasks.start(self._measure(sandbox, use, short))
-                    await asyncio.wait([use.measuring], timeout=1)
-            if not short:
-                await asyncio.sleep(min(4 * (time.monotonic() - began), _DISK_ROUND / 4))
+            # A sandbox that says nothing seldom writes, so while there is room it is asked only after a larger fall.
+            everyone = for_all.has_fallen(free, max(fine, min(limits.disk_bytes, room) // 8))
+            filling = for_lively.has_fallen(free, fine)
+            if due or everyone or filling:
+                suspects = [
+                    (sandbox, use)
+                    for sandbox, use in self._disk.items()
+                    if everyone
+                    or (filling and (use.working or sandbox.activity != use.activity))
+                    or (due and not sandbox.instance.stores_locally)
+                ]
+                await self._look_at(suspects, short=room < 0)
+                if room >= 0:
+                    await asyncio.sleep(min(4 * (time.monotonic() - began), _DISK_ROUND / 4))
+
+    async def _look_at(self, suspects: list[tuple[Sandbox, _DiskUse]], short: bool) -> None:
+        """Those that have shown life come first."""
+        for sandbox, use in sorted(suspects, key=lambda it: not it[1].working and it[0].activity == it[1].activity):
+            if use.measuring and not use.measuring.done():
+                use.failures += short
+                self._judge_silence(sandbox, use)
+            else:
+                use.measuring = self._tasks.start(self._examine(sandbox, use, short))
+                await asyncio.wait([use.measuring], timeout=1)
+
+    async def _examine(self, sandbox: Sandbox, use: _DiskUse, short: bool) -> None:
+        try:
+            starts, pulse = sandbox.starts, await sandbox.pulse()
+            use.working = (starts, pulse) != use.measured_at
+            if use.working:
+                await self._measure(sandbox, use, short)
+                use.measured_at = starts + 1, pulse  # The measuring is itself a start.
+        except (SandboxError, ValueError):
+            use.failures += 1
+            self._judge_silence(sandbox, use)
+        else:
+            use.activity, use.failures = sandbox.activity, 0
 
     async def _measure(self, sandbox: Sandbox, use: _DiskUse, short: bool) -> None:
         paths = [layout.STATE] if sandbox.workspace else [layout.STATE, layout.WORKSPACE]
-        try:
-            used = int(await sandbox.ask(trees.usage, paths, max_bytes=20))
-        except (SandboxError, ValueError):
-            use.failures += 1
-            return self._judge_silence(sandbox, use)
-        limit = self._limits.disk_bytes * (2 if sandbox.restoring or sandbox.unsettled else 1)
-        # A session that is over its limit may run for as long as it shrinks.
-        if used > limit and use.last is not None and used >= use.last:
-            sandbox.abort(f"it passed its disk limit ({limit >> 20} MiB); delete files, or raise limits.disk_bytes")
-        elif used > limit:
+        while True:
+            last, used = use.last, int(await sandbox.ask(trees.usage, paths, max_bytes=20))
+            use.last, limit = used, self._limits.disk_bytes * (2 if sandbox.restoring or sandbox.unsettled else 1)
+            if used <= limit:
+                break
+            # A session that is over its limit may run for as long as it shrinks.
+            if last is not None and used >= last:
+                sandbox.abort(f"it passed its disk limit ({limit >> 20} MiB); delete files, or raise limits.disk_bytes")
+                return
             await asyncio.sleep(_DISK_TICK)
-            use.last = used
-            return await self._measure(sandbox, use, short)
         use.floor = min(used, used if use.floor is None else use.floor) if short else used
         if used > use.floor + _DISK_SLACK:
             sandbox.abort(f"it kept writing with under {self._limits.disk_reserve_bytes >> 20} MiB of disk left")
-        use.last, use.activity, use.failures = used, sandbox.activity, 0
-        return None
 
     def _judge_silence(self, sandbox: Sandbox, use: _DiskUse) -> None:
         """A plugin can kill or stop the job that measures it."""

@@ -10,6 +10,8 @@ from plugbox.errors import InvalidInput
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.sandbox import Sandbox
 
+_LAST_OUTPUT_SECONDS = 5
+
 
 class Completed(Struct, frozen=True):
     #: The exit status, negative for a signal.
@@ -18,7 +20,7 @@ class Completed(Struct, frozen=True):
     stderr: bytes
     #: Whether it was killed for running past its time.
     timed_out: bool = False
-    #: Whether output past `limits.message_bytes` was dropped.
+    #: Whether output past `limits.message_bytes` was dropped, or had not ended soon after the command did.
     truncated: bool = False
 
 
@@ -42,9 +44,12 @@ async def run_command(
             timed_out = process.status is None
             feeding.cancel()
             await process.finish()
+            # A program outside the tree may hold the pipes open.
+            _, unfinished = await asyncio.wait(outputs, timeout=_LAST_OUTPUT_SECONDS)
+            process.close()
         sandbox.check()
     stdout, stderr = (task.result() for task in outputs)
-    truncated = max(len(stdout), len(stderr)) > limit
+    truncated = max(len(stdout), len(stderr)) > limit or bool(unfinished)
     return Completed(await process.wait(), bytes(stdout[:limit]), bytes(stderr[:limit]), timed_out, truncated)
 
 

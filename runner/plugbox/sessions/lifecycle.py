@@ -15,7 +15,7 @@ from plugbox.log import Log
 from plugbox.sandbox.backend import Workspace
 from plugbox.sessions.roster import Roster
 from plugbox.sessions.supply import Lease, Supply
-from plugbox.tasks import uninterrupted
+from plugbox.tasks import in_spare_thread, uninterrupted
 
 if TYPE_CHECKING:
     from plugbox.plugins.composition import Composition
@@ -50,6 +50,11 @@ class Lifecycle:
         if self._users or not self.live or self.live.servers.busy:
             return None
         return max(self._last_used, self.live.servers.last_used)
+
+    @property
+    def leaving(self) -> bool:
+        """Whether the sandbox is being stopped, with nobody waiting to start it again."""
+        return not self._users and not self.live
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -104,14 +109,13 @@ class Lifecycle:
         """Stop for good, also where a start or a long write holds the lock."""
         self.retired = reason
         if self._lock.locked() and self._lease:
-            self._lease.sandbox.abort("it was stopped")
+            self._lease.sandbox.abort("it was stopped")  # So it ends even if this call is cancelled.
         await self.stop()
 
     async def _bring_up(
         self, wanted: Composition | Callable[[], Composition] | None, start: Collection[str] | None
     ) -> Live:
-        if self.retired:
-            raise SessionNotFound(f"Session `{self._id}` {self.retired}; open it again.")
+        self._check_not_retired()
         if self.live and self.live.sandbox.cause is not None:
             await self._stop()
         if not self.live:
@@ -119,6 +123,10 @@ class Lifecycle:
         if wanted is not None:
             await self._apply(self.live, await _resolved(wanted), start)
         return self.live
+
+    def _check_not_retired(self) -> None:
+        if self.retired:
+            raise SessionNotFound(f"Session `{self._id}` {self.retired}; open it again.")
 
     async def _apply(self, live: Live, composition: Composition, start: Collection[str] | None) -> None:
         await live.apply(composition, start)
@@ -129,7 +137,9 @@ class Lifecycle:
     ) -> Live:
         await self._roster.admit(self)
         try:
+            self._check_not_retired()
             self._lease = lease = await self._supply.lease(self._id, self._workspace)
+            self._check_not_retired()  # `retire` had no sandbox to end until now.
             # These imports take as long as the guest's own start, so they come after its launch.
             from plugbox.plugins.composition import Composition
             from plugbox.sessions.live import Live
@@ -187,4 +197,4 @@ class Lifecycle:
 
 
 async def _resolved(wanted: Composition | Callable[[], Composition]) -> Composition:
-    return await asyncio.to_thread(wanted) if callable(wanted) else wanted
+    return await in_spare_thread(wanted) if callable(wanted) else wanted

@@ -1,5 +1,6 @@
 """The sessions whose sandboxes run, and the limit on their number."""
 
+from math import inf
 from typing import Protocol
 
 from plugbox.errors import AtCapacity
@@ -8,6 +9,9 @@ from plugbox.errors import AtCapacity
 class Member(Protocol):
     @property
     def idle_since(self) -> float | None: ...
+
+    @property
+    def leaving(self) -> bool: ...
 
     async def stop_if_idle(self) -> None: ...
 
@@ -18,18 +22,23 @@ class Roster:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self.members: set[Member] = set()
-        self._leaving: set[Member] = set()
+        #: Those whose place a newcomer waits for.
+        self._awaited: set[Member] = set()
 
     async def admit(self, newcomer: Member) -> None:
-        """Make room by stopping the session that has been idle for longest."""
+        """Make room by waiting for a session that is stopping, or else by stopping the one idle for longest."""
         while len(self.members) >= self._capacity:
-            idle = {each: since for each in self.members - self._leaving if (since := each.idle_since) is not None}
+            idle = {
+                each: since
+                for each in self.members - self._awaited
+                if (since := -inf if each.leaving else each.idle_since) is not None
+            }
             if not idle:
                 raise AtCapacity(f"All {self._capacity} sandboxes are busy; try again shortly.", retry_after_ms=1000)
             oldest = min(idle, key=idle.__getitem__)
-            self._leaving.add(oldest)
+            self._awaited.add(oldest)
             try:
                 await oldest.stop_if_idle()
             finally:
-                self._leaving.discard(oldest)
+                self._awaited.discard(oldest)
         self.members.add(newcomer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
 
@@ -11,6 +12,28 @@ from plugbox.sandbox.guest.wire import CHUNK, CLOSE, CREDIT, DATA, END, NUMBER, 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+_SMALL_PIPE = 8 << 10
+_SET_PIPE_SIZE, _GET_PIPE_SIZE = 1031, 1032  # Python 3.9 does not name them.
+
+
+def small_pipe() -> tuple[int, int]:
+    """All sandboxes of one uid share an allowance of pipe buffers, which 256 would use up at the usual size."""
+    ends = os.pipe()
+    try:  # noqa: SIM105  # `contextlib` would slow the guest's start.
+        fcntl.fcntl(ends[0], _SET_PIPE_SIZE, _SMALL_PIPE)
+    except OSError:
+        pass
+    return ends
+
+
+def _widen(pipe: int, filling: int) -> None:
+    """Let a pipe grow, that so many bytes would fill by half."""
+    try:
+        if filling >= (size := fcntl.fcntl(pipe, _GET_PIPE_SIZE)) // 2 and size < CHUNK:
+            fcntl.fcntl(pipe, _SET_PIPE_SIZE, 4 * size)
+    except OSError:
+        return  # It is no pipe, or the allowance is used up.
 
 
 class Endpoint:
@@ -60,12 +83,16 @@ class Channel(Endpoint):
             self._close_source()
             self._loop.send(END, self._number)
             return
+        if len(data) >= _SMALL_PIPE:
+            _widen(self.source, len(data))
         self._credit -= len(data)
         if not self._credit:
             self._loop.unwatch(self.source)
         self._loop.send(DATA, self._number, data)
 
     def _write(self) -> None:
+        if len(self._pending) >= _SMALL_PIPE:
+            _widen(self._sink, len(self._pending))
         try:
             written = os.write(self._sink, self._pending) if self._pending else 0
         except BlockingIOError:

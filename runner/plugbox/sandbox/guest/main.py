@@ -8,7 +8,7 @@ import resource
 
 from plugbox.sandbox.guest.channels import Endpoint
 from plugbox.sandbox.guest.loop import Loop
-from plugbox.sandbox.guest.processes import Processes
+from plugbox.sandbox.guest.processes import Processes, pulse
 from plugbox.sandbox.guest.sockets import Sockets
 from plugbox.sandbox.guest.wire import CLOSE, DONE, FAILED, FIRST_ACCEPTED, NUMBER, REQUEST, WINDOW, Frames
 
@@ -55,6 +55,7 @@ class Guest:
         self._operations: dict[str, Callable[..., int | None]] = {
             "prepare": _prepare,
             "put": _put,
+            "pulse": pulse,
             "spawn": processes.spawn,
             "job": processes.job,
             "signal": processes.signal,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` imports `enum`.
+import fcntl
 import os
 import resource
 import sys
+import time
 
 from plugbox.sandbox.guest.boot import install
-from plugbox.sandbox.guest.channels import Channel, Endpoint
+from plugbox.sandbox.guest.channels import Channel, Endpoint, small_pipe
 from plugbox.sandbox.guest.loop import Loop
 from plugbox.sandbox.guest.programs import enter, locate
 from plugbox.sandbox.guest.wire import EXITED, NUMBER
@@ -37,6 +39,17 @@ def _marked(mark: int) -> set[int]:
     return found
 
 
+def pulse(_: int) -> int:
+    """The nanoseconds for which the living programs have run. While that stands still, they change nothing."""
+    total = 0
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:
+            total += time.clock_gettime_ns(~pid << 3 | 2) if pid != 1 else 0  # As `clock_getcpuclockid` numbers it.
+        except OSError:
+            total += time.monotonic_ns()  # It has just ended, or its clock is hidden.
+    return total % (1 << 63)
+
+
 def _offer_to_oom_killer(pid: int) -> None:
     """When memory runs out, the kernel should end a program rather than the guest."""
     try:
@@ -63,7 +76,9 @@ class Processes:
     def __init__(self, loop: Loop, endpoints: dict[int, Endpoint]) -> None:
         self._loop, self._endpoints = loop, endpoints
         self._numbers: dict[int, int] = {}
-        wake, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        wake, alarm = small_pipe()
+        for fd in wake, alarm:
+            os.set_blocking(fd, False)
         # Process 1 gets only those signals of its own sandbox that it handles, so it handles no other.
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -127,7 +142,6 @@ class Processes:
         return None
 
     def resize(self, number: int, rows: int, columns: int) -> None:
-        import fcntl
         import struct
         import termios
 
@@ -136,12 +150,12 @@ class Processes:
 
     def _connect(self, number: int, terminal: bool) -> tuple[int, int, int]:
         """Open the process's channels, and return its ends of them."""
-        errors, stderr = os.pipe()
+        errors, stderr = small_pipe()
         if terminal:
             output, stdin = os.openpty()
             feed, stdout = os.dup(output), os.dup(stdin)
         else:
-            (stdin, feed), (output, stdout) = os.pipe(), os.pipe()
+            (stdin, feed), (output, stdout) = small_pipe(), small_pipe()
         self._endpoints[number] = Channel(self._loop, number, output, feed)
         self._endpoints[number + 1] = Channel(self._loop, number + 1, errors, -1)
         return stdin, stdout, stderr

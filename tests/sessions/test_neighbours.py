@@ -1,0 +1,106 @@
+"""What sessions of one runner share, and must not take from each other."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
+from plugbox import Configuration, Runner, load
+from plugbox.sandbox import layout
+from plugbox.sandbox.backend import new_storage, open_backend
+from plugbox.sandbox.guest import trees
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.sessions import commands
+from plugbox.settings.section import MIB
+from tests.support.sandboxes import eventually, every_backend, python, with_limits
+from tests.support.sessions import NOTES
+
+PIPE_SIZES = "import fcntl, sys; sys.stdin.read(); print(*(fcntl.fcntl(fd, 1032) for fd in range(3)))"
+
+
+async def test_slow_configurations_do_not_hold_up_another_session(runner):
+    waiting, released = [], threading.Event()
+
+    def slow():
+        waiting.append(None)
+        released.wait(60)
+        return Configuration()
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    opening = asyncio.gather(*(runner.open(f"slow{n}", slow) for n in range(2)))
+    try:
+        await eventually(lambda: len(waiting) == 2)
+        await runner.open("quick", Configuration(plugins=[load(NOTES, settings=runner.settings)]))
+        assert not any(runner.session(f"slow{n}").configured for n in range(2))
+    finally:
+        released.set()
+        await opening
+
+
+async def test_a_newcomer_waits_for_the_place_of_a_session_that_is_stopping(settings):
+    async with Runner(replace(settings, max_sessions=1)) as runner:
+        first = await runner.open("first")
+        _, second = await asyncio.gather(first.stop(), runner.open("second"))
+        assert second.running and runner.running == 1
+
+
+async def test_a_session_that_is_removed_as_it_starts_does_not_run_on(runner):
+    session = runner.session("s")
+    starting = asyncio.create_task(session.configure(Configuration()))
+    await asyncio.sleep(0)
+    removing = asyncio.create_task(runner.remove("s"))
+    await asyncio.sleep(0)
+    removing.cancel()
+    await asyncio.gather(starting, removing, return_exceptions=True)
+    assert runner.running == 0
+
+
+async def test_a_command_ends_although_another_program_holds_its_output_open(runner, monkeypatch):
+    monkeypatch.setattr(commands, "_LAST_OUTPUT_SECONDS", 0.5)
+    escape = (
+        "(ulimit -x 5; touch /tmp/out; exec setsid sleep 100) & until [ -e /tmp/out ]; do sleep 0.01; done; echo hi"
+    )
+    done = await asyncio.wait_for((await runner.open("s")).exec(["bash", "-c", escape]), 60)
+    assert (done.status, done.stdout, done.truncated) == (0, b"hi\n", True)
+
+
+async def test_a_pipe_is_small_until_it_carries_much(sandbox):
+    small = max(8192, os.sysconf("SC_PAGESIZE"))
+    assert (await python(sandbox, PIPE_SIZES)).split() == [str(small)] * 3
+    assert int((await python(sandbox, PIPE_SIZES, stdin=bytes(MIB))).split()[0]) >= 128 << 10
+
+
+async def test_a_sandbox_starts_although_the_watchdog_looks_at_it_meanwhile(settings):
+    sandbox = await Sandbox.launch(open_backend(settings), new_storage())
+    try:
+        looks = asyncio.gather(sandbox.pulse(), sandbox.ask(trees.usage, [layout.WORKSPACE]), sandbox.ready())
+        assert int((await asyncio.wait_for(looks, 50))[1]) > 0
+    finally:
+        await sandbox.aclose()
+
+
+@every_backend
+async def test_the_pulse_stands_still_only_while_no_program_runs(sandbox):
+    async def is_still():
+        before = await sandbox.pulse()
+        await asyncio.sleep(0.05)
+        return before == await sandbox.pulse() > 0
+
+    with await sandbox.spawn(["cat"]) as process:
+        await eventually(is_still)
+        before = await sandbox.pulse()
+        process.stdio.write(b".")
+        await process.stdio.read()
+        assert await sandbox.pulse() > before
+
+
+async def test_the_watchdog_measures_an_idle_sandbox_once_however_much_others_write(settings):
+    async with Runner(with_limits(settings, disk_bytes=2 * MIB)) as runner:
+        sandbox = (await runner.open("idle")).lifecycle.live.sandbox
+        with (settings.home / "other").open("wb", 0) as other:
+            # The first look takes the pulse and measures, in six frames. Each later look is one more.
+            frames = sandbox.activity + 8
+            await eventually(lambda: other.write(bytes(MIB // 8)) and sandbox.activity >= frames)
+        assert sandbox.starts == 1
