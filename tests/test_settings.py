@@ -31,11 +31,15 @@ def test_a_file_saved_on_windows_reads_the_same(home):
 @pytest.mark.parametrize(
     ("text", "variables", "cause"),
     [
-        ("[limits]\nmemory = 1", {}, "unknown field `memory`"),
+        ("[limits]\nmemory = 1", {}, "settings.toml: limits: .*unknown field `memory`.*memory_bytes"),
         ("[limits]\nprocesses = 0", {}, "limits.processes"),
         ("\n\nsandbox = docker", {}, "line 3"),
-        ("a = 1".encode("utf-16"), {}, "utf-8"),
-        ("", {"PLUGBOX_SANDBOX": "none"}, "sandbox"),
+        ("a = 1".encode("utf-16"), {}, "Save it as UTF-8"),
+        ('[limits]\nmemory_bytes = "4GiB"', {}, "limits.memory_bytes.*plain number"),
+        ("[[grants.env]]\nsource = 'x'", {}, "keys there are source, server"),
+        ("", {"PLUGBOX_NETWORK_POLICY": "none"}, "write PLUGBOX_NETWORK__POLICY"),
+        ("", {"PLUGBOX_LIMIT__PROCESSES": "4"}, "PLUGBOX_LIMIT__PROCESSES.*unknown field `limit`"),
+        ("", {"PLUGBOX_SANDBOX": "none"}, "PLUGBOX_SANDBOX.*one of bubblewrap, docker"),
         ("", {"PLUGBOX_TOOLCHAINS": "[go]"}, "PLUGBOX_TOOLCHAINS"),
         ("", {"PLUGBOX_LIMITS__PROCESS": "1"}, "unknown field `process`"),
     ],

@@ -65,6 +65,34 @@ def test_exec_passes_streams_and_status_on(cli, tmp_path):
         assert subprocess.run([PLUGBOX, "exec", "cat"], env=cli.env, stdin=source, capture_output=True).stdout == data
 
 
+@pytest.mark.parametrize("arguments", [["exec", "echo", "hi"], ["call", "-p", NOTES, "notes", "list", "--json"]])
+def test_output_that_cannot_be_written_is_a_failure(cli, arguments):
+    with open("/dev/full", "w") as full, cli.start(*arguments, stdout=full, stderr=subprocess.PIPE) as process:
+        [line] = process.communicate()[1].splitlines()
+    assert (process.returncode, "No space left" in line) == (1, True)
+
+
+def test_a_guard_that_a_typo_leaves_off_is_named(cli, tmp_path):
+    [warning] = cli.json("tools", "-p", NOTES, "--disable", "ad", "--disable", "list")["warnings"]
+    assert "'ad'" in warning["reason"]
+    for typo, meant in (("netwrok", "network"), ("disableTools", "disabledTools")):
+        (tmp_path / "c.json").write_text(json.dumps({typo: None, "systemPrompt": "", "defaultModel": ""}))
+        assert f"write {meant}" in cli("tools", "--config", tmp_path / "c.json", status=1).stderr
+    assert "-p" in cli("tools", "--config", NOTES / "plugin.json", status=1).stderr
+
+
+def test_a_bundled_program_without_its_dot_slash_gets_the_fix(cli, make_plugin):
+    report = cli.json("tools", "-p", make_plugin("p", {"s": {"command": "srv.py"}}, {"srv.py": "#!/bin/sh\n"}))
+    assert "write ./srv.py" in report["servers"][0]["error"]
+    assert report["warnings"][0]["fix"] == "Write ./srv.py."
+
+
+def test_data_that_an_uninstall_kept_can_still_be_deleted(cli):
+    cli("call", "-p", NOTES, "notes", "add", '{"text": "old"}')
+    cli("plugins", "uninstall", "notes", "--yes")
+    assert cli("call", "-p", NOTES, "notes", "list").stdout == "No notes yet.\n"
+
+
 def test_exec_ends_when_its_reader_goes_away(cli):
     with cli.start("exec", "--", "yes") as process:
         assert process.stdout.readline() == "y\n"

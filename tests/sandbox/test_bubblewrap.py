@@ -88,6 +88,19 @@ async def test_a_toolchain_under_the_home_folder_is_shown_and_the_rest_is_not(st
     assert (await run(sandbox, "ls", *map(str, private))).stdout == ""
 
 
+async def test_a_named_command_brings_its_virtual_environment(settings, tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "tool"], check=True)
+    script(tmp_path / "tool/bin/mytool", f"#!{tmp_path}/tool/bin/python\nimport sys; print(sys.prefix)\n")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/mytool").symlink_to(tmp_path / "tool/bin/mytool")
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    sandbox = await Sandbox.start(open_backend(replace(settings, toolchains=("mytool",))), "s")
+    try:
+        assert (await run(sandbox, "mytool")).stdout == f"{tmp_path}/tool\n"
+    finally:
+        await sandbox.aclose()
+
+
 def test_a_shim_stands_for_the_newest_version_behind_it(tmp_path):
     script(tmp_path / "shims/node")
     versions = [script(tmp_path / f"installs/nodejs/{version}/bin/node") for version in ("9.1.0", "22.3.0")]

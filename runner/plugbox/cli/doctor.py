@@ -23,7 +23,8 @@ async def _doctor(options: argparse.Namespace) -> int:
     else:
         width = max(len(check.name) for check in checks)
         for check in checks:
-            print(printable(f"{'ok  ' if check.ok else 'FAIL'}  {check.name:{width}}  {check.detail}"))
+            verdict = "FAIL" if not check.ok else "note" if check.fix else "ok"
+            print(printable(f"{verdict:4}  {check.name:{width}}  {check.detail}"))
             if check.fix:
                 print(printable(f"      {'':{width}}  {check.fix}"))
     return 0 if ok else 1

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from plugbox.cli.opening import add_session_flags, open_session, run_async
 from plugbox.cli.output import print_json
 from plugbox.cli.stdio import Stdio
+from plugbox.errors import PlugboxError
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
@@ -18,7 +19,8 @@ from plugbox.sessions.commands import feed
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_session_flags(parser)
-    parser.add_argument("command", nargs="+", metavar="COMMAND", help="put -- before it")
+    parser.add_argument("command", nargs="+", metavar="COMMAND", help="a program and its arguments; there is no shell")
+    parser.usage = "plugbox exec [OPTION...] -- COMMAND..."
 
 
 def run(options: argparse.Namespace) -> int:
@@ -46,13 +48,16 @@ async def _attached(sandbox: Sandbox, command: list[str]) -> int:
         await sandbox.spawn(command, env=env, terminal=terminal) as process,
         _raw_terminal(process) if terminal else nullcontext(),
     ):
-        async with asyncio.TaskGroup() as group:
-            feeding = group.create_task(feed(process.stdio, Stdio()))
-            group.create_task(_show(process.stdio, Stdio(sink=1), process))
-            group.create_task(_show(process.stderr, Stdio(sink=2), process))
-            await process.wait()
-            feeding.cancel()
-            status = await process.finish()
+        try:
+            async with asyncio.TaskGroup() as group:
+                feeding = group.create_task(feed(process.stdio, Stdio()))
+                group.create_task(_show(process.stdio, Stdio(sink=1), process))
+                group.create_task(_show(process.stderr, Stdio(sink=2), process))
+                await process.wait()
+                feeding.cancel()
+                status = await process.finish()
+        except* OSError as failures:
+            raise PlugboxError(f"The command's input or output was lost: {failures.exceptions[0]}.") from None
     sandbox.check()
     return status
 
@@ -62,7 +67,7 @@ async def _show(channel: Channel, stdio: Stdio, process: Process) -> None:
         async for data in channel:
             stdio.write(data)
             await stdio.drain()
-    except OSError:  # As in a shell's pipeline.
+    except BrokenPipeError:  # As in a shell's pipeline.
         process.signal(signal.SIGPIPE)
         channel.close()
 

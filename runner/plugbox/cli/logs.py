@@ -5,6 +5,7 @@ import sys
 
 from plugbox.cli.opening import add_session_flags
 from plugbox.cli.output import print_json
+from plugbox.errors import SessionNotFound
 from plugbox.servers.logs import read_log
 from plugbox.sessions.registry import LOGS, Registry
 from plugbox.settings import Settings
@@ -17,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    text = read_log(Registry(Settings.load().home).folder(options.session) / LOGS, options.server)
+    if not (folder := Registry(Settings.load().home).folder(options.session)).exists():
+        raise SessionNotFound(f"There is no session `{options.session}`.")
+    text = read_log(folder / LOGS, options.server)
     if options.json:
         print_json({"server": options.server, "log": text})
     else:

@@ -69,12 +69,22 @@ def _dispatch(arguments: list[str]) -> int:
     return status
 
 
+def _drop_output() -> None:
+    """For a stdout that has failed, and would again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 def _report(error: PlugboxError, as_json: bool) -> int:
-    if as_json:
-        print_json(error.envelope())
-    elif isinstance(error, _WrongUsage):
+    try:
+        if as_json:
+            print_json(error.envelope())
+        sys.stdout.flush()
+    except OSError:
+        _drop_output()
+        as_json = False
+    if isinstance(error, _WrongUsage) and not as_json:
         print(f"{error.usage}plugbox: {printable(error.message)}", file=sys.stderr)
-    else:
+    elif not as_json:
         print(f"plugbox: {printable(error.message)} [{error.code}]", file=sys.stderr)
     return 2 if isinstance(error, _WrongUsage) else 1
 
@@ -90,10 +100,11 @@ def main() -> int:
         return _dispatch(arguments)
     except PlugboxError as error:
         return _report(error, as_json)
-    except BrokenPipeError:  # Whoever read the output has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 141
     except OSError as error:
-        return _report(PlugboxError(f"{error}."), as_json)
+        if isinstance(error, BrokenPipeError):  # Whoever read the output has had enough.
+            _drop_output()
+            return 141
+        hint = " If that is the state folder, set PLUGBOX_HOME to another." if error.filename else ""
+        return _report(PlugboxError(f"{error}.{hint}"), as_json)
     except KeyboardInterrupt:
         return 130

@@ -42,10 +42,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def apply_flags(options: Namespace, settings: Settings, sources: list[str]) -> Settings:
     """`sources` are those that a `--grant-env` may reach: canonical sources, or `sha256:` and a digest."""
-    for *_, variable in [*options.grant_env, *options.grant_header]:
+    for receiver, *_, variable in [*options.grant_env, *options.grant_header]:
         if not os.environ.get(variable):
             # Not quoted, since a common slip is to give the secret itself.
-            raise InvalidInput("A grant's VAR is not set in your environment. Give the variable's name, without $.")
+            raise InvalidInput(
+                f"The VAR granted to {receiver} is not set in your environment. Give its name, without $."
+            )
     if options.grant_env and not sources:
         raise InvalidInput("--grant-env needs a plugin to grant to: name one with -p, or install one.")
     env = [

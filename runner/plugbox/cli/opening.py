@@ -40,9 +40,9 @@ def add_session_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _workspace(text: str) -> Workspace:
-    if not text.removesuffix(":ro"):
+    if not (folder := text[:-3] if text.endswith((":ro", ":rw")) else text):
         raise argparse.ArgumentTypeError("name a folder")
-    return Workspace(Path(text.removesuffix(":ro")), read_only=text.endswith(":ro"))
+    return Workspace(Path(folder), read_only=text.endswith(":ro"))
 
 
 def settings_for(options: argparse.Namespace) -> Settings:

@@ -112,16 +112,20 @@ def _list(options: argparse.Namespace, settings: Settings) -> None:
 
 def _uninstall(options: argparse.Namespace, settings: Settings) -> None:
     name = options.name
-    installed.record_of(name, read_records(settings.home))
+    records = read_records(settings.home)
+    if not options.yes:  # With it, this also deletes what an earlier uninstall kept, or what a `-p` plugin stored.
+        installed.record_of(name, records)
     question = f"Also delete the data of {name} in every session?"
     removes_data = options.yes or (not options.keep_data and _can_ask() and _agrees(question))
     if removes_data:
         _remove_data(name, settings)  # First, so that the command can be run again if a session is busy.
-    installed.uninstall(name, settings)
+    if name in records:
+        installed.uninstall(name, settings)
     if options.json:
         print_json({"uninstalled": name, "dataRemoved": removes_data})
     else:
-        print(f"Uninstalled {name}. Its data was {'deleted' if removes_data else 'kept'}.")
+        done = f"Uninstalled {name}." if name in records else f"{name} is not installed."
+        print(f"{done} Its data was {'deleted' if removes_data else 'kept; run this again with --yes to delete it'}.")
 
 
 def _remove_data(name: str, settings: Settings) -> None:

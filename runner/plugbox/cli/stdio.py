@@ -1,6 +1,7 @@
 """This process's standard streams, for asyncio."""
 
 import asyncio
+import errno
 import fcntl
 import os
 import select
@@ -31,7 +32,8 @@ class Stdio:
 
     async def read(self) -> bytes:
         loop = asyncio.get_running_loop()
-        self._waiter = waiter = loop.create_future()
+        waiter: asyncio.Future[bytes] = loop.create_future()
+        self._waiter = waiter
         try:
             if not self._watching:
                 loop.add_reader(self._source, self._readable, loop)
@@ -43,15 +45,21 @@ class Stdio:
 
     def _readable(self, loop: asyncio.AbstractEventLoop) -> None:
         if self._waiter and not self._waiter.done():
-            self._waiter.set_result(self._take())
+            try:
+                self._waiter.set_result(self._take())
+            except OSError as error:
+                self._waiter.set_exception(error)
         else:
             loop.remove_reader(self._source)
             self._watching = False
 
     def _take(self) -> bytes:
-        with suppress(OSError):
+        try:
             return os.read(self._source, 1 << 18)
-        return b""
+        except OSError as error:
+            if error.errno in (errno.ECONNRESET, errno.EBADF):  # `nohup` leaves a stdin that cannot be read.
+                return b""
+            raise
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while data := await self.read():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from plugbox.cli.opening import add_session_flags, open_session, run_async
 from plugbox.cli.output import print_json, printable
 from plugbox.cli.progress import wait_for_servers
+from plugbox.plugins.model import Finding
 
 if TYPE_CHECKING:
     from plugbox.sessions.report import Report
@@ -27,6 +28,10 @@ async def _tools(options: argparse.Namespace) -> int:
     async with open_session(options) as session:
         await wait_for_servers(session)
         report = session.report()
+        async with session.using() as live:
+            for name in sorted(session.composition.disabled_tools - live.servers.hidden()):
+                reason = f"No ready server has the tool {name!r}, so only an agent's own tool of that name is disabled."
+                report.warnings.append(Finding("disabledTools", reason))
         if options.json:
             print_json(report)
         else:

@@ -42,7 +42,17 @@ def parse_configuration(value: object, *, limits: Limits, store: "Store | None" 
 
 def read_configuration(path: str | os.PathLike[str], settings: Settings, *, strict: bool = False) -> Configuration:
     """A configuration from a file. There a plugin may also be a SOURCE, and a skill a folder, relative to it."""
-    return _from_file(_read(path, settings.limits), Path(path).parent, settings, strict)
+    from difflib import get_close_matches
+
+    value = _read(path, settings.limits)
+    known = [*_FIELDS, *_SNAKE_CASE.values()]
+    if "$schema" in value and "plugin.schema" in str(value["$schema"]):
+        raise InvalidInput(f"{path} is a package's manifest, not a configuration; name its folder with -p.")
+    # A person typed this file, and `netwrok` must not leave the network open in silence.
+    for field in value.keys() - set(known):
+        if meant := get_close_matches(field, known, 1, cutoff=0.8):
+            raise InvalidInput(f"The field {quoted(field)} is unknown; write {meant[0]}.", param=field)
+    return _from_file(value, Path(path).parent, settings, strict)
 
 
 def read_own_parts(path: str | os.PathLike[str], settings: Settings) -> tuple[str, Configuration]:

@@ -92,8 +92,8 @@ def _read_agent_plugin(tree: Tree, document: Document, limits: Limits, findings:
             for name, entry in server_entries(declared).items():
                 with findings.isolating():
                     servers.append(read_server(declared, ("mcpServers", name), entry, tree, findings))
-    elif ".mcp.json" in tree:
+    elif unread := next((path for path in tree.by_path if path.lower() in ("mcp.json", ".mcp.json")), None):
         reason, fix = "Agent Plugins does not read servers from this file.", "Declare the servers in mcp.json."
-        findings.warnings.append(Finding(".mcp.json", reason, rule="Agent Plugins §7.2.1", fix=fix))
+        findings.warnings.append(Finding(unread, reason, rule="Agent Plugins §7.2.1", fix=fix))
     skills = tuple(discover_skills(tree, limits, findings))
     return Plugin(name=manifest["name"], package=tree, manifest=manifest, mcp_servers=tuple(servers), skills=skills)

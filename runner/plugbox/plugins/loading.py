@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from plugbox.errors import PluginNotFound
+from plugbox.errors import InvalidInput, PluginNotFound
 from plugbox.log import log
 from plugbox.plugins.documents import read_json_file
 from plugbox.plugins.findings import Violation
@@ -48,6 +48,8 @@ def load(
         plugin = read_plugin(read_folder(path, settings), settings.limits, strict=strict)
     elif os.path.isfile(path):
         plugin = _load_file(path, strict, settings)
+    elif os.path.exists(base / source):
+        raise InvalidInput(f"{readable(os.fspath(source))} is a pipe or a device. Save the package to a file first.")
     else:
         raise PluginNotFound(f"There is no folder, file or installed plugin named {readable(os.fspath(source))}.")
     return replace(plugin, source=canonical_source(path))
@@ -82,11 +84,7 @@ def _load_file(path: Path, strict: bool, settings: Settings) -> Plugin:
         return read_plugin(tree, settings.limits, strict=strict)
     value = read_json_file(path, settings.limits)
     if not isinstance(value, dict) or not value.keys() & {"files", "blob"}:
-        fix = "Name the package's folder instead."
-        raise Violation(
-            Finding(
-                readable(path.name), "It is not a plugin object with files.", line=1, rule="UHP Plugins §2", fix=fix
-            )
-        )
+        reason = "It is not a plugin object with files; for a package on disk, name its folder."
+        raise Violation(Finding(readable(path.name), reason, rule="UHP Plugins §2", fix="Name the package's folder."))
     store = None if value.get("files") else Store(settings)
     return parse_plugin(value, limits=settings.limits, store=store, strict=strict)

@@ -93,6 +93,9 @@ def _program_doubts(server: Server, tree: Tree) -> Iterator[BadServer]:
     if path is not None and path not in tree.by_path:
         reason = f"The package has no file {quoted(path)}, so this server cannot start."
         yield BadServer("command", reason, "Add the program, and keep its arguments in args.")
+    elif isinstance(server, StdioServer) and "." in server.command and server.command in tree.by_path:
+        reason = f"A bare command is looked for on PATH, so this is not the package's file {quoted(server.command)}."
+        yield BadServer("command", reason, f"Write ./{server.command}.")
 
 
 def _variable_doubts(server: Server, fills_secrets: bool) -> Iterator[BadServer]:

@@ -87,10 +87,10 @@ class Budget:
 
 
 def too_large(limits: Limits) -> FileTooLarge:
-    message = f"The package holds more than {limits.package_bytes:,} bytes, which is the limit."
+    message = f"The package holds more than {limits.package_bytes:,} bytes, which is the limit (package_bytes)."
     return FileTooLarge(message, max_bytes=limits.package_bytes)
 
 
 def too_many(limits: Limits, kind: str = "files") -> FileTooLarge:
-    message = f"The package has more than {limits.package_files:,} {kind}, which is the limit."
+    message = f"The package has more than {limits.package_files:,} {kind}, which is the limit (package_files)."
     return FileTooLarge(message, max_bytes=limits.package_bytes, max_files=limits.package_files)

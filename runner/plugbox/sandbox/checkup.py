@@ -75,7 +75,7 @@ async def _toolchain(sandbox: Sandbox, name: str) -> Check:
     try:
         process = await sandbox.spawn([name, "--version"])
     except SpawnFailed:
-        return Check(name, True, "not in the sandbox; servers that need it will fail")
+        return Check(name, True, "not in the sandbox", "Install it if a plugin's server is started with it.")
     with process:
         said = await process.stdio.read() or await process.stderr.read()
         line = said.decode(errors="replace").strip().partition("\n")[0][:200]

@@ -4,24 +4,22 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, field
 
-from plugbox.errors import InvalidInput
 from plugbox.log import Level
 from plugbox.settings.docker import Docker
 from plugbox.settings.kubernetes import Kubernetes
 from plugbox.settings.limits import Limits
 from plugbox.settings.network import Grants, Network
+from plugbox.settings.reading import read_settings
 from plugbox.settings.section import Count, Section
 from plugbox.settings.worker import Worker
 
 __all__ = ["Docker", "Grants", "Kubernetes", "Limits", "Network", "Settings", "Worker"]
 
 BackendName = Literal["bubblewrap", "docker", "kubernetes"]
-_PREFIX = "PLUGBOX_"
 
 
 def _default_home(environ: Mapping[str, str] = os.environ) -> Path:
@@ -54,28 +52,4 @@ class Settings(Section, frozen=True, kw_only=True):
     def load(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
         """`PLUGBOX_LIMITS__PROCESSES=64` sets `processes` in `[limits]`; a list or a table is given as JSON."""
         home = _default_home(environ)
-        file = home / "settings.toml"
-        try:
-            values = msgspec.toml.decode(file.read_text("utf-8-sig")) if file.exists() else {}
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise InvalidInput(f"Cannot read {file}: {error}.") from None
-        for name, text in environ.items():
-            if name.startswith(_PREFIX) and text:
-                _assign(values, name, text)
-        try:
-            settings = msgspec.convert({**values, "home": home}, cls, strict=False)
-        except msgspec.ValidationError as error:
-            raise InvalidInput(f"Bad setting in {file} or in a {_PREFIX}* variable: {error}.") from None
-        return settings
-
-
-def _assign(values: dict[str, Any], name: str, text: str) -> None:
-    *tables, key = path = name.removeprefix(_PREFIX).lower().split("__")
-    if path[0] not in Settings.__struct_fields__:
-        return  # PLUGBOX_TOKEN and the bridge's variables share the prefix.
-    try:
-        for table in tables:
-            values = values.setdefault(table, {})
-        values[key] = msgspec.json.decode(text) if text[0] in "[{" else text
-    except (msgspec.DecodeError, TypeError, AttributeError) as error:
-        raise InvalidInput(f"Bad value in {name}: {error}.") from None
+        return read_settings(cls(), home / "settings.toml", environ, home=home)

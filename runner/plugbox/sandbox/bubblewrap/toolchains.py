@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -55,7 +56,8 @@ def discover(search_path: str, extra: Sequence[str] = ()) -> Toolchains:
 
     paths: list[str] = []
     needed = {path for file in {python, *commands.values()} for path in _needs(file)}
-    for path in sorted(needed.union(folders)):
+    needed.update(path for folder in folders for path in _environment_needs(folder))
+    for path in sorted(needed):
         if not inside(path, [*SYSTEM, *paths]) and os.path.exists(path):
             paths.append(path)
     return Toolchains(commands, tuple(paths), tuple(search), python)
@@ -83,6 +85,22 @@ def _behind_shim(name: str, root: str) -> str | None:
     return os.path.realpath(found[-1]) if found else None
 
 
+def _is_script(file: str) -> bool:
+    with suppress(OSError), open(file, "rb") as program:
+        return program.read(2) == b"#!"
+    return False
+
+
+def _environment_needs(folder: str) -> list[str]:
+    """A virtual environment, with the Python that it links to. That may lie behind a linked folder."""
+    python = f"{folder}/bin/python"
+    if not os.path.islink(python):
+        return [folder]
+    while os.path.islink(python) and inside(python, [folder]) and os.path.exists(python):
+        python = os.path.normpath(os.path.join(os.path.dirname(python), os.readlink(python)))
+    return [folder, python, *_needs(python), *_needs(os.path.realpath(python))]
+
+
 def _needs(file: str) -> list[str]:
     """The paths without which a program does not run."""
     if inside(file, SYSTEM):
@@ -93,6 +111,8 @@ def _needs(file: str) -> list[str]:
         return [f"{file.partition('/node_modules/')[0]}/node_modules"]
     folder, name = os.path.split(file)
     prefix = os.path.dirname(folder)
+    if os.path.exists(f"{prefix}/pyvenv.cfg") and _is_script(file):  # As pipx, `uv tool` and pip install one.
+        return _environment_needs(prefix)
     if os.path.basename(folder) != "bin" or not name.startswith(("python", "node", "git")):
         return [file]
     home = os.path.realpath(os.path.expanduser("~"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 _BOM = b"\xef\xbb\xbf"
+_ADD_IT = "name it in the `toolchains` setting, or with containers use an image that has it"
 
 
 def enter(cwd: str, within: str | None) -> None:
@@ -24,7 +25,8 @@ def locate(argv: list[str], path: str) -> tuple[str, list[str]]:
         found = (os.path.join(folder, command) for folder in path.split(":"))
         command = next((file for file in found if os.path.isfile(file) and os.access(file, os.X_OK)), "")
         if not command:
-            raise OSError("no such program is installed in the sandbox")
+            fix = f"for the file in {os.getcwd()}, write ./{argv[0]}" if os.path.isfile(argv[0]) else _ADD_IT
+            raise OSError(f"no such program is installed in the sandbox; {fix}")
     if not os.path.isfile(command) or not os.access(command, os.R_OK | os.X_OK):
         return command, argv
     with open(command, "rb") as file:
@@ -33,7 +35,7 @@ def locate(argv: list[str], path: str) -> tuple[str, list[str]]:
     if not line.startswith((b"#!", _BOM + b"#!")) or not words:
         return command, argv
     if not os.path.exists(words[0]):
-        raise OSError(f"its interpreter {words[0]} is not in the sandbox")
+        raise OSError(f"its interpreter {words[0]} is not in the sandbox; {_ADD_IT}")
     # Done here because the kernel misreads a `#!` line that was saved with a BOM or CRLF.
     if line.startswith(_BOM) or line.endswith(b"\r\n"):
         return words[0], [*words, command, *argv[1:]]
