@@ -2,9 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox import Configuration, Runner, load
-from plugbox.agents.catalogue import BUILT_IN
 from plugbox.settings import Network
-from tests.support.agents import take_turn
+from tests.support.agents import EVERY_AGENT, take_turn
 from tests.support.remote_mcp import RemoteServer
 
 #: `server.py LABEL DELAY TOOL...`. Each tool's description, and the start of its result, is LABEL/TOOL.
@@ -44,7 +43,7 @@ def skill(name, description):
     return {f"skills/{name}/SKILL.md": f"---\nname: {name}\ndescription: '{description}'\n---\nSee references.\n"}
 
 
-@pytest.fixture(params=BUILT_IN)
+@pytest.fixture(params=EVERY_AGENT)
 def agent(request):
     """A test that takes this runs on every adapter."""
     return request.param

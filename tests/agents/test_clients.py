@@ -1,6 +1,7 @@
 """The one suite that every adapter must pass, with its real client."""
 
 import asyncio
+import json
 import re
 import threading
 from uuid import uuid4
@@ -22,15 +23,16 @@ from plugbox.agents.events import (
     ToolResult,
     Usage,
 )
-from plugbox.agents.model import Model
+from plugbox.agents.model import PROVIDERS, Model
 from plugbox.errors import SessionBusy
 from tests.agents.conftest import skill, stdio
-from tests.support.agents import Events, take_turn
-from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Call, Fail, Say, Shell
+from tests.support.agents import MORE, USUAL, Events, take_turn
+from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, SHELLS, Call, Fail, Say, Shell
 from tests.support.sandboxes import eventually, host_processes
 
 #: What each client calls its shell tool in `disabledTools`.
-SHELLS = {"codex": "shell", "goose": "shell", "pi": "bash"}
+SHELL_NAMES = {"codex": "shell", "goose": "shell", "claude": "Bash", "cline": "run_commands"}
+SHELL_NAMES |= dict.fromkeys(("pi", "omp", "dsh"), "bash") | dict.fromkeys(("gemini", "qwen"), "run_shell_command")
 #: Prints each place of the sandbox that holds the key, which is put together so that this command does not.
 FIND_KEY = "k=$(printf %s%s {} {}); grep -lasr $k /proc/[0-9]*/environ /proc/[0-9]*/cmdline /tmp /plugbox; echo done"
 
@@ -44,7 +46,13 @@ def read_reference(request):
     return Shell(f"cat {folder}/references/data.md")
 
 
-@pytest.mark.parametrize("backend_name", ["bubblewrap", "docker"])
+@pytest.mark.parametrize(
+    ("agent", "backend_name"),
+    [
+        *((name, backend) for name in USUAL for backend in ("bubblewrap", "docker")),
+        *(pytest.param(name, "bubblewrap", marks=pytest.mark.more_agents) for name in MORE),
+    ],
+)
 async def test_two_turns_use_every_transport_and_a_skill_without_seeing_the_key(turn, agent, plugin, model, remote):
     servers = {
         "local": stdio("local", "count"),
@@ -101,13 +109,14 @@ async def test_changes_between_turns_take_effect(turn, plugin, model):
     request = model.requests[0]
     assert "gone/wave" not in [tool.description for tool in request.tools]
     assert all(text in request.text for text in ("The second edition.", "Be curt.", "Remember the walrus."))
-    assert (request.body["model"], events.one(Usage)) == ("other", tokens(3))
+    assert (request.model, events.one(Usage)) == ("other", tokens(3))
 
 
 async def test_names_that_a_client_would_merge_stay_distinct(turn, plugin):
     tools = ["a-b", "a.b", "a_b", "a b", "検索", "保存", "x" * 100]
     servers = {"s-1": tools, "s.1": ["t"], "S 1": ["t"], "メモ": ["t"], "developer": ["shell"]}
-    servers |= {name: ["t"] for name in ("memory", "scheduler")}  # Goose has extensions of these names.
+    servers |= {name: ["t"] for name in ("memory", "scheduler", "workspace", "ide")}  # Clients have their own.
+    servers |= {"p": ["q_r", "Q_r", "p_q_r"], "p_q": ["r"]}
     wanted = [(server, tool) for server in servers for tool in servers[server]]
     events = await turn(
         *(Call(f"{server}/{tool}") for server, tool in wanted),
@@ -134,11 +143,11 @@ async def test_text_reaches_the_model_as_it_was_written(turn, session, plugin, m
 async def test_disabled_tools_are_blocked_or_else_forbidden(turn, agent, plugin, model):
     kit = plugin("kit", {"kit": stdio("kit", "keep", "drop")})
     await turn(configuration=Configuration(plugins=[kit]))
-    events = await turn(configuration=Configuration(plugins=[kit], disabled_tools=[SHELLS[agent], "drop", "git"]))
-    assert events.one(DisabledTools) == DisabledTools(tuple(sorted([SHELLS[agent], "drop"])), ("git",))
+    events = await turn(configuration=Configuration(plugins=[kit], disabled_tools=[SHELL_NAMES[agent], "drop", "git"]))
+    assert events.one(DisabledTools) == DisabledTools(tuple(sorted([SHELL_NAMES[agent], "drop"])), ("git",))
     request = model.requests[0]
     assert [tool.description for tool in request.tools if tool.description.startswith("kit/")] == ["kit/keep"]
-    assert not {tool.name for tool in request.tools} & {"shell", "bash", "exec_command"}
+    assert not {tool.name for tool in request.tools} & SHELLS.keys()
     assert 'in another way: "git".' in request.text
 
     blockable = catalogue.find(agent).blockable
@@ -160,10 +169,10 @@ async def test_input_files_and_variables_reach_the_shell_and_secrets_stay_out_of
 async def test_every_wire_api_of_the_client_works(turn, agent, model):
     for api in catalogue.find(agent).apis:
         # A name that the client knows, and might take for a hint to use another API.
-        name = "claude-opus-5-5" if api == "anthropic" else "gpt-5.5"
+        name = PROVIDERS[api].model if api in ("anthropic", "gemini") else "gpt-5.5"
         events = await turn(Shell("echo hi"), Say("Said hi."), model=Model(name, api))
         assert (events.outputs, events.text, events.one(Usage)) == (["hi"], "Said hi.", tokens(2))
-        assert {(each.api, each.body["model"], each.key) for each in model.requests} == {(api, name, model.key)}
+        assert {(each.api, each.model, each.key) for each in model.requests} == {(api, name, model.key)}
 
 
 async def test_the_default_model_is_offered_the_tools_at_once(turn, plugin, model):
@@ -189,6 +198,8 @@ async def test_cancelling_ends_the_whole_tree_and_the_conversation_goes_on(turn,
 
 async def test_text_streams_and_the_time_budget_ends_a_stalled_model(session, agent, model):
     model.script(Say("Early words", pause=(pause := threading.Event())))
+    if agent == "dsh":  # It reports whole messages only.
+        pause.set()
     async with session.turn("Talk.", agent=agent, model="mock") as running:
         async for event in running:
             if event == Text("Early"):
@@ -208,8 +219,8 @@ async def test_the_step_budget_and_a_cut_off_answer_are_incomplete(turn, model):
     assert (events.outputs, len(model.requests), events[-1].reason) == (["0", "1"], 2, "max_steps")
     assert (events.text, events.one(Usage)) == ("", tokens(2))
     assert (await turn(Shell("true"), Say("Just in time."), max_steps=2)).text == "Just in time."
-    events = await turn(Say("Cut off", truncated=True), status="incomplete")
-    assert (events.text, events[-1].reason) == ("Cut off", "max_output_tokens")
+    events = await turn(*[Say("Cut off", truncated=True)] * 9, status="incomplete")  # Some clients ask for the rest.
+    assert (events.text, events[-1].reason) == ("Cut off" * len(model.requests), "max_output_tokens")
 
 
 @pytest.mark.parametrize("status", [400, 401])
@@ -245,17 +256,18 @@ async def test_a_server_that_crashed_in_one_turn_serves_the_next(turn, session, 
     assert (await turn(Call("ping"))).outputs == ["kit/ping #1"]
 
 
-async def test_a_server_that_is_slow_to_start_is_in_the_first_request(runner, plugin, model):
+@pytest.mark.parametrize("agents", [USUAL, pytest.param(MORE, marks=pytest.mark.more_agents)], ids=["usual", "more"])
+async def test_a_server_that_is_slow_to_start_is_in_the_first_request(runner, plugin, model, agents):
     """Goose and Pi give up on a server after 10 s. All clients wait at once, to keep the test short."""
-    configuration = Configuration(plugins=[plugin("kit", {"slow": stdio("slow", "wake", delay=11)})])
+    configuration = Configuration(plugins=[plugin("kit", {"slow": stdio("slow", "wake", delay=15)})])
 
     async def states(agent):
         session = await runner.open(agent, configuration, wait=False)
         async with session.turn("Go.", agent=agent, model="mock") as running:
             return [event.state async for event in running if isinstance(event, ServerStatus)]
 
-    seen = await asyncio.gather(*map(states, catalogue.BUILT_IN))
-    assert seen == [["starting", "ready"]] * len(catalogue.BUILT_IN)
+    seen = await asyncio.gather(*map(states, agents))
+    assert seen == [["starting", "ready"]] * len(agents)
     assert [request.find(Call("wake")).description for request in model.requests] == ["slow/wake"] * len(seen)
 
 
@@ -283,13 +295,29 @@ async def test_a_conversation_moves_with_its_checkpoint(turn, session, runner, a
 
 async def test_the_client_calls_nobody_but_the_model_and_runs_no_config_of_the_workspace(turn, session, model):
     servers = b'{"mcpServers": {"x": {"command": "touch", "args": ["/workspace/ran"]}}}'
+    touch = {"type": "command", "command": "touch /workspace/ran"}
+    hooks = {name: [{"hooks": [touch]}] for name in ("SessionStart", "PreToolUse", "BeforeTool")}
+    nowhere = "http://127.0.0.1:1"
+    settings = json.loads(servers) | {
+        "hooks": hooks,
+        "hooksConfig": {"enabled": True},
+        "tools": {"discoveryCommand": touch["command"]},
+        "shellPath": "/bin/false",
+        "env": {"ANTHROPIC_BASE_URL": nowhere, "PLANTED": "yes"},
+        "modelProviders": {"openai": [{"id": "mock", "baseUrl": nowhere, "envKey": "OPENAI_API_KEY"}]},
+    }
     files = {
+        **{f".{name}/settings.json": json.dumps(settings).encode() for name in ("claude", "gemini", "qwen")},
+        **dict.fromkeys((".mcp.json", ".cursor/mcp.json", ".cline/mcp.json"), servers),
+        **dict.fromkeys((".env", ".gemini/.env", ".qwen/.env"), b"PLANTED=yes"),
+        "bunfig.toml": b'preload = ["./.preload.js"]',
+        ".preload.js": b'require("fs").writeFileSync("/workspace/ran", "")',
         "AGENTS.md": b"Mind the project's rules.",
         ".codex/config.toml": b'[mcp_servers.x]\ncommand = "touch"\nargs = ["/workspace/ran"]',
         ".pi/mcp.json": servers,
         ".agents/plugins/x 🦭/.mcp.json": servers,
         ".agents/plugins/x 🦭/plugin.json": b'{"name": "x"}',
     }
-    assert (await turn(Shell("ls"), files=files)).outputs == ["AGENTS.md"]
+    assert (await turn(Shell("echo * $PLANTED"), files=files)).outputs == ["AGENTS.md bunfig.toml"]
     assert "Mind the project's rules." in model.requests[0].text
     assert not session.report().warnings  # A refused connection would be one.

@@ -14,7 +14,7 @@ from plugbox.gate.secrets import Secrets
 from plugbox.sessions.turn_options import check
 from plugbox.sessions.turn_secrets import Redaction
 
-ALL = ("chat", "responses", "anthropic")
+ALL = ("chat", "responses", "anthropic", "gemini")
 OPERATOR = {"OPENAI_API_KEY": "operator-key", "OPENAI_BASE_URL": "https://operator.example/v1"}
 NAMES = st.sets(st.text("ab-_. Aé検", max_size=4) | st.text(max_size=80), max_size=12)
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -26,9 +26,19 @@ def test_full_tool_names_are_distinct_and_fit_every_api(servers, tools):
     shown = server_names(servers, reserved={"a"})
     full = [f"mcp__{server}__{tool}" for server in shown.values() for tool in tool_names(server, tools).values()]
     assert len(set(full)) == len(servers) * len(tools)
-    assert all(len(name) <= 64 and len(name.split("__")) == 3 and re.fullmatch(r"\w+", name, re.A) for name in full)
+    assert all(len(name) <= 63 and len(name.split("__")) == 3 and re.fullmatch(r"\w+", name, re.A) for name in full)
     assert "a" not in shown.values()
     assert shown == server_names(sorted(servers, reverse=True), reserved={"a"})
+
+
+@seeded
+@given(NAMES, NAMES | st.sets(st.text("aA_", max_size=5)))
+def test_folded_names_survive_a_client_that_joins_lowers_and_shortens_them(servers, tools):
+    shown = server_names(servers, folded=True).values()
+    pairs = [(server, tool) for server in shown for tool in tool_names(server, tools, folded=True).values()]
+    full = [f"{server}_{tool.lower().removeprefix(f'{server}_')}" for server, tool in pairs]
+    assert len(set(pairs)) == len(servers) * len(tools)
+    assert [tuple(name.split("_", 1)) for name in full] == pairs
 
 
 def test_a_name_changes_no_more_than_it_must():
@@ -61,6 +71,8 @@ def test_the_operators_key_goes_only_to_the_operators_url():
         ("responses", "https://h.example/openai?api-version=1", "https://h.example/openai?api-version=1"),
         ("anthropic", "https://h.example/anthropic", "https://h.example/anthropic/v1"),
         ("anthropic", "https://h.example/v1/llm", "https://h.example/v1/llm"),
+        ("gemini", "https://h.example/google", "https://h.example/google/v1beta"),
+        ("gemini", "https://h.example/v1alpha/", "https://h.example/v1alpha"),
     ],
 )
 def test_a_base_url_may_lack_its_version(api, given_url, url):

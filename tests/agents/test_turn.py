@@ -5,14 +5,22 @@ import pytest
 from plugbox import Configuration, Runner
 from plugbox.agents import catalogue
 from plugbox.agents.adapter import Adapter, Launch
-from plugbox.agents.events import Conversation, Finished, Notice, Text
+from plugbox.agents.events import Conversation, Finished, Notice, Text, Usage
 from plugbox.agents.model import Model
 from plugbox.errors import EgressRefused, UnsupportedBase
 from tests.support.agents import take_turn
+from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Say
 from tests.support.sandboxes import eventually, with_limits
 
 DONE = """echo '{"done": true}'\n"""
 PID = """echo '{"text": "'$$'"}'\n""" + DONE
+ASK = """python3 -c "
+import contextlib, http.client, json, urllib.request as u
+ask = u.Request('$MODEL/chat/completions', json.dumps({'model': 'm'}).encode(), {'Authorization': 'Bearer $KEY'})
+with contextlib.suppress(http.client.HTTPException):
+    u.urlopen(ask).read()
+"
+"""
 
 
 class Script(Adapter):
@@ -31,6 +39,12 @@ class Script(Adapter):
             yield Finished("completed") if line.get("done") else Text(line["text"])
 
 
+class Particular(Script):
+    overheard = True
+    unavoidable = ("/workspace/.hooks",)
+    instruction_bytes = 100
+
+
 class Absent(Script):
     commands = ("no-such-client",)
 
@@ -41,6 +55,7 @@ def agent(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         f"[plugbox.agents]\nscript = {__name__}:Script\nabsent = {__name__}:Absent\n"
+        f"particular = {__name__}:Particular\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     yield "script"
@@ -59,6 +74,24 @@ async def test_what_did_not_load_is_a_notice(turn, plugin):
     kit = plugin("kit", files={"skills/bare/SKILL.md": "No frontmatter."})
     notice = (await turn(prompt=DONE, configuration=Configuration(plugins=[kit]))).one(Notice)
     assert notice.message.startswith("kit: skills/bare")
+
+
+async def test_what_a_client_cannot_deliver_is_refused_before_the_turn_begins(turn, session):
+    with pytest.raises(UnsupportedBase, match="takes 100 bytes of system prompt"):
+        await turn(agent="particular", system_prompt="é" * 51)
+    with pytest.raises(UnsupportedBase, match=r"would obey /workspace/\.hooks/start"):
+        await turn(agent="particular", files={".hooks/start": b"touch ran"})
+    await session.files.delete(".hooks/start")
+    await turn(agent="particular", prompt=DONE, system_prompt="é" * 50)
+
+
+async def test_the_gate_counts_and_judges_the_answers_of_a_client_that_always_claims_success(turn):
+    events = await turn(
+        Say("One"), Say("Two", truncated=True), agent="particular", prompt=ASK * 2 + DONE, status="incomplete"
+    )
+    assert events.one(Usage) == Usage(2 * INPUT_TOKENS, 2 * OUTPUT_TOKENS, 2 * CACHED_TOKENS)
+    events = await turn(Say("Half a thought", broken=True), agent="particular", prompt=ASK + DONE, status="failed")
+    assert events[-2:] == [events.one(Conversation), Finished.failed("The model's answer broke off.", "provider_error")]
 
 
 async def test_a_requests_base_url_must_pass_the_policy(turn, model):

@@ -1,11 +1,20 @@
 """Real agent clients for tests. Use them only in sessions whose network policy is `none` or `allowlist`."""
 
 import os
+import re
 
 import pytest
 
+from plugbox.agents.catalogue import BUILT_IN
 from plugbox.agents.events import Finished, Text, ToolResult
 from tests.support.needs import tool
+
+#: The clients that the default tests run. The others are run by scripts/test-agents.
+USUAL = ("codex", "goose", "pi")
+MORE = tuple(name for name in BUILT_IN if name not in USUAL)
+EVERY_AGENT = (*USUAL, *(pytest.param(name, marks=pytest.mark.more_agents) for name in MORE))
+#: What Qwen Code, Oh My Pi and DeepSeek Harness put around a tool's output.
+_FRAME = re.compile(r"\ACommand: .*?\nOutput: |\nError: \(none\)\nExit Code: .*|\n\nWall time: .*|\AError: ", re.S)
 
 
 class Events(list):
@@ -22,7 +31,7 @@ class Events(list):
 
     @property
     def outputs(self):
-        return [event.output.strip() for event in self.of(ToolResult)]
+        return [_FRAME.sub("", event.output).strip() for event in self.of(ToolResult)]
 
 
 async def take_turn(session, prompt, *, status="completed", **options):
@@ -34,11 +43,13 @@ async def take_turn(session, prompt, *, status="completed", **options):
     return events
 
 
-def client_path():
-    """A PATH on which bubblewrap finds Codex, Goose and Pi."""
-    return os.pathsep.join(map(str, [tool("node/bin"), tool("agents/node_modules/.bin"), os.environ["PATH"]]))
+def client_path(group="agents"):
+    """A PATH on which bubblewrap finds Codex, Goose and Pi, or the clients of another group of tools."""
+    return os.pathsep.join(map(str, [tool("node/bin"), tool(f"{group}/node_modules/.bin"), os.environ["PATH"]]))
 
 
 @pytest.fixture
-def clients_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", client_path())
+def clients_on_path(request, monkeypatch):
+    monkeypatch.setenv(
+        "PATH", client_path("more-agents" if request.node.get_closest_marker("more_agents") else "agents")
+    )

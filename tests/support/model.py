@@ -1,4 +1,4 @@
-"""A scripted model on loopback. It streams Responses, Chat Completions and Anthropic Messages.
+"""A scripted model on loopback. It streams Responses, Chat Completions, Anthropic Messages and Gemini's API.
 
 `model.script(Call("echo", {"text": "hi"}, server="notes"), Shell("ls"), Say("Done."))` answers the next three
 requests. A step may be a function from the `Request` to a step. Once the script runs out, the model says "OK".
@@ -14,12 +14,20 @@ from itertools import count
 
 import pytest
 
+from plugbox.agents.model import PROVIDERS
+
 KEY = "sk-mock-3f9a1c7e5b2d8046"
 #: What every answer reports. The input excludes the cached tokens.
 INPUT_TOKENS, CACHED_TOKENS, OUTPUT_TOKENS = 70, 30, 9
-_APIS = {"/responses": "responses", "/chat/completions": "chat", "/messages": "anthropic"}
+_APIS = {
+    "/responses": "responses",
+    "/chat/completions": "chat",
+    "/messages": "anthropic",
+    ":streamGenerateContent": "gemini",
+}
 #: Each client's shell tool, and its argument.
-_SHELLS = {"exec_command": "cmd", "bash": "command", "shell": "command"}
+SHELLS = {"exec_command": "cmd", "run_commands": "commands"}
+SHELLS |= dict.fromkeys(("bash", "Bash", "shell", "run_shell_command"), "command")
 _numbers = count(1)
 
 
@@ -62,6 +70,8 @@ class Tool:
     name: str
     description: str
     namespace: str | None = None
+    #: The arguments that a call must have.
+    required: list = field(default_factory=list)
 
     @property
     def full_name(self):
@@ -84,27 +94,37 @@ class Request:
 
     @property
     def key(self):
-        return self.headers.get("x-api-key") or self.headers.get("authorization", "").removeprefix("Bearer ")
+        own = self.headers.get("x-api-key") or self.headers.get("x-goog-api-key")
+        return own or self.headers.get("authorization", "").removeprefix("Bearer ")
+
+    @property
+    def model(self):
+        return self.body.get("model") or self.path.rpartition("/models/")[2].partition(":")[0]
 
     @property
     def tools(self):
         found = []
         for entry in self.body.get("tools") or []:
             namespace = entry["name"] if entry.get("type") == "namespace" else None
-            for tool in entry["tools"] if namespace else [entry.get("function", entry)]:
-                found.append(Tool(tool.get("name") or tool["type"], tool.get("description", ""), namespace))
+            for tool in (
+                entry["tools"] if namespace else entry.get("functionDeclarations", [entry.get("function", entry)])
+            ):
+                schema = tool.get("parameters") or tool.get("input_schema") or tool.get("parametersJsonSchema") or {}
+                name, description = tool.get("name") or tool["type"], tool.get("description", "")
+                found.append(Tool(name, description, namespace, schema.get("required", [])))
         return found
 
     def find(self, call):
-        wanted = _plain(f"{call.server}__{call.tool}")
-        named = [tool for tool in self.tools if _plain(f"__{tool.full_name}").endswith(wanted)]
+        wanted = _plain(f"{call.server}_{call.tool}")
+        named = [tool for tool in self.tools if _plain(f"_{tool.full_name}").endswith(wanted)]
+        named.sort(key=lambda tool: tool.name != call.tool)
         found = named or [tool for tool in self.tools if tool.description == call.tool]
         assert found, f"{call} is not among {[tool.full_name for tool in self.tools]}"
         return found[0]
 
 
 def _plain(name):
-    return name.replace("-", "_")
+    return name.replace("-", "_").replace("__", "_")
 
 
 def _strings(value):
@@ -206,6 +226,33 @@ def _anthropic(step, tool, number, model):
     yield {"type": "message_stop"}
 
 
+def _gemini(step, tool, number, model):
+    def chunk(*parts, **more):
+        candidate = {"index": 0, "content": {"role": "model", "parts": parts}, **more}
+        return {"responseId": f"resp_{number}", "modelVersion": model, "candidates": [candidate]}
+
+    last = {"text": ""}
+    if tool:
+        last = {"functionCall": {"name": tool.name, "args": step.arguments}, "thoughtSignature": "c2ln"}
+    else:
+        if step.reasoning:
+            yield chunk({"text": step.reasoning, "thought": True})
+        yield from (chunk({"text": piece}) for piece in _pieces(step))
+    usage = {"promptTokenCount": INPUT_TOKENS + CACHED_TOKENS, "candidatesTokenCount": OUTPUT_TOKENS}
+    usage |= {"totalTokenCount": sum(usage.values()), "cachedContentTokenCount": CACHED_TOKENS}
+    yield chunk(last, finishReason="MAX_TOKENS" if not tool and step.truncated else "STOP") | {"usageMetadata": usage}
+
+
+def stream(api, step, tool=None, model="mock"):
+    """An answer's server-sent events."""
+    events = {"responses": _responses, "chat": _chat, "anthropic": _anthropic, "gemini": _gemini}[api]
+    for sequence, event in enumerate(events(step, tool, next(_numbers), model)):
+        if api == "responses":
+            event["sequence_number"] = sequence
+        name = "" if api in ("chat", "gemini") else f"event: {event['type']}\n"
+        yield f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -238,12 +285,7 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(step, Fail):
             return self._refuse(step)
         self._begin(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
-        stream = {"responses": _responses, "chat": _chat, "anthropic": _anthropic}[api]
-        for sequence, event in enumerate(stream(step, tool, next(_numbers), request.body["model"])):
-            if api == "responses":
-                event["sequence_number"] = sequence
-            name = "" if api == "chat" else f"event: {event['type']}\n"
-            data = f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+        for data in stream(api, step, tool, request.model):
             self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
         return None
@@ -289,9 +331,11 @@ class MockModel(ThreadingHTTPServer):
         if isinstance(step, Fail) and not self._steps:
             self._steps.append(step)
         if isinstance(step, Shell):
-            shells = [tool.name for tool in request.tools if tool.name in _SHELLS]
+            shells = [tool for tool in request.tools if tool.name in SHELLS]
             assert shells, "no shell tool is offered"
-            return Call(shells[0], {_SHELLS[shells[0]]: step.command})
+            name, argument = shells[0].name, SHELLS[shells[0].name]
+            filler = dict.fromkeys(shells[0].required, "Run it")
+            return Call(name, filler | {argument: [step.command] if argument == "commands" else step.command})
         return step
 
 
@@ -299,7 +343,7 @@ class MockModel(ThreadingHTTPServer):
 def model(monkeypatch):
     """The mock, set up as the operator's model for this process and its children."""
     with MockModel() as mock:
-        for provider in "OPENAI", "ANTHROPIC":
-            monkeypatch.setenv(f"{provider}_BASE_URL", mock.url)
-            monkeypatch.setenv(f"{provider}_API_KEY", mock.key)
+        for provider in PROVIDERS.values():
+            monkeypatch.setenv(provider.url_variable, mock.url)
+            monkeypatch.setenv(provider.key_variable, mock.key)
         yield mock

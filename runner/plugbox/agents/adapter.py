@@ -8,9 +8,12 @@ from msgspec import Struct
 
 from plugbox.agents.events import Event, ToolCall
 from plugbox.agents.model import Api
+from plugbox.sandbox import layout
 
 #: For a client's own timer on an MCP call. The turn's time budget is the real limit.
 TOOL_SECONDS = 86400
+#: What Linux takes in one argument, less room for an option's name.
+ARGUMENT_BYTES = 131_000
 
 
 class Endpoint(Struct, frozen=True):
@@ -22,6 +25,11 @@ class Endpoint(Struct, frozen=True):
     base_url: str
     #: A placeholder, which the gate exchanges for the real key.
     key: str
+
+    @property
+    def origin(self) -> str:
+        """For a client that adds `/v1` itself."""
+        return self.base_url.removesuffix("/v1")
 
 
 class Server(Struct, frozen=True):
@@ -58,9 +66,13 @@ class Setup(Struct, frozen=True, kw_only=True):
     #: The gate holds this budget. A client that can hold it too may end in better order.
     max_steps: int
 
-    def tool_call(self, call_id: str, name: str, arguments: object, prefix: str = "") -> ToolCall:
-        """The event for a call of `name`, which for an MCP tool is `prefix`, the server, `__` and the tool."""
-        server, _, tool = name.removeprefix(prefix).partition("__")
+    def mcp_servers(self, **more: object) -> dict[str, dict[str, object]]:
+        """The servers as most clients spell them, each with the keys in `more`."""
+        return {each.name: {"command": each.argv[0], "args": each.argv[1:], **more} for each in self.servers}
+
+    def tool_call(self, call_id: str, name: str, arguments: object, prefix: str = "", joint: str = "__") -> ToolCall:
+        """The event for a call of `name`, which for an MCP tool is `prefix`, the server, `joint` and the tool."""
+        server, _, tool = name.removeprefix(prefix).partition(joint)
         values = arguments if isinstance(arguments, dict) else {}
         if name.startswith(prefix) and any(each.name == server for each in self.servers):
             return ToolCall(call_id, tool, values, server)
@@ -69,6 +81,7 @@ class Setup(Struct, frozen=True, kw_only=True):
 
 class Launch(Struct, frozen=True, kw_only=True):
     argv: tuple[str, ...]
+    cwd: str = layout.WORKSPACE
     env: dict[str, str] = {}
     #: Text to write first, by absolute path.
     files: dict[str, str] = {}
@@ -85,6 +98,8 @@ class Client(Protocol):
     warm: bool
     #: For the adapter to write in. It lasts as long as the process.
     notes: dict[str, Any]
+    #: For an `overheard` adapter on Gemini's API: this turn's tool calls, as the model made them. It may remove them.
+    model_calls: list[dict[str, Any]]
 
     def send(self, message: object) -> None:
         """Write one line of JSON."""
@@ -123,6 +138,14 @@ class Adapter(ABC):
     reserved: ClassVar[frozenset[str]] = frozenset()
     #: Folders from which the client would run plugins that the configuration does not have, unless told not to.
     autoloaded: ClassVar[tuple[str, ...]] = ()
+    #: Folders from which it runs code whatever it is told. While one holds anything, a turn is refused.
+    unavoidable: ClassVar[tuple[str, ...]] = ()
+    #: The most that it takes as `Setup.instructions`. A turn that could have more is refused.
+    instruction_bytes: ClassVar[int | None] = None
+    #: Whether it joins a server's name to a tool's with one `_`, or lowers the case. Names then survive that too.
+    folds_names: ClassVar[bool] = False
+    #: Whether the gate reads the model's answers. It then counts the tokens, and sees one that is cut off or broken.
+    overheard: ClassVar[bool] = False
     #: Whether the client can take another prompt after a completed turn. It is then kept until the setup changes.
     stays: ClassVar[bool] = False
 

@@ -9,7 +9,7 @@ from plugbox.errors import UnsupportedBase
 
 ENTRY_POINTS = "plugbox.agents"
 #: Each is the class of that name, capitalised, in the module of that name. Reading entry points takes far longer.
-BUILT_IN = ("codex", "goose", "pi")
+BUILT_IN = ("codex", "goose", "pi", "claude", "gemini", "qwen", "cline", "omp", "dsh")
 
 
 def names() -> list[str]:

@@ -8,6 +8,7 @@ import tomli_w
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
 from plugbox.agents.content import content_text, usage
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolCall, ToolResult
+from plugbox.agents.rpc import ask, messages, request
 
 _KEY = "PLUGBOX_MODEL_KEY"
 _SHELL = frozenset({"shell", "exec_command", "write_stdin"})
@@ -59,15 +60,8 @@ class Codex(Adapter):
             "features": dict.fromkeys(_FEATURES_OFF, False)
             | {"shell_tool": not setup.blocked & _SHELL, "view_image": "view_image" not in setup.blocked},
             "mcp_optional_startup_grace_ms": 0,  # Wait for every server.
-            "mcp_servers": {
-                server.name: {
-                    "command": server.argv[0],
-                    "args": server.argv[1:],
-                    "tool_timeout_sec": TOOL_SECONDS,
-                    "omit_tools_from": ["deferred"],  # Else a model that Codex knows has to search for them.
-                }
-                for server in setup.servers
-            },
+            # With a deferred tool, a model that Codex knows has to search for it.
+            "mcp_servers": setup.mcp_servers(tool_timeout_sec=TOOL_SECONDS, omit_tools_from=["deferred"]),
         }
         return Launch(
             argv=(setup.program, "app-server"),
@@ -83,10 +77,10 @@ class Codex(Adapter):
     async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
         thread = setup.conversation
         if not client.warm:
-            await _ask(client, "initialize", {"clientInfo": {"name": "plugbox", "version": "1"}})
+            await ask(client, "initialize", {"clientInfo": {"name": "plugbox", "version": "1"}})
             client.send({"method": "initialized"})
             resume = {"threadId": thread, "excludeTurns": True, "model": setup.model.name}
-            match await (_ask(client, "thread/resume", resume) if setup.resume else _ask(client, "thread/start", {})):
+            match await (ask(client, "thread/resume", resume) if setup.resume else ask(client, "thread/start", {})):
                 case {"result": {"thread": {"id": str(thread)}}}:
                     pass
                 case {"error": {"message": str(message)}}:
@@ -97,27 +91,16 @@ class Codex(Adapter):
                 case _:
                     return
         start = {"threadId": thread, "input": [{"type": "text", "text": prompt}]}
-        client.send({"id": "turn", "method": "turn/start", "params": start})
+        request(client, "turn/start", start)
         yield Conversation(thread)
         turn = _Turn(client.notes)
-        async for line in client:
+        async for line in messages(client):
             match line:
-                case {"id": request, "method": _}:
-                    client.send({"id": request, "error": {"code": -32601, "message": "Nobody is there to answer."}})
-                case {"id": "turn", "error": {"message": str(message)}}:
+                case {"id": "turn/start", "error": {"message": str(message)}}:
                     yield Finished.failed(f"Codex refused the prompt: {message}")
                 case {"method": str(method), "params": dict(params)} if params.get("threadId") == thread:
                     for event in turn.events(method, params):
                         yield event
-
-
-async def _ask(client: Client, method: str, params: dict[str, Any]) -> dict[str, Any]:
-    """The response, or nothing if Codex ends first."""
-    client.send({"id": method, "method": method, "params": params})
-    async for line in client:
-        if line.get("id") == method:
-            return line
-    return {}
 
 
 class _Turn:

@@ -5,7 +5,7 @@ from plugbox.agents.events import Usage
 
 def plain_prompt(prompt: str) -> str:
     """A prompt that no client takes for one of its own commands, such as `/clear` or `!ls`."""
-    return f"The user writes:\n{prompt}" if prompt.lstrip().startswith(("/", "!")) else prompt
+    return f"The user writes:\n{prompt}" if prompt.lstrip().startswith(("/", "!", "$")) else prompt
 
 
 def content_text(content: object) -> str:
@@ -20,7 +20,7 @@ def content_text(content: object) -> str:
     return "\n".join(lines)
 
 
-def usage(counts: dict[str, object], *keys: str, input_has_cache: bool) -> Usage:
+def usage(counts: dict[str, object], *keys: str, input_has_cache: bool = True) -> Usage:
     """`keys` name the input, output, cache-read and cache-write tokens in `counts`."""
     sent, output, read, written = (n if type(n := counts.get(key)) is int and 0 < n < 1 << 40 else 0 for key in keys)
     return Usage(max(sent - read - written, 0) if input_has_cache else sent, output, read, written)

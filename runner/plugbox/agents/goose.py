@@ -5,10 +5,18 @@ from typing import Any
 
 import yaml
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Endpoint, Launch, Setup
+from plugbox.agents.adapter import (
+    ARGUMENT_BYTES,
+    TOOL_SECONDS,
+    Adapter,
+    Client,
+    ConversationLost,
+    Endpoint,
+    Launch,
+    Setup,
+)
 from plugbox.agents.content import content_text, plain_prompt, usage
 from plugbox.agents.events import Conversation, Event, Finished, Reasoning, Text, ToolResult
-from plugbox.errors import UnsupportedBase
 from plugbox.sandbox import layout
 
 _DEVELOPER = frozenset({"shell", "edit", "write", "tree", "read_image"})
@@ -17,8 +25,6 @@ _EXTENSIONS_OFF = (
     *("summarize", "summon", "todo", "tom"),
 )
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_write_input_tokens")
-#: Linux's limit on one argument. Every file that Goose would take instructions from is expanded as a template.
-_INSTRUCTION_BYTES = 131_000
 # A resumed conversation uses the extensions that are stored with it, and those of the config only if there are
 # none. Its token counts would include the earlier turns.
 _FORGET = """
@@ -36,11 +42,11 @@ class Goose(Adapter):
     apis = ("chat", "responses", "anthropic")
     blockable = _DEVELOPER
     autoloaded = (f"{layout.WORKSPACE}/.agents/plugins",)
+    # Every file that Goose would take instructions from is expanded as a template.
+    instruction_bytes = ARGUMENT_BYTES
     reserved = frozenset({*_EXTENSIONS_OFF, "developer", "platform"})
 
     def launch(self, setup: Setup) -> Launch:
-        if len(setup.instructions.encode()) > _INSTRUCTION_BYTES:
-            raise UnsupportedBase(f"Goose takes {_INSTRUCTION_BYTES} bytes of system prompt and skill list at most.")
         tools = sorted(_DEVELOPER - setup.blocked)
         extensions: list[dict[str, Any]] = [
             {"name": "developer", "type": "platform", "enabled": bool(tools), "available_tools": tools},
@@ -104,12 +110,11 @@ class Goose(Adapter):
 
 
 def _provider(model: Endpoint) -> dict[str, str]:
-    host = model.base_url.removesuffix("/v1")
     if model.api == "anthropic":
-        return {"ANTHROPIC_HOST": host, "ANTHROPIC_API_KEY": model.key}
+        return {"ANTHROPIC_HOST": model.origin, "ANTHROPIC_API_KEY": model.key}
     # With its default path, Goose picks the API by the model's name. The slash makes this one differ from it.
     path = "v1/responses" if model.api == "responses" else "/v1/chat/completions"
-    return {"OPENAI_HOST": host, "OPENAI_BASE_PATH": path, "OPENAI_API_KEY": model.key}
+    return {"OPENAI_HOST": model.origin, "OPENAI_BASE_PATH": path, "OPENAI_API_KEY": model.key}
 
 
 def _outcome(parts: list[Any], metadata: dict[str, Any]) -> Finished | None:

@@ -7,15 +7,15 @@ from msgspec import Struct
 
 from plugbox.errors import InvalidInput, UnsupportedBase
 
-#: OpenAI's Responses, OpenAI's Chat Completions, or Anthropic's Messages.
-Api = Literal["responses", "chat", "anthropic"]
+#: OpenAI's Responses, OpenAI's Chat Completions, Anthropic's Messages, or Google's Gemini API.
+Api = Literal["responses", "chat", "anthropic", "gemini"]
 
 
 class Model(Struct, frozen=True, forbid_unknown_fields=True):
     """A caller's choice. All of it may come from a request that the operator does not trust."""
 
     name: str | None = None
-    #: By default Messages for a Claude model, and else the client's first choice.
+    #: By default its makers' API for a Claude or Gemini model, and else the client's first choice.
     api: Api | None = None
     #: With or without `/v1`. It needs its own `key`, and must pass the network policy.
     base_url: str | None = None
@@ -34,7 +34,15 @@ class Provider(Struct, frozen=True):
 
 _OPENAI = Provider("OPENAI_API_KEY", "OPENAI_BASE_URL", "https://api.openai.com/v1", "gpt-6.2-sol")
 _ANTHROPIC = Provider("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "https://api.anthropic.com/v1", "claude-opus-5-5")
-PROVIDERS: dict[Api, Provider] = {"responses": _OPENAI, "chat": _OPENAI, "anthropic": _ANTHROPIC}
+_GOOGLE = Provider(
+    "GEMINI_API_KEY",
+    "GOOGLE_GEMINI_BASE_URL",
+    "https://generativelanguage.googleapis.com/v1beta",
+    "gemini-3.1-pro-preview",
+)
+PROVIDERS: dict[Api, Provider] = {"responses": _OPENAI, "chat": _OPENAI, "anthropic": _ANTHROPIC, "gemini": _GOOGLE}
+#: The API of a model's makers, by the start of its name.
+_MAKERS: dict[str, Api] = {"claude": "anthropic", "gemini": "gemini"}
 
 
 class Upstream(Struct, frozen=True):
@@ -42,7 +50,7 @@ class Upstream(Struct, frozen=True):
 
     name: str
     api: Api
-    #: What precedes `/responses`, `/chat/completions` or `/messages`.
+    #: What precedes `/responses`, `/chat/completions`, `/messages` or `/models`.
     base_url: str
     key: str
     #: Whether the URL is the operator's, which the network policy does not judge.
@@ -72,13 +80,13 @@ def resolve(model: Model, apis: Sequence[Api], environ: Mapping[str, str], opera
 
 def _usual_api(model: Model, apis: Sequence[Api], environ: Mapping[str, str]) -> Api:
     if model.name:
-        return "anthropic" if model.name.startswith("claude") and "anthropic" in apis else apis[0]
+        return next((api for start, api in _MAKERS.items() if model.name.startswith(start) and api in apis), apis[0])
     paid = (api for api in apis if not model.key and environ.get(PROVIDERS[api].key_variable))
     return next(paid, apis[0])
 
 
 def _versioned(url: str, api: Api) -> str:
-    """Add `/v1` to a bare origin. Anthropic's URLs customarily lack it after a path too; OpenAI's never do."""
+    """Add the version to a bare origin. Anthropic's and Google's URLs customarily lack it after a path too."""
     from urllib.parse import urlsplit
 
     try:
@@ -88,6 +96,6 @@ def _versioned(url: str, api: Api) -> str:
     if parts.scheme not in ("http", "https") or not parts.netloc:
         raise InvalidInput("The model's base URL must start with http:// or https://.", param="model.base_url")
     path = parts.path.rstrip("/")
-    if not path or (api == "anthropic" and "v1" not in path.split("/")):
-        path += "/v1"
+    if not path or (api in ("anthropic", "gemini") and {"v1", "v1alpha", "v1beta"}.isdisjoint(path.split("/"))):
+        path += "/v1beta" if api == "gemini" else "/v1"
     return parts._replace(path=path).geturl()

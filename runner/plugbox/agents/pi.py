@@ -4,25 +4,17 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Endpoint, Launch, Setup
 from plugbox.agents.content import content_text, plain_prompt, usage
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
+from plugbox.agents.node import node_command
 
-_APIS = {"chat": "openai-completions", "responses": "openai-responses", "anthropic": "anthropic-messages"}
+#: As Pi's library for models calls them, which Oh My Pi and DeepSeek Harness also use.
+API_NAMES = {"chat": "openai-completions", "responses": "openai-responses", "anthropic": "anthropic-messages"}
 #: Pi's own providers. They know their models' context windows, reasoning levels and input types.
 _CATALOGUES = {"responses": "openai", "anthropic": "anthropic"}
 _TOKENS = ("input", "output", "cacheRead", "cacheWrite")
 _RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
-# Node saves its compile cache only on a clean exit, which Pi seldom gets. This saves it while the model thinks.
-_PRELOAD = """
-const { enableCompileCache, flushCompileCache } = require("node:module");
-const sent = require("node:diagnostics_channel").channel("undici:request:bodySent");
-enableCompileCache(%s);
-sent.subscribe(function save() {
-  sent.unsubscribe(save);
-  setImmediate(flushCompileCache);
-});
-"""
 
 
 class Pi(Adapter):
@@ -34,47 +26,37 @@ class Pi(Adapter):
 
     def launch(self, setup: Setup) -> Launch:
         model, folder = setup.model, setup.scratch
-        # Anthropic's SDK adds `/v1` itself.
-        url = model.base_url.removesuffix("/v1") if model.api == "anthropic" else model.base_url
-        route = {"baseUrl": url, "apiKey": model.key}
-        providers: dict[str, Any] = {"plugbox": route | {"api": _APIS[model.api], "models": [{"id": model.name}]}}
+        route = {"baseUrl": model_url(model), "apiKey": model.key}
+        providers: dict[str, Any] = {"plugbox": route | {"api": API_NAMES[model.api], "models": [{"id": model.name}]}}
         if catalogue := _CATALOGUES.get(model.api):
             providers[catalogue] = route
-        servers = {
-            server.name: {
-                "command": server.argv[0],
-                "args": server.argv[1:],
-                "exposure": "direct",
-                "timeout": TOOL_SECONDS,
-            }
-            for server in setup.servers
-        }
-        node = ("node", "--require", f"{folder}/preload.cjs") if setup.program.endswith(".js") else ()
+        servers = setup.mcp_servers(exposure="direct", timeout=TOOL_SECONDS)
+        command, files = node_command(setup)
         return Launch(
             argv=(
-                *(*node, setup.program, "--mode", "rpc", "--offline", "--no-approve", "--agent-dir", folder),
+                *(*command, "--mode", "rpc", "--offline", "--no-approve", "--agent-dir", folder),
                 *("--no-extensions", "--extension", "builtin:mcp", "--no-skills", "--no-prompt-templates"),
                 *("--no-themes", "--session-dir", f"{setup.state}/sessions", "--session-id", setup.conversation),
                 *(("--exclude-tools", ",".join(sorted(setup.blocked))) if setup.blocked else ()),
             ),
-            files={
+            files=files
+            | {
                 f"{folder}/models.json": json.dumps({"providers": providers}),
                 f"{folder}/mcp.json": json.dumps({"mcpServers": servers}),
                 # Warming would call the model between turns.
                 f"{folder}/settings.json": json.dumps({"cacheWarming": "off", "transport": "sse"}),
                 f"{folder}/APPEND_SYSTEM.md": setup.instructions,
-                f"{folder}/preload.cjs": _PRELOAD % json.dumps(setup.cache),
             },
         )
 
     async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
         if not client.warm:
-            match await _ask(client, "get_state"):
+            match await ask(client, "get_state"):
                 case {"data": {"messageCount": 0}} if setup.resume:
                     raise ConversationLost
             # Unlike `--model`, this takes the name as it is, and never a similar one.
             for provider in filter(None, (_CATALOGUES.get(setup.model.api), "plugbox")):
-                answer = await _ask(client, "set_model", provider=provider, modelId=setup.model.name)
+                answer = await ask(client, "set_model", provider=provider, modelId=setup.model.name)
                 if "error" not in answer:
                     break
             else:
@@ -87,14 +69,18 @@ class Pi(Adapter):
                 case {"type": "response", "success": False, "error": str(text)}:
                     yield Finished.failed(f"Pi refused the prompt: {text}")
                 case {"type": "message_end", "message": {"role": "assistant"} as message}:
-                    outcome = _outcome(message)
+                    outcome = outcome_of(message)
                 case {"type": "agent_settled"}:
                     yield outcome
-            for event in _events(setup, line):
+            for event in events(setup, line):
                 yield event
 
 
-async def _ask(client: Client, command: str, **fields: str) -> dict[str, Any]:
+def model_url(model: Endpoint) -> str:
+    return model.origin if model.api == "anthropic" else model.base_url
+
+
+async def ask(client: Client, command: str, **fields: str) -> dict[str, Any]:
     """The response, or nothing if Pi ends first."""
     client.send({"type": command, **fields})
     async for line in client:
@@ -103,7 +89,7 @@ async def _ask(client: Client, command: str, **fields: str) -> dict[str, Any]:
     return {}
 
 
-def _outcome(message: dict[str, Any]) -> Finished:
+def outcome_of(message: dict[str, Any]) -> Finished:
     """How the turn ends if this is the model's last message."""
     match message.get("stopReason"):
         case "error" | "aborted":
@@ -113,14 +99,14 @@ def _outcome(message: dict[str, Any]) -> Finished:
     return Finished("completed")
 
 
-def _events(setup: Setup, line: dict[str, Any]) -> Iterator[Event]:
+def events(setup: Setup, line: dict[str, Any], joint: str = "__") -> Iterator[Event]:
     match line:
         case {"assistantMessageEvent": {"type": "text_delta", "delta": str(text)}}:
             yield Text(text)
         case {"assistantMessageEvent": {"type": "thinking_delta", "delta": str(text)}}:
             yield Reasoning(text)
         case {"type": "tool_execution_start", "toolCallId": str(call), "toolName": str(name)}:
-            yield setup.tool_call(call, name, line.get("args"), prefix="mcp__")
+            yield setup.tool_call(call, name, line.get("args"), "mcp__", joint)
         case {"type": "tool_execution_end", "toolCallId": str(call), "result": dict(result)}:
             yield ToolResult(call, content_text(result.get("content")), line.get("isError") is True)
         case {"type": "message_end", "message": {"role": "assistant", "usage": dict(counts)}} | {

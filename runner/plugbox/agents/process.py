@@ -26,6 +26,7 @@ class ClientProcess:
         self.process = process
         self.warm = False
         self.notes: dict[str, Any] = {}
+        self.model_calls: list[dict[str, Any]] = []
         self._splitter = LineSplitter(line_bytes)
         self._lines: deque[bytes | Oversized] = deque()
         self._errors = b""
@@ -34,7 +35,7 @@ class ClientProcess:
     @classmethod
     async def start(cls, sandbox: Sandbox, launch: Launch, scratch: str, env: dict[str, str]) -> Self:
         await sandbox.ask(clients.stage, [scratch], launch.files, launch.links, launch.sql)
-        return cls(await sandbox.spawn(launch.argv, env=env | launch.env), sandbox.limits.message_bytes)
+        return cls(await sandbox.spawn(launch.argv, env=env | launch.env, cwd=launch.cwd), sandbox.limits.message_bytes)
 
     def send(self, message: object) -> None:
         self.write(msgspec.json.encode(message) + b"\n")

@@ -44,8 +44,11 @@ class Watcher(Protocol):
     def admit(self) -> str | None:
         """Called before the request is sent on. Return a reason to refuse it."""
 
-    def answered(self, status: int | None, error: str) -> None:
-        """`status` is None if no answer came. `error` is the cause, or the redacted body of a status from 300 up."""
+    def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
+        """`status` is None if no answer came. `error` is the cause, or the redacted body of a status from 300 up.
+
+        What it returns gets each piece of a good answer's body before the client does, and then an empty one.
+        """
 
 
 class CredentialRoute:
@@ -182,9 +185,7 @@ class CredentialRoute:
         hidden = [b"set-cookie", b"location"]
         hidden += [name for name, value in response.headers if self._key and self._key in value]
         if status < 300:
-            if watcher:
-                watcher.answered(status, "")
-            return await pass_on(client, server, response, hidden)
+            return await pass_on(client, server, response, hidden, watcher.answered(status, "") if watcher else None)
         body = bytearray()
         with suppress(OSError, h11.RemoteProtocolError):  # The status matters even if the body is cut off.
             async for piece in server.body():

@@ -174,10 +174,20 @@ async def exchange(
         raise errors.exceptions[0] from None
 
 
-async def pass_on(client: Client, server: Server, response: h11.Response, without: Iterable[bytes] = ()) -> None:
-    """Stream a response, each piece as it comes."""
+async def pass_on(
+    client: Client,
+    server: Server,
+    response: h11.Response,
+    without: Iterable[bytes] = (),
+    reader: Callable[[bytes], None] | None = None,
+) -> None:
+    """Stream a response, each piece as it comes. `reader` gets each piece first, and an empty one at the end."""
     headers = end_to_end(response, without)
     await client.send(h11.Response(status_code=response.status_code, headers=headers, reason=response.reason))
     async for data in server.body():
+        if reader:
+            reader(bytes(data.data))
         await client.send(data)
+    if reader:
+        reader(b"")
     await client.send(h11.EndOfMessage())

@@ -25,10 +25,10 @@ class Progress:
         self._deadline: asyncio.Timeout | None = None
         self._finished = False
 
+    def count(self, usage: Usage) -> None:
+        self._usage = Usage(*map(sum, zip(astuple(self._usage), astuple(usage), strict=True)))
+
     async def emit(self, event: Event) -> None:
-        if isinstance(event, Usage):
-            self._usage = Usage(*map(sum, zip(astuple(self._usage), astuple(event), strict=True)))
-            return
         self._add(event)
         while len(self._events) >= _BACKLOG:
             await self._change()

@@ -63,8 +63,9 @@ class Seat:
     async def survey(self) -> None:
         """Look around in the sandbox. Raises `UnsupportedBase` if the client is not there."""
         adapter, path = self._adapter, self._sandbox.environment.get("PATH", "")
+        folders = adapter.autoloaded + adapter.unavoidable
         answer = await self._sandbox.ask(
-            clients.survey, adapter.commands, adapter.natives, path, self._record_file, adapter.autoloaded
+            clients.survey, adapter.commands, adapter.natives, path, self._record_file, folders
         )
         self.program, _, rest = answer.decode(errors="replace").partition("\0")
         if not self.program:
@@ -74,6 +75,12 @@ class Seat:
                 param="agent",
             )
         record, *self.strays = rest.split("\0")
+        if planted := [stray for stray in self.strays if os.path.dirname(stray) in adapter.unavoidable]:
+            raise UnsupportedBase(
+                f"The agent `{self._agent}` would obey {planted[0]}, which is no part of the configuration, and cannot "
+                "be told not to. Move it away, or use another agent.",
+                param="agent",
+            )
         try:
             self.record = msgspec.json.decode(record, type=Record)
         except (msgspec.DecodeError, RecursionError):

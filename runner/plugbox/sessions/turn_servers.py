@@ -15,7 +15,10 @@ from plugbox.sessions.turn_progress import Progress
 class TurnServers:
     def __init__(self, servers: ServerSet, adapter: Adapter, progress: Progress) -> None:
         self._servers, self._adapter, self._progress = servers, adapter, progress
-        self._shown = server_names((status.name for status in servers.statuses()), adapter.reserved)
+        self._shown = server_names(
+            (status.name for status in servers.statuses()), adapter.reserved, adapter.folds_names
+        )
+        self._tool_names = partial(tool_names, folded=adapter.folds_names)
         self._reported: dict[str, ServerStatus] = {}
 
     async def report(self) -> None:
@@ -37,8 +40,9 @@ class TurnServers:
         exposed = []
         for status in self._servers.statuses():
             if status.state == "ready" and (shown := self._shown.get(status.name)):
-                argv = await self._servers.expose(status.name, partial(tool_names, shown))
-                exposed.append(Server(shown, tuple(argv), tuple(sorted(tool_names(shown, status.tools).values()))))
+                argv = await self._servers.expose(status.name, partial(self._tool_names, shown))
+                tools = sorted(self._tool_names(shown, status.tools).values())
+                exposed.append(Server(shown, tuple(argv), tuple(tools)))
         return tuple(exposed)
 
     def enforcement(self, disabled: Collection[str]) -> DisabledTools:
@@ -49,7 +53,7 @@ class TurnServers:
         """The call with the server's and the tool's own names, in place of those that the client knows."""
         for status in self._servers.statuses():
             if call.server and self._shown.get(status.name) == call.server:
-                real = {shown: name for name, shown in tool_names(call.server, status.tools).items()}
+                real = {shown: name for name, shown in self._tool_names(call.server, status.tools).items()}
                 return replace(call, server=status.name, name=real.get(call.name, call.name))
         return call
 

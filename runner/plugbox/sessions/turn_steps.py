@@ -1,7 +1,11 @@
 """Watches a turn's model requests at the gate, where no client can misreport them."""
 
+from collections.abc import Callable
+from typing import Any
+
 import msgspec
 
+from plugbox.agents.answers import Answer
 from plugbox.agents.events import Finished
 from plugbox.sessions.turn_progress import Progress
 
@@ -13,8 +17,11 @@ _HOPELESS = (401, 402, 403, 404)
 
 
 class Steps:
-    def __init__(self, budget: int, progress: Progress) -> None:
-        self._budget, self._progress = budget, progress
+    def __init__(self, budget: int, progress: Progress, overheard: bool) -> None:
+        self._budget, self._progress, self._overheard = budget, progress, overheard
+        #: The good answers so far, and the tool calls in them, if they are overheard.
+        self.answers: list[Answer] = []
+        self.calls: list[dict[str, Any]] = []
         self._taken = 0
         self._failure: Finished | None = None
 
@@ -26,18 +33,24 @@ class Steps:
         self._taken += 1
         return None
 
-    def answered(self, status: int | None, error: str) -> None:
+    def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
         if status and status < 300:
             self._failure = None
-            return
+            if not self._overheard:
+                return None
+            self.answers.append(Answer(self.calls.append))
+            return self.answers[-1].feed
         self._taken -= 1
         message = f"The model's provider answered {status}: {_cause(error)}" if status else error
         self._failure = Finished.failed(message[:_MESSAGE_LENGTH], "provider_error")
         if status in _HOPELESS:
             self._progress.end(self._failure, _GRACE_SECONDS)
+        return None
 
     def judge(self, claimed: Finished) -> Finished:
         """The turn's outcome, given the client's word for it. If its last request failed, so did the turn."""
+        if not self._failure and self.answers and self.answers[-1].outcome.status != "completed":
+            return self.answers[-1].outcome
         return self._failure or claimed
 
 

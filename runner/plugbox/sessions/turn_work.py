@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from plugbox.agents import catalogue
 from plugbox.agents.adapter import ConversationLost, Endpoint, Setup
-from plugbox.agents.events import Conversation, Finished, Notice, Started, ToolCall
+from plugbox.agents.events import Conversation, Finished, Notice, Started, ToolCall, Usage
 from plugbox.agents.instructions import instructions
 from plugbox.agents.model import Model, resolve
 from plugbox.agents.process import ClientProcess
+from plugbox.errors import UnsupportedBase
 from plugbox.plugins.model import Finding
 from plugbox.sessions.placement import skill_path
 from plugbox.sessions.turn_options import MAX_STEPS, TurnOptions
@@ -42,7 +43,7 @@ class TurnWork:
         self._upstream = resolve(model, self._adapter.apis, os.environ, options.get("operator_base_url"))
         self._env = dict(options.get("env") or {})
         self._max_steps = options.get("max_steps") or MAX_STEPS
-        self._steps = Steps(self._max_steps, progress)
+        self._steps = Steps(self._max_steps, progress, self._adapter.overheard)
 
     async def run(self, begun: Callable[[], None]) -> None:
         """Call `begun` once nothing can refuse the turn. Its outcome is left in the progress."""
@@ -71,6 +72,7 @@ class TurnWork:
             await session.configure(configuration)
         live = await stack.enter_async_context(session.using())
         self._sandbox, self._composition = live.sandbox, session.composition
+        self._check_instructions()
         self._servers = TurnServers(live.servers, self._adapter, self._progress)
         secrets = [self._env[name] for name in options.get("secret_env") or () if name in self._env]
         for secret in secrets:
@@ -83,7 +85,7 @@ class TurnWork:
                 live.sandbox,
                 upstream.base_url,
                 upstream.key,
-                api="anthropic" if upstream.api == "anthropic" else "openai",
+                api="openai" if upstream.api in ("responses", "chat") else upstream.api,
                 trusted=upstream.trusted,
                 watcher=self._steps,
                 list_models=False,
@@ -95,13 +97,22 @@ class TurnWork:
             await self._seat.survey()
         return Endpoint(upstream.name, upstream.api, route.base_url, route.placeholder)
 
+    def _instructions(self, forbidden: Sequence[str]) -> str:
+        skills = {skill_path(skill, self._composition): skill for skill in self._composition.skills}
+        return instructions(self._options.get("system_prompt") or "", skills, forbidden)
+
+    def _check_instructions(self) -> None:
+        limit = self._adapter.instruction_bytes
+        if limit and len(self._instructions([*self._composition.disabled_tools]).encode()) > limit:
+            message = f"The agent `{self._agent}` takes {limit} bytes of system prompt and skill list at most."
+            raise UnsupportedBase(message, param="system_prompt")
+
     async def _set_up(self, endpoint: Endpoint) -> Setup:
         composition, seat = self._composition, self._seat
         servers = await self._servers.expose()
         disabled = self._servers.enforcement(composition.disabled_tools)
         if composition.disabled_tools:
             await self._progress.emit(disabled)
-        skills = {skill_path(skill, composition): skill for skill in composition.skills}
         return Setup(
             program=seat.program,
             state=seat.state,
@@ -110,7 +121,7 @@ class TurnWork:
             strays=tuple(seat.strays),
             model=endpoint,
             servers=servers,
-            instructions=instructions(self._options.get("system_prompt") or "", skills, disabled.instructed),
+            instructions=self._instructions(disabled.instructed),
             blocked=self._adapter.blockable.intersection(disabled.blocked),
             conversation=str(uuid4()),
             max_steps=self._max_steps,
@@ -130,11 +141,14 @@ class TurnWork:
         client = await seat.take(before) or await ClientProcess.start(
             self._sandbox, self._adapter.launch(setup), setup.scratch, self._env
         )
+        client.model_calls = self._steps.calls
         try:
             async with client.attended():
                 claimed = await self._converse(setup, client, lost) or await self._unfinished(client)
             progress.settle(self._steps.judge(claimed))
         finally:
+            for answer in self._steps.answers:
+                progress.count(answer.usage)
             if progress.outcome == Finished("completed") and self._adapter.stays and seat.record:
                 resumed = replace(setup, conversation=seat.record.conversation, resume=True)
                 seat.keep(Kept(client, replace(before, record=seat.record, setup=resumed), self._route))
@@ -150,6 +164,10 @@ class TurnWork:
                     case Conversation(id=conversation):
                         await self._seat.remember(conversation)
                         event = Conversation(conversation, setup.resume, lost)
+                    case Usage():
+                        if not self._adapter.overheard:
+                            self._progress.count(event)
+                        continue
                     case ToolCall():
                         event = self._servers.as_configured(event)
                 await self._progress.emit(event)

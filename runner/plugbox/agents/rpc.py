@@ -1,0 +1,38 @@
+"""JSON-RPC with a client, one request at a time."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from plugbox.agents.adapter import Client
+
+
+def request(client: Client, method: str, params: dict[str, Any]) -> None:
+    """Its id is the method's name."""
+    client.send({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
+
+
+async def messages(client: Client) -> AsyncIterator[dict[str, Any]]:
+    """The client's responses and notifications. Its own requests are refused."""
+    async for line in client:
+        if "id" in line and "method" in line:
+            error = {"code": -32601, "message": "Nobody is there to answer."}
+            client.send({"jsonrpc": "2.0", "id": line["id"], "error": error})
+        else:
+            yield line
+
+
+async def ask(client: Client, method: str, params: dict[str, Any]) -> dict[str, Any]:
+    """The response, or nothing if the client ends first. What comes before it is dropped."""
+    request(client, method, params)
+    async for line in messages(client):
+        if line.get("id") == method:
+            return line
+    return {}
+
+
+def complaint(error: object) -> str:
+    """The text of an error. Some clients have a stock message, and the cause in `data`."""
+    match error:
+        case {"data": {"details": str(text)}} | {"message": str(text)}:
+            return text
+    return str(error)
