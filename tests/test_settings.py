@@ -32,6 +32,7 @@ def test_a_file_saved_on_windows_reads_the_same(home):
     ("text", "variables", "cause"),
     [
         ("[limits]\nmemory = 1", {}, "settings.toml: limits: .*unknown field `memory`.*memory_bytes"),
+        ("[limits]\nmemory_bytes = 2048", {}, "limits.memory_bytes.*>= 33554432"),
         ("[limits]\nprocesses = 0", {}, "limits.processes"),
         ("\n\nsandbox = docker", {}, "line 3"),
         ("a = 1".encode("utf-16"), {}, "Save it as UTF-8"),

@@ -87,6 +87,19 @@ def test_a_bundled_program_without_its_dot_slash_gets_the_fix(cli, make_plugin):
     assert report["warnings"][0]["fix"] == "Write ./srv.py."
 
 
+def test_mcp_fails_with_the_cause_also_when_its_input_has_ended(cli, make_plugin):
+    plugin = make_plugin("p", {"s": {"command": "sh", "args": ["-c", "exit 3"]}})
+    request = '{"jsonrpc": "2.0", "id": 1, "method": "tools/list"}\n'
+    assert "status 3" in cli("mcp", "s", "-p", plugin, input=request, status=1).stderr
+
+
+def test_exec_says_when_its_command_ran_out_of_memory(cli):
+    hog = "import time; held = b'x' * (400 << 20); time.sleep(20)"
+    env = {"PLUGBOX_LIMITS__MEMORY_BYTES": str(100 << 20)}
+    with cli.start("exec", "--", "python3", "-c", hog, env=env, stderr=subprocess.PIPE) as process:
+        assert "ran out of memory" in process.communicate()[1]
+
+
 def test_data_that_an_uninstall_kept_can_still_be_deleted(cli):
     cli("call", "-p", NOTES, "notes", "add", '{"text": "old"}')
     cli("plugins", "uninstall", "notes", "--yes")

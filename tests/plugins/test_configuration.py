@@ -6,7 +6,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from plugbox import Limits, compose, compose_lists, parse_configuration, read_configuration
+from plugbox import Configuration, Limits, compose, compose_lists, parse_configuration, read_configuration
 from plugbox.errors import FileTooLarge, InvalidInput, PlugboxError, PluginConflict, PluginInvalid
 from plugbox.plugins.export import export_plugin
 from plugbox.plugins.filelist import file_list, read_file_list
@@ -274,3 +274,11 @@ def test_a_derived_name_is_valid(text):
 
 def test_a_derived_name_does_not_depend_on_how_accents_are_stored():
     assert derived_name("Cafe\u0301 1") == derived_name("Caf\xe9 1") == "caf-1"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"disabled_tools": "add"}, {"plugins": ["a/folder"]}, {"mcp_servers": [{}]}, {"network": "none"}]
+)
+def test_a_configuration_of_the_wrong_types_is_refused(fields):
+    with pytest.raises(InvalidInput, match=next(iter(fields))):
+        Configuration(**fields)

@@ -4,11 +4,12 @@ import argparse
 import asyncio
 import os
 import signal
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 from plugbox.cli.opening import add_session_flags, open_session, run_async
-from plugbox.cli.output import print_json
+from plugbox.cli.output import print_json, printable
 from plugbox.cli.stdio import Stdio
 from plugbox.errors import PlugboxError
 from plugbox.sandbox.channel import Channel
@@ -42,7 +43,9 @@ async def _exec(options: argparse.Namespace) -> int:
 
 
 async def _attached(sandbox: Sandbox, command: list[str]) -> int:
-    terminal = all(map(os.isatty, range(3)))
+    # A job in the background that touched the terminal would be stopped.
+    background = _in_background()
+    terminal = all(map(os.isatty, range(3))) and not background
     env = {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
     with (
         await sandbox.spawn(command, env=env, terminal=terminal) as process,
@@ -50,7 +53,7 @@ async def _attached(sandbox: Sandbox, command: list[str]) -> int:
     ):
         try:
             async with asyncio.TaskGroup() as group:
-                feeding = group.create_task(feed(process.stdio, Stdio()))
+                feeding = group.create_task(feed(process.stdio, b"" if background else Stdio()))
                 group.create_task(_show(process.stdio, Stdio(sink=1), process))
                 group.create_task(_show(process.stderr, Stdio(sink=2), process))
                 await process.wait()
@@ -59,7 +62,15 @@ async def _attached(sandbox: Sandbox, command: list[str]) -> int:
         except* OSError as failures:
             raise PlugboxError(f"The command's input or output was lost: {failures.exceptions[0]}.") from None
     sandbox.check()
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and "memory" in (how := await sandbox.explain_exit(status)):
+        print(f"plugbox: {printable(command[0])} {how}.", file=sys.stderr)
     return status
+
+
+def _in_background() -> bool:
+    with suppress(OSError):  # Unless stdin is this process's own terminal.
+        return os.tcgetpgrp(0) not in (0, os.getpgrp())
+    return False
 
 
 async def _show(channel: Channel, stdio: Stdio, process: Process) -> None:

@@ -44,12 +44,13 @@ async def _serve(options: argparse.Namespace) -> int:
         from plugbox.servers.pump import pump
 
         caller, client = _Caller(), live.servers.connect(options.server)
-        failure: str | None = None
+
+        def failure() -> str | None:
+            return next((it.error for it in live.servers.statuses()), "it has been stopped.")
 
         async def end_with_the_server() -> None:
             """A client knows what to do about a server that exits, and not about one that refuses everything."""
-            nonlocal failure
-            while not (failure := next((it.error for it in live.servers.statuses()), "it has been stopped.")):
+            while not failure():
                 await live.servers.changed()
             client.end_after_answering()
 
@@ -63,6 +64,6 @@ async def _serve(options: argparse.Namespace) -> int:
             for task in watching:
                 task.cancel()
         live.sandbox.check()
-        if failure:
-            raise ServerFailed(f"The MCP server {options.server!r} failed: {failure}", server=options.server)
+        if cause := failure():
+            raise ServerFailed(f"The MCP server {options.server!r} failed: {cause}", server=options.server)
     return 0

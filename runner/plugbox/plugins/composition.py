@@ -1,12 +1,12 @@
 """The effective configuration: what a session runs with (UHP Plugins §4)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from plugbox.errors import PluginConflict
+from plugbox.errors import InvalidInput, PluginConflict
 from plugbox.plugins.findings import quoted
 from plugbox.plugins.model import Finding, Plugin, RemoteServer, Skill, StdioServer
 
@@ -26,6 +26,21 @@ class Configuration(Struct, frozen=True, kw_only=True):
     skills: Sequence[Skill] = ()
     disabled_tools: Sequence[str] = ()
     network: NetworkRequest | None = None
+
+    def __post_init__(self) -> None:
+        """A string is a sequence too, and `disabled_tools="add"` would leave `add` enabled."""
+        kinds = {"plugins": Plugin, "mcp_servers": RemoteServer, "skills": Skill, "disabled_tools": str}
+        for field, kind in kinds.items():
+            items = getattr(self, field)
+            if (
+                isinstance(items, str)
+                or not isinstance(items, Collection)
+                or not all(isinstance(it, kind) for it in items)
+            ):
+                hint = "" if kind is str else " `load`, `load_skill` and `parse_configuration` make them."
+                raise InvalidInput(f"A configuration's {field} must be a list of {kind.__name__}.{hint}", param=field)
+        if not isinstance(self.network, NetworkRequest | None):
+            raise InvalidInput("A configuration's network must be a NetworkRequest.", param="network")
 
 
 class EffectiveServer(Struct, frozen=True):

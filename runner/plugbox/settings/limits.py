@@ -1,5 +1,9 @@
 """The `[limits]` table."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from plugbox.settings.section import GIB, MIB, Amount, Count, Section
 
 
@@ -11,9 +15,10 @@ class Limits(Section, frozen=True, kw_only=True):
     document_depth: Count = 64
     message_bytes: Count = 64 * MIB
     server_start_seconds: Amount = 120
-    memory_bytes: Count = 2 * GIB
-    processes: Count = 512
+    # Below these floors not even the guest starts, and the number was probably meant in other units.
+    memory_bytes: Annotated[int, Meta(ge=32 * MIB)] = 2 * GIB
+    processes: Annotated[int, Meta(ge=8)] = 512
     cpus: Amount = 2
-    disk_bytes: Count = 10 * GIB
+    disk_bytes: Annotated[int, Meta(ge=MIB)] = 10 * GIB
     disk_reserve_bytes: Count = GIB
     idle_seconds: Amount = 600

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from math import ceil
 from pathlib import Path
 
 from plugbox.errors import SandboxError
@@ -30,12 +31,13 @@ def diagnose(limits: Limits, hierarchy: Hierarchy) -> list[Check]:
             return Check(name, True, f"{amount}, held by cgroup v{hierarchy.version}")
         return Check(name, True, f"{amount}, held by {fallback}", _SCOPE if controller == "memory" else None)
 
+    cores = limits.cpus if "cpu" in hierarchy.parents else ceil(limits.cpus)
     return [
         Check("bubblewrap", True, f"{version} at {bwrap}"),
         namespaces,
         limit("memory limit", "memory", f"{limits.memory_bytes >> 20} MiB", "the watchdog"),
         limit("process limit", "pids", str(limits.processes), "RLIMIT_NPROC"),
-        limit("CPU limit", "cpu", f"{limits.cpus:g} cores", "CPU affinity"),
+        limit("CPU limit", "cpu", f"{cores:g} cores", "CPU affinity"),
     ]
 
 
