@@ -2,8 +2,11 @@
 
 import sys
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any, Literal
+
+import msgspec
 
 Level = Literal["debug", "info", "warning", "error"]
 _RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
@@ -69,7 +72,19 @@ class Log:
 
     def _emit(self, level: Level, event: str, fields: dict[str, Any]) -> None:
         if self.enabled(level):
-            getattr(_backend(_as_json), level)(event, **self._fields | fields)
+            fields = self._fields | fields
+            if not (_as_json and "exc_info" not in fields and _write_json(level, event, fields)):
+                getattr(_backend(_as_json), level)(event, **fields)
+
+
+def _write_json(level: Level, event: str, fields: dict[str, Any]) -> bool:
+    """The line that structlog would write, at a fraction of the cost: a worker writes one for each tool call."""
+    try:
+        line = msgspec.json.encode(fields | {"event": event, "level": level, "timestamp": datetime.now(UTC)})
+    except (TypeError, ValueError):
+        return False
+    _Stderr().msg(line.decode())
+    return True
 
 
 log = Log()

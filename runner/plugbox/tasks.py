@@ -1,7 +1,7 @@
 """An owner for background tasks whose lives outlast the call that starts them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,6 +36,16 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("task_failed", exc_info=error)
+
+
+async def within(seconds: float | None, work: Awaitable[object]) -> bool:
+    """Whether `work` ends in time; else it is cancelled. Python 3.11's `wait_for` can swallow a cancellation."""
+    try:
+        async with asyncio.timeout(seconds):
+            await work
+    except TimeoutError:
+        return False
+    return True
 
 
 async def in_spare_thread(work: Callable[..., T], *arguments: object) -> T:

@@ -104,3 +104,15 @@ async def test_the_watchdog_measures_an_idle_sandbox_once_however_much_others_wr
             frames = sandbox.activity + 8
             await eventually(lambda: other.write(bytes(MIB // 8)) and sandbox.activity >= frames)
         assert sandbox.starts == 1
+
+
+async def test_a_stop_does_not_hang_however_soon_it_follows_the_sandboxs_end(runner):
+    for turns in range(4):
+        session = await runner.open("s")
+        sandbox = session.lifecycle.live.sandbox
+        sandbox.abort("it was killed")
+        await sandbox.ended()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await session.stop()
+        assert not session.running

@@ -1,8 +1,10 @@
 """Any failure as a UHP error envelope that gives away nothing of the host."""
 
+import errno
 import math
 import os
 import re
+import sqlite3
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -11,6 +13,7 @@ from starlette.responses import Response
 
 from plugbox.errors import InvalidInput, PlugboxError, ServerFailed
 from plugbox.log import Log
+from plugbox.sessions.files import StorageFull
 
 #: An absolute path, or a URL such as that of a Docker engine.
 _PLACE = re.compile(r"""(?:\b[a-z+]+://|(?<![\w.])/)[^\s'"`,;()]+(?<![.:])""")
@@ -60,6 +63,8 @@ def public(error: BaseException, log: Log) -> PlugboxError:
         ):
             return error
     reference = os.urandom(8).hex()
+    if _is_full_disk(error) and not isinstance(error, StorageFull):
+        error = StorageFull("There is no room left on the disk; delete sessions or files, and try again.")
     if isinstance(error, PlugboxError):
         log.error("request_failed", correlation_id=reference, code=error.code, cause=error.message, **error.detail)
         shown = type(error).__new__(type(error))
@@ -67,6 +72,17 @@ def public(error: BaseException, log: Log) -> PlugboxError:
         return shown
     log.error("request_failed", correlation_id=reference, exc_info=error)
     return PlugboxError("The worker failed; its log has the cause.", correlation_id=reference)
+
+
+def _is_full_disk(error: BaseException | None) -> bool:
+    """Whether that lies behind an error, wherever it was met."""
+    while error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            return True
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def error_response(error: PlugboxError) -> Response:

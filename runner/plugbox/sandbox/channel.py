@@ -16,6 +16,7 @@ class Channel:
         self._received: list[bytes] = []
         self._unacknowledged = self._consumed = 0
         self._unsent: deque[memoryview] = deque()
+        self._backlog = 0
         self._credit = WINDOW
         self._owes_end = False
         self._ended = self._broken = self._finished = self._closed = False
@@ -45,7 +46,13 @@ class Channel:
         """Queue bytes. They are dropped if the peer takes no more, which `drain` reports."""
         if data and not self._broken and not self._finished:
             self._unsent.append(memoryview(data))
+            self._backlog += len(data)
             self._flush()
+
+    @property
+    def backlog(self) -> int:
+        """How many written bytes the peer has had no room for."""
+        return self._backlog
 
     async def drain(self) -> None:
         """Wait until the peer has room. Raises `BrokenPipeError` if it takes no more."""
@@ -103,6 +110,7 @@ class Channel:
     def _break(self) -> None:
         self._broken = True
         self._unsent.clear()
+        self._backlog = 0
         self._flushed.set()
 
     def _flush(self) -> None:
@@ -112,6 +120,7 @@ class Channel:
             if size < len(data):
                 self._unsent.appendleft(data[size:])
             self._credit -= size
+            self._backlog -= size
             self._stream.write(frame(DATA, self._number, data[:size]))
         if not self._unsent:
             self._flushed.set()

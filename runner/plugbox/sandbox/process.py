@@ -8,6 +8,7 @@ from typing import Self
 from plugbox.errors import SandboxError
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.connection import ANSWER_SECONDS, Connection
+from plugbox.tasks import within
 
 _ERROR_BYTES = 4096
 
@@ -64,11 +65,9 @@ class Process:
     async def finish(self) -> int:
         """Kill what is left of the tree, so that its output ends, and return the process's own status."""
         self.kill()
-        try:
-            return await asyncio.wait_for(self.wait(), ANSWER_SECONDS)
-        except TimeoutError:
+        if not await within(ANSWER_SECONDS, self.wait()):
             self._connection.end(f"a program in it outlived SIGKILL by {ANSWER_SECONDS} s")
-            return await self.wait()
+        return await self.wait()
 
     def resize(self, rows: int, columns: int) -> None:
         self._connection.tell(self.number, "resize", rows, columns)

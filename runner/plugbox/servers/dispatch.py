@@ -41,6 +41,8 @@ class Dispatcher:
 
     def dispatch(self, call: Call, server: Upstream) -> None:
         try:
+            if server.peer.is_deaf(self._weight):
+                raise Malformed("the server does not read its input", wire.UNAVAILABLE)
             if call.client.agent:
                 self.tools.restore_name(call)
             if self.tools.disabled:
@@ -106,6 +108,9 @@ class Dispatcher:
         self.audience.forget_server()
         for call in list(self.flight.values()):
             self.finish(call, Message("2.0", error=error.error))
+
+    def _weight(self) -> int:
+        return sum(call.weight for call in self.flight.values())
 
     def _own_answer(self, call: Call, server: Upstream) -> Message | None:
         client, method = call.client, call.method

@@ -10,6 +10,10 @@ from plugbox_bridge.lines import Oversized
 class Link(Protocol):
     """Whole messages to and from one run of a server."""
 
+    @property
+    def backlog(self) -> int:
+        """The bytes that wait for the server to read them, and that no cancellation takes back."""
+
     def send(self, message: bytes) -> None: ...
 
     async def drain(self) -> None: ...

@@ -32,6 +32,10 @@ class Peer:
         self._last_id = 0
         self._answered_bytes = 0
 
+    def is_deaf(self, awaited: Callable[[], int]) -> bool:
+        """Whether more than a message's worth lies unread, beyond the bytes of the calls that are still `awaited`."""
+        return self.link.backlog > self._limit and self.link.backlog > self._limit + awaited()
+
     def request(self, method: str, params: Raw, on_answer: OnAnswer) -> int:
         self._last_id += 1
         self._pending[self._last_id] = on_answer

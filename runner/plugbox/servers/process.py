@@ -3,13 +3,12 @@
 import asyncio
 import signal
 from collections import deque
-from contextlib import suppress
 
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers.logs import ServerLog
 from plugbox.servers.pacing import Lines
-from plugbox.tasks import Tasks
+from plugbox.tasks import Tasks, within
 from plugbox_bridge.lines import Oversized
 
 #: How long a server gets after its stdin has closed, after SIGTERM, and after SIGKILL.
@@ -38,6 +37,10 @@ class ProcessLink:
             self._flush()
             self._gathering = True
             asyncio.get_running_loop().call_soon(self._end_gathering)
+
+    @property
+    def backlog(self) -> int:
+        return self._process.stdio.backlog
 
     def _end_gathering(self) -> None:
         self._gathering = False
@@ -88,9 +91,7 @@ class ProcessLink:
             await self._tasks.aclose()
 
     async def _exits_within(self, seconds: float) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._process.wait()
+        await within(seconds, self._process.wait())
         return self._process.status is not None
 
     async def _end_tree(self) -> None:

@@ -14,6 +14,8 @@ _MAX_ERROR_BYTES = 8192
 
 
 class RemoteLink:
+    backlog = 0  # The bridge drops a request that is cancelled.
+
     def __init__(self, dial: Dial, gate: Gate, limit: int) -> None:
         url = dial.server.url
         route = partial(gate.route, tls=url.lower().startswith("https:"))

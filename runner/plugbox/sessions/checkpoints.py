@@ -24,7 +24,7 @@ from plugbox.sessions.checkpoints_gzip import BadCheckpoint, Checkpoint, Deflate
 from plugbox.sessions.files import ACKNOWLEDGED, StorageFull
 from plugbox.sessions.files_transfer import Content, feeding, pieces, promptly, send
 from plugbox.settings import Limits
-from plugbox.tasks import uninterrupted
+from plugbox.tasks import uninterrupted, within
 
 if TYPE_CHECKING:
     from plugbox.sessions.session import Session
@@ -82,8 +82,7 @@ async def _pack(sandbox: Sandbox, deflater: Deflater) -> None:
 
 async def _thaw(sandbox: Sandbox, job: Process) -> None:
     if job.status is None:  # Else it could freeze the others again.
-        with suppress(TimeoutError):
-            await asyncio.wait_for(job.finish(), _KILL_SECONDS)
+        await within(_KILL_SECONDS, job.finish())
     sandbox.signal_all(signal.SIGCONT)
 
 

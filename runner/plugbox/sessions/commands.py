@@ -9,6 +9,7 @@ from msgspec import Struct
 from plugbox.errors import InvalidInput
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.sandbox import Sandbox
+from plugbox.tasks import within
 
 _LAST_OUTPUT_SECONDS = 5
 
@@ -39,8 +40,7 @@ async def run_command(
         async with asyncio.TaskGroup() as group:
             feeding = group.create_task(feed(process.stdio, stdin))
             outputs = [group.create_task(_collect(channel, limit)) for channel in (process.stdio, process.stderr)]
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), seconds)
+            await within(seconds, process.wait())
             timed_out = process.status is None
             feeding.cancel()
             await process.finish()

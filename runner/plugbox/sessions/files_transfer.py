@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from plugbox.sandbox.process import JobFailed, Process
 from plugbox.sandbox.sandbox import Job, Sandbox
+from plugbox.tasks import within
 
 T = TypeVar("T")
 Content = bytes | AsyncIterable[bytes]
@@ -44,8 +45,7 @@ async def feeding(sandbox: Sandbox, job: Job, *arguments: object) -> AsyncIterat
             yield process
         except BaseException:
             process.stdio.write_eof()  # It finds its input cut off, and removes what it has written.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _TIDY_SECONDS)
+            await within(_TIDY_SECONDS, process.wait())
             raise
         process.stdio.write_eof()
         await promptly(process.succeeded())

@@ -6,7 +6,7 @@ import asyncio
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from plugbox.log import Log
 from plugbox.sandbox.backend import Workspace
 from plugbox.sessions.roster import Roster
 from plugbox.sessions.supply import Lease, Supply
-from plugbox.tasks import in_spare_thread, uninterrupted
+from plugbox.tasks import in_spare_thread, uninterrupted, within
 
 if TYPE_CHECKING:
     from plugbox.plugins.composition import Composition
@@ -162,8 +162,7 @@ class Lifecycle:
         while self.live is live:
             since = self.idle_since
             wait = limit if since is None else since + limit - time.monotonic()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(live.sandbox.ended(), max(wait, 0))
+            await within(wait, live.sandbox.ended())
             async with self._lock:
                 since = self.idle_since
                 if live.sandbox.cause is not None or (since is not None and time.monotonic() - since >= limit):
