@@ -100,6 +100,26 @@ def test_exec_says_when_its_command_ran_out_of_memory(cli):
         assert "ran out of memory" in process.communicate()[1]
 
 
+def test_a_damaged_record_hides_no_other_session_and_can_be_removed(cli, home):
+    for name, text in (("good", None), ("damaged", "{"), ("empty", "")):
+        cli("exec", "--session", name, "true")
+        if text is not None:
+            (home / "sessions" / name / "session.json").write_text(text)
+    listed = cli("sessions", "list")
+    assert (listed.stdout.split()[0], len(listed.stdout.splitlines()), "damaged" in listed.stderr) == ("good", 1, True)
+    assert "sessions rm damaged" in cli("exec", "--session", "damaged", "true", status=1).stderr
+    cli("exec", "--session", "empty", "true")
+    cli("sessions", "rm", "damaged")
+    assert cli("sessions", "list").stderr == ""
+
+
+def test_an_engine_that_was_never_reached_does_not_hold_up_a_removal(cli, tmp_path):
+    env = {"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"}
+    cli("exec", "true")
+    assert "No Docker engine" in cli("exec", "--sandbox", "docker", "true", env=env, status=1).stderr
+    cli("sessions", "rm", "default", env=env)
+
+
 def test_data_that_an_uninstall_kept_can_still_be_deleted(cli):
     cli("call", "-p", NOTES, "notes", "add", '{"text": "old"}')
     cli("plugins", "uninstall", "notes", "--yes")

@@ -59,8 +59,10 @@ async def _attached(sandbox: Sandbox, command: list[str]) -> int:
                 await process.wait()
                 feeding.cancel()
                 status = await process.finish()
-        except* OSError as failures:
-            raise PlugboxError(f"The command's input or output was lost: {failures.exceptions[0]}.") from None
+        except ExceptionGroup as failures:
+            if not isinstance(cause := failures.exceptions[0], OSError):
+                raise
+            raise PlugboxError(f"The command's input or output was lost: {cause}.") from None
     sandbox.check()
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and "memory" in (how := await sandbox.explain_exit(status)):
         print(f"plugbox: {printable(command[0])} {how}.", file=sys.stderr)

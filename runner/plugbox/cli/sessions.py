@@ -1,10 +1,12 @@
 """`plugbox sessions`"""
 
 import argparse
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from plugbox.cli.opening import add_sandbox_flags, run_async, settings_for
 from plugbox.cli.output import add_json_flag, print_json
+from plugbox.sessions.registry import DamagedRecord
 from plugbox.sessions.runner import Runner
 
 
@@ -53,7 +55,8 @@ def _iso(seconds: float) -> str:
 async def _remove(runner: Runner, options: argparse.Namespace) -> None:
     ids = list(dict.fromkeys(options.ids))
     for session_id in ids:  # A misspelt id stops the command before anything is deleted.
-        await runner.get(session_id)
+        with suppress(DamagedRecord):
+            await runner.get(session_id)
     for session_id in ids:
         await runner.remove(session_id)
     if options.json:

@@ -64,6 +64,8 @@ class Composition(Struct, frozen=True, kw_only=True):
 
 def compose(configuration: Configuration) -> Composition:
     """The union of all that is enabled. Raises `PluginConflict` where two parts share a name (UHP Plugins §4.2)."""
+    if not isinstance(configuration, Configuration):
+        raise InvalidInput("Give a Configuration; `parse_configuration` makes one from JSON.", param="configuration")
     _require_unique("plugin", ((plugin.name, plugin.name) for plugin in configuration.plugins))
     plugins = tuple(plugin for plugin in configuration.plugins if plugin.enabled)
     own_skills = [skill for skill in configuration.skills if skill.enabled]

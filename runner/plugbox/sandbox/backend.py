@@ -118,6 +118,9 @@ class Backend(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
+    async def connect(self) -> None:  # noqa: B027
+        """Raise `SandboxError` if the engine is out of reach, before a session is noted as having storage there."""
+
     @abstractmethod
     async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
         """Start a guest, making the storage if it is new. Raises `SandboxError` with the cause."""

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from plugbox.errors import InvalidInput, PlugboxError
 from plugbox.locks import FileLock
+from plugbox.log import log
 
 FORMAT = 1
 #: The folder, in a session's own, of what its servers wrote to stderr.
@@ -20,6 +21,10 @@ LOGS = "logs"
 USE_LOCK = "use.lock"
 _ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
 _FILE = "session.json"
+
+
+class DamagedRecord(PlugboxError):
+    """A record cannot be read, and so nothing says where that session's data is."""
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -66,7 +71,20 @@ class Registry:
         return record
 
     async def all(self) -> list[Record]:
-        return [record for folder in sorted(self._sessions.glob("*")) if (record := _read(folder))]
+        """One that cannot be read does not hide the others."""
+        records: list[Record] = []
+        for folder in sorted(self._sessions.glob("*")):
+            try:
+                records += filter(None, [_read(folder)])
+            except PlugboxError as error:
+                log.warning("session_unreadable", reason=error.message)
+        return records
+
+    def drop_damaged(self, session_id: str) -> None:
+        import shutil
+
+        shutil.rmtree(self.folder(session_id))
+        log.warning("session_data_left", session=session_id, reason="Its damaged record did not say where it is.")
 
     async def running_elsewhere(self) -> Collection[str]:
         """The storages on which other machines run a sandbox."""
@@ -111,11 +129,14 @@ def new_record(session_id: str, storage: str, backend: str) -> Record:
 def _read(folder: Path) -> Record | None:
     file = folder / _FILE
     try:
-        fields = msgspec.json.decode(file.read_bytes(), type=dict)
+        if not (text := file.read_bytes()):  # The power was cut seconds after the session was made.
+            return None
+        fields = msgspec.json.decode(text, type=dict)
         if fields.get("format") != FORMAT:
             raise PlugboxError(f"Session `{folder.name}` was stored by a later Plugbox; upgrade to open it.")
         return msgspec.convert(fields | {"used": file.stat().st_mtime}, Record)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except msgspec.DecodeError as error:
-        raise PlugboxError(f"The record of session `{folder.name}` is damaged: {error}.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        fix = f"Restore {file} from a backup, or run `plugbox sessions rm {folder.name}`."
+        raise DamagedRecord(f"The record of session `{folder.name}` is damaged: {error}. {fix}") from None

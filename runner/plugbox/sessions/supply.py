@@ -10,7 +10,7 @@ from plugbox.sandbox.backend import Backend, Workspace, new_storage, open_backen
 from plugbox.sandbox.pool import Pool
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
-from plugbox.sessions.registry import Record, Registry, new_record
+from plugbox.sessions.registry import DamagedRecord, Record, Registry, new_record
 from plugbox.sessions.tenancy import Tenancy
 
 
@@ -34,6 +34,7 @@ class Supply:
         """Launch the session's sandbox, making the session if it is new."""
         name, sandbox = self.settings.sandbox, None
         tenancy = None
+        await self.backend.connect()
         try:
             async with Tenancy.begin(self._registry, session_id, exclusive=self._exclusive) as tenancy:
                 record = found = await self._registry.find(session_id)
@@ -63,16 +64,23 @@ class Supply:
 
     async def remove(self, session_id: str) -> None:
         """Delete a session that this runner has stopped. Raises `SessionBusy` if another process uses it."""
-        if not await self._registry.find(session_id):
-            raise SessionNotFound(f"There is no session `{session_id}`.")
+        try:
+            if not await self._registry.find(session_id):
+                raise SessionNotFound(f"There is no session `{session_id}`.")
+        except DamagedRecord:
+            return self._registry.drop_damaged(session_id)
         async with Tenancy.begin(self._registry, session_id, exclusive=True) as tenancy:
             if record := await self._registry.find(session_id):  # Else another command has just removed it.
                 await self._registry.condemn(record)
         try:
             if record:
                 await self._erase(record)
+        except SandboxError as error:
+            done = f"Session `{session_id}` is removed, and a later command deletes the rest of its data."
+            raise SandboxError(f"{done} {error.message}") from None
         finally:
             tenancy.end()
+        return None
 
     async def collect(self) -> None:
         """Clear up after runners that died."""

@@ -13,7 +13,7 @@ from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
 from plugbox.sandbox.bubblewrap.launch import Launch
 from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.settings import Limits
-from plugbox.tasks import uninterrupted
+from plugbox.tasks import in_spare_thread, uninterrupted
 
 
 class Bubblewrap(Backend):
@@ -45,7 +45,7 @@ class Bubblewrap(Backend):
             await asyncio.wrap_future(done)
             reader, writer = await asyncio.open_unix_connection(sock=launch.stream, limit=WINDOW)
         except BaseException:
-            await uninterrupted(asyncio.to_thread(_abandon, thread, launch))
+            await uninterrupted(in_spare_thread(_abandon, thread, launch))
             raise
         return _Instance(launch, reader, writer, self)
 
@@ -53,7 +53,7 @@ class Bubblewrap(Backend):
         from plugbox.sandbox.guest.trees import remove
 
         try:
-            await asyncio.to_thread(remove, str(self.settings.home / "storage" / storage))
+            await in_spare_thread(remove, str(self.settings.home / "storage" / storage))
         except OSError as error:
             raise SandboxError(f"The session's data could not be removed: {error}.") from None
 
@@ -89,7 +89,7 @@ class _Instance(SocketInstance):
             self.rlimits = {"RLIMIT_NPROC": self._limits.processes}
 
     async def explain(self) -> str:
-        status = await asyncio.to_thread(self._launch.wait, 1)
+        status = await in_spare_thread(self._launch.wait, 1)
         if words := self._launch.last_words():
             return words
         if await self.memory_kills():
@@ -98,7 +98,7 @@ class _Instance(SocketInstance):
 
     async def stop(self) -> None:
         self._writer.transport.abort()
-        await asyncio.to_thread(self._launch.release)
+        await in_spare_thread(self._launch.release)
 
     async def memory_kills(self) -> int:
         return self._launch.cgroup.memory_kills()

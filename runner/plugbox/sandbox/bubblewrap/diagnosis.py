@@ -37,7 +37,7 @@ def diagnose(limits: Limits, hierarchy: Hierarchy) -> list[Check]:
         namespaces,
         limit("memory limit", "memory", f"{limits.memory_bytes >> 20} MiB", "the watchdog"),
         limit("process limit", "pids", str(limits.processes), "RLIMIT_NPROC"),
-        limit("CPU limit", "cpu", f"{cores:g} cores", "CPU affinity"),
+        limit("CPU limit", "cpu", f"{cores:g} core(s)", "CPU affinity"),
     ]
 
 

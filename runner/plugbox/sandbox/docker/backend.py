@@ -37,6 +37,9 @@ class DockerBackend(Backend):
         #: Containers that may exist.
         self._containers: set[str] = set()
 
+    async def connect(self) -> None:
+        await self.engine.client()
+
     async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
         shared = await self._share(workspace) if workspace else None
         worker, spare = User(os.geteuid(), os.getegid()), User(self.settings.sandbox_uid, self.settings.sandbox_uid)
