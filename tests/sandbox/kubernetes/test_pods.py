@@ -54,7 +54,7 @@ async def test_a_pod_has_no_credential_and_owns_its_folders(start_sandbox):
 import subprocess
 held = []
 try:
-    while len(held) < 60: held.append(subprocess.Popen(["sleep", "60"]))
+    while len(held) < 60: held.append(subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT))
 except OSError:
     pass
 print(len(held))

@@ -99,7 +99,8 @@ class Pod(Instance):
         """The guest ends with its stream."""
         self._sending.cancel()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._socket.close(), 1)
+            async with asyncio.timeout(1):
+                await self._socket.close()
 
     async def _send(self) -> None:
         try:
