@@ -14,7 +14,13 @@ RUN cd /opt/agents \
     done \
  && rm -rf /tmp/npm
 
-# Further clients, as npm packages with spaces between them.
+# Further clients, with spaces between them: PACKAGE@VERSION from npm, or PACKAGE==VERSION from PyPI.
 ARG CLIENTS=
-RUN if [ -n "$CLIENTS" ]; then npm install --global --prefix /usr/local $CLIENTS && rm -rf /tmp/npm; fi
+RUN for package in $CLIENTS; do \
+      case $package in \
+        *==*) uv pip install --no-cache --system --break-system-packages "$package" ;; \
+        *) npm install --global --prefix /usr/local --no-audit --no-fund "$package" ;; \
+      esac || exit 1; \
+    done \
+ && rm -rf /tmp/npm
 USER 1000:1000
