@@ -27,7 +27,7 @@ from plugbox.agents.model import PROVIDERS, Model
 from plugbox.errors import SessionBusy
 from tests.agents.conftest import skill, stdio
 from tests.support.agents import MORE, USUAL, Events, take_turn
-from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, SHELLS, Call, Fail, Say, Shell
+from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, SHELLS, Call, Code, Fail, Say, Shell
 from tests.support.sandboxes import eventually, host_processes
 
 #: What each client calls its shell tool in `disabledTools`.
@@ -179,6 +179,17 @@ async def test_the_default_model_is_offered_the_tools_at_once(turn, plugin, mode
     """Codex would hide them behind a search from the models that it knows."""
     await turn(model=None, configuration=Configuration(plugins=[plugin("kit", {"kit": stdio("kit", "ping")})]))
     assert "kit/ping" in model.requests[0].text
+
+
+@pytest.mark.parametrize("agent", ["codex"])
+async def test_the_tools_that_codexs_default_model_calls_from_code_are_reported(turn, plugin):
+    events = await turn(
+        Code('text(await tools.mcp__kit__ping({text: "a"})); text(await tools.exec_command({cmd: "echo hi"}));'),
+        model=None,
+        configuration=Configuration(plugins=[plugin("kit", {"kit": stdio("kit", "ping")})]),
+    )
+    assert [(call.server, call.name) for call in events.of(ToolCall)] == [("kit", "ping"), (None, "shell")]
+    assert (events.outputs, events.one(Usage)) == (["kit/ping #1", "hi"], tokens(2))
 
 
 async def test_cancelling_ends_the_whole_tree_and_the_conversation_goes_on(turn, session, agent, model):

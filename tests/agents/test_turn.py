@@ -9,7 +9,7 @@ from plugbox.agents.events import Conversation, Finished, Notice, Text, Usage
 from plugbox.agents.model import Model
 from plugbox.errors import EgressRefused, UnsupportedBase
 from tests.support.agents import take_turn
-from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Say
+from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Fail, Say
 from tests.support.sandboxes import eventually, with_limits
 
 DONE = """echo '{"done": true}'\n"""
@@ -109,6 +109,24 @@ async def test_output_that_does_not_parse_or_is_too_long_is_skipped(settings, ag
 async def test_a_client_that_dies_fails_the_turn_with_its_last_words(turn):
     events = await turn(prompt="sleep 600 & echo out of luck >&2; exit 7", status="failed")
     assert events[-1] == Finished.failed("The agent `script` exited with status 7: out of luck")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "words"),
+    [
+        (("python3", "3.100"), "needs `python3` 3.100 or later, and the sandbox has 3."),
+        (("no-such-runtime", "1.0"), "the sandbox has none."),
+        (("python3", "3.2"), "exited with status 7"),
+    ],
+)
+async def test_a_client_that_dies_on_too_old_a_runtime_says_which_it_needs(turn, monkeypatch, runtime, words):
+    monkeypatch.setattr(Script, "runtime", runtime)
+    assert words in (await turn(prompt="exit 7", status="failed"))[-1].error.message
+
+
+async def test_a_base_url_that_leads_to_a_web_page_fails_the_turn_at_once(turn):
+    events = await turn(Fail(200, content_type="text/html; charset=utf-8"), prompt=f"{ASK}sleep 600", status="failed")
+    assert "a web page" in events[-1].error.message
 
 
 async def test_a_sandbox_that_ends_fails_the_turn_and_the_session_goes_on(turn, session, agent):

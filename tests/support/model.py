@@ -53,6 +53,13 @@ class Call:
 
 
 @dataclass
+class Code:
+    """JavaScript for Codex's `exec`, which is the only tool that it offers to its newest models."""
+
+    source: str
+
+
+@dataclass
 class Shell:
     command: str
 
@@ -63,6 +70,7 @@ class Fail:
 
     status: int
     message: str = "the mock refuses"
+    content_type: str = "application/json"
 
 
 @dataclass
@@ -158,7 +166,10 @@ def _responses(step, tool, number, model):
         output.append(empty | whole | {"status": "completed"})
         yield {"type": "response.output_item.done", "item": output[-1], **place}
 
-    if tool:
+    if isinstance(step, Code):
+        call = {"type": "custom_tool_call", "id": f"ctc_{number}", "call_id": f"call_{number}", "name": "exec"}
+        yield from item(call | {"input": ""}, [], {"input": step.source})
+    elif tool:
         call = {"type": "function_call", "id": f"fc_{number}", "call_id": f"call_{number}", "name": tool.name}
         call |= {"arguments": ""} | ({"namespace": tool.namespace} if tool.namespace else {})
         yield from item(call, [], {"arguments": json.dumps(step.arguments)})
@@ -177,7 +188,7 @@ def _responses(step, tool, number, model):
     usage = {"input_tokens": INPUT_TOKENS + CACHED_TOKENS, "output_tokens": OUTPUT_TOKENS}
     usage |= {"total_tokens": sum(usage.values()), "input_tokens_details": {"cached_tokens": CACHED_TOKENS}}
     end = {"status": "completed", "output": output, "usage": usage}
-    if not tool and step.truncated:
+    if isinstance(step, Say) and step.truncated:
         end |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
     yield {"type": f"response.{end['status']}", "response": head | end}
 
@@ -292,7 +303,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _refuse(self, fail):
         body = json.dumps({"type": "error", "error": {"type": "mock_error", "message": fail.message}}).encode()
-        self._begin(fail.status, {"content-type": "application/json", "content-length": len(body)})
+        self._begin(fail.status, {"content-type": fail.content_type, "content-length": len(body)})
         self.wfile.write(body)
 
     def _begin(self, status, headers):

@@ -128,6 +128,8 @@ class Adapter(ABC):
     natives: ClassVar[tuple[str, ...]] = ()
     #: The shell command that installs it.
     install: ClassVar[str]
+    #: The program that runs it, and the oldest version that will do. A client that dies is checked against this.
+    runtime: ClassVar[tuple[str, str] | None] = None
     #: The wire APIs that it speaks, the preferred one first.
     apis: ClassVar[tuple[Api, ...]]
     #: The client's own tools that `launch` can take away. Any other disabled name becomes an instruction.

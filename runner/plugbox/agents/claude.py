@@ -68,9 +68,11 @@ class Claude(Adapter):
         # `client_composed` keeps it from reading `/command` and `@file` in the text.
         client.send({"type": "user", "message": {"role": "user", "content": prompt}, "client_composed": True})
         streamed: object = None
+        announced = False
         async for line in client:
             match line:
-                case {"type": "system", "subtype": "init"}:
+                case {"type": "system", "subtype": "init"} if not announced:
+                    announced = True
                     yield Conversation(setup.conversation)
                 case {"type": "result", "errors": [str(text), *_]} if any(words in text for words in _MISSING):
                     raise ConversationLost

@@ -7,7 +7,7 @@ from typing import Any
 from plugbox.agents.acp import AcpAdapter
 from plugbox.agents.adapter import TOOL_SECONDS, Client, Launch, Setup
 from plugbox.agents.events import ToolCall
-from plugbox.agents.node import node_command
+from plugbox.agents.node import NODE, node_command
 
 _OWN = frozenset(
     {
@@ -30,6 +30,7 @@ _OFF = ("google_web_search", "web_fetch", "activate_skill", "invoke_agent", "upd
 class Gemini(AcpAdapter):
     commands = ("gemini",)
     install = "npm install -g @google/gemini-cli@0.72.0"
+    runtime = NODE
     apis = ("gemini",)
     blockable = _OWN.union(_OFF)
     folds_names = True

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from plugbox.agents.adapter import Setup
 from plugbox.sandbox import layout
 
+NODE = ("node", "22.19")
 # Node saves its compile cache only on a clean exit, which a client seldom gets. This saves it while the model thinks.
 _PRELOAD = """
 const { enableCompileCache, flushCompileCache } = require("node:module");
@@ -29,6 +30,6 @@ require("node:module").syncBuiltinESMExports();
 def node_command(setup: Setup, hidden: Sequence[str] = ()) -> tuple[tuple[str, ...], dict[str, str]]:
     """The start of the command line, and the file that it needs. `hidden` are settings files in the workspace."""
     preload = f"{setup.scratch}/preload.cjs"
-    node = ("node", "--require", preload) if hidden or setup.program.endswith(".js") else ()
+    node = ("env", "node", "--require", preload) if hidden or setup.program.endswith(".js") else ()
     hide = _HIDE % json.dumps([f"{layout.WORKSPACE}/{path}" for path in hidden]) if hidden else ""
     return (*node, setup.program), {preload: _PRELOAD % json.dumps(setup.cache) + hide}

@@ -45,6 +45,7 @@ export default (omp) => {
 class Omp(Adapter):
     commands = ("omp",)
     install = "npm install -g bun@1.5.0 @oh-my-pi/pi-coding-agent@18.2.3"
+    runtime = ("bun", "1.3.14")
     apis = ("chat", "responses", "anthropic")
     blockable = _OWN | {"web_search", "task", "eval"}
     folds_names = True
@@ -71,7 +72,14 @@ class Omp(Adapter):
         own = ",".join(sorted(_OWN - setup.blocked))
         return Launch(
             argv=(
-                *("bun", f"--preload={folder}/preload.js", setup.program, "--mode=rpc", f"--cwd={layout.WORKSPACE}"),
+                *(
+                    "env",
+                    "bun",
+                    f"--preload={folder}/preload.js",
+                    setup.program,
+                    "--mode=rpc",
+                    f"--cwd={layout.WORKSPACE}",
+                ),
                 *(f"--config={folder}/settings.yml", f"--append-system-prompt={folder}/instructions.md"),
                 *("--no-extensions", f"--extension={folder}/extension.js", "--no-skills", "--no-rules", "--no-title"),
                 *("--no-lsp", "--no-pty", "--auto-approve", f"--tools={own}" if own else "--no-tools"),

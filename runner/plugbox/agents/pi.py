@@ -7,7 +7,7 @@ from typing import Any
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Endpoint, Launch, Setup
 from plugbox.agents.content import content_text, plain_prompt, usage
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
-from plugbox.agents.node import node_command
+from plugbox.agents.node import NODE, node_command
 
 #: As Pi's library for models calls them, which Oh My Pi and DeepSeek Harness also use.
 API_NAMES = {"chat": "openai-completions", "responses": "openai-responses", "anthropic": "anthropic-messages"}
@@ -20,6 +20,7 @@ _RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mc
 class Pi(Adapter):
     commands = ("pi",)
     install = "npm install -g @earendil-works/pi-coding-agent@1.11.0"
+    runtime = NODE
     apis = ("chat", "responses", "anthropic")
     blockable = frozenset({"read", "bash", "edit", "write", "grep", "find", "ls", *_RESOURCE_TOOLS})
     stays = True

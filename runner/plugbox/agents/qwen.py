@@ -6,7 +6,7 @@ from typing import Any
 from plugbox.agents.acp import AcpAdapter
 from plugbox.agents.adapter import ARGUMENT_BYTES, TOOL_SECONDS, Client, Launch, Setup
 from plugbox.agents.events import ToolCall
-from plugbox.agents.node import node_command
+from plugbox.agents.node import NODE, node_command
 
 _OWN = frozenset({"run_shell_command", "read_file", "write_file", "edit", "notebook_edit", "glob", "grep_search"})
 #: These need a person, work on after the turn, or reach the web past the session's policy.
@@ -21,6 +21,7 @@ class Qwen(AcpAdapter):
     commands = ("qwen",)
     natives = ("cli.js",)
     install = "npm install -g @qwen-code/qwen-code@0.24.4"
+    runtime = NODE
     apis = ("chat", "anthropic")
     blockable = _OWN.union(_OFF)
     instruction_bytes = ARGUMENT_BYTES

@@ -45,7 +45,7 @@ class Watcher(Protocol):
         """Called before the request is sent on. Return a reason to refuse it."""
 
     def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
-        """`status` is None if no answer came. `error` is the cause, or the redacted body of a status from 300 up.
+        """`status` is None if no answer came. `error` is empty for a good one, and else the cause or the body.
 
         What it returns gets each piece of a good answer's body before the client does, and then an empty one.
         """
@@ -184,7 +184,8 @@ class CredentialRoute:
         status = response.status_code
         hidden = [b"set-cookie", b"location"]
         hidden += [name for name, value in response.headers if self._key and self._key in value]
-        if status < 300:
+        page = dict(response.headers).get(b"content-type", b"").lower().startswith(b"text/html")
+        if status < 300 and not page:
             return await pass_on(client, server, response, hidden, watcher.answered(status, "") if watcher else None)
         body = bytearray()
         with suppress(OSError, h11.RemoteProtocolError):  # The status matters even if the body is cut off.
@@ -194,7 +195,9 @@ class CredentialRoute:
                     break
         # Cut after redacting, so that the cut leaves no part of a key.
         text = self._redact(body.decode(errors="replace"))[:_ERROR_BYTES]
-        if status < 400:
+        if status < 300:
+            text = "That is a web page, and no model's answer. Check the model's base URL."
+        elif status < 400:
             text = f"The model's base URL redirects ({status}), and Plugbox follows no redirect with a key."
         if watcher:
             watcher.answered(status, text)

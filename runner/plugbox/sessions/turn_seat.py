@@ -1,6 +1,7 @@
 """An agent's place in a sandbox: its program, its folders, its last conversation, and a client that was kept."""
 
 import os
+import re
 from typing import Annotated, Literal
 from weakref import WeakKeyDictionary
 
@@ -14,11 +15,13 @@ from plugbox.gate.credentials import CredentialRoute
 from plugbox.plugins.composition import Composition
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import clients
+from plugbox.sessions.commands import run_command
 from plugbox.sessions.live import Live
 from plugbox.tasks import uninterrupted
 
 #: An id goes into command lines and file names.
 CONVERSATION_ID = r"\A[A-Za-z0-9]([A-Za-z0-9._-]{0,126}[A-Za-z0-9])?\Z"
+_VERSION_SECONDS = 10
 
 
 class Record(Struct, frozen=True):
@@ -85,6 +88,17 @@ class Seat:
             self.record = msgspec.json.decode(record, type=Record)
         except (msgspec.DecodeError, RecursionError):
             self.record = None
+
+    async def lack(self) -> str | None:
+        """Why the client cannot run, if that is its runtime. Asking takes time, so it is left until a start fails."""
+        if not self._adapter.runtime:
+            return None
+        program, least = self._adapter.runtime
+        done = await run_command(self._sandbox, ["sh", "-c", f"{program} --version"], b"", None, "/", _VERSION_SECONDS)
+        version = found[0].decode() if (found := re.search(rb"\d{1,9}(\.\d{1,9}){1,2}", done.stdout)) else ""
+        if done.timed_out or (version and [*map(int, version.split("."))] >= [*map(int, least.split("."))]):
+            return None
+        return f"The agent `{self._agent}` needs `{program}` {least} or later, and the sandbox has {version or 'none'}."
 
     async def remember(self, conversation: str) -> None:
         self.record = Record(1, conversation, os.urandom(8).hex())

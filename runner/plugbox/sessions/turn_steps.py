@@ -34,7 +34,7 @@ class Steps:
         return None
 
     def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
-        if status and status < 300:
+        if status and status < 300 and not error:
             self._failure = None
             if not self._overheard:
                 return None
@@ -43,7 +43,7 @@ class Steps:
         self._taken -= 1
         message = f"The model's provider answered {status}: {_cause(error)}" if status else error
         self._failure = Finished.failed(message[:_MESSAGE_LENGTH], "provider_error")
-        if status in _HOPELESS:
+        if status and (status < 400 or status in _HOPELESS):
             self._progress.end(self._failure, _GRACE_SECONDS)
         return None
 

@@ -175,6 +175,8 @@ class TurnWork:
 
     async def _unfinished(self, client: ClientProcess) -> Finished:
         errors = await client.errors()
+        if lack := await self._seat.lack():
+            return Finished.failed(lack, UnsupportedBase.code)
         ending = await self._sandbox.explain_exit(await client.process.wait())
         return Finished.failed(f"The agent `{self._agent}` {ending}" + (f": {errors}" if errors else "."))
 
