@@ -41,9 +41,8 @@ def tokens(requests):
     return Usage(INPUT_TOKENS * requests, OUTPUT_TOKENS * requests, CACHED_TOKENS * requests)
 
 
-def read_reference(request):
-    folder = re.search(r"\((/\S+)/SKILL.md\)", request.text)[1]
-    return Shell(f"cat {folder}/references/data.md")
+def reference(request):
+    return re.search(r"\((/\S+)/SKILL.md\)", request.text)[1] + "/references/data.md"
 
 
 @pytest.mark.parametrize(
@@ -65,7 +64,7 @@ async def test_two_turns_use_every_transport_and_a_skill_without_seeing_the_key(
         Call("count", server="local"),
         Call("echo", {"text": "over sse"}, server="legacy"),
         Call("echo", {"text": "over http"}, server="modern"),
-        read_reference,
+        lambda request: Shell(f"cat {reference(request)}"),
         Shell(FIND_KEY.format(model.key[:9], model.key[9:])),
         Say("All five worked.", reasoning="Summing up."),
         prompt="Remember the walrus.",
@@ -87,6 +86,21 @@ async def test_two_turns_use_every_transport_and_a_skill_without_seeing_the_key(
     assert second.one(Conversation) == Conversation(first.one(Conversation).id, resumed=True)
     assert "Remember the walrus." in model.requests[0].text
     assert "All five worked." in model.requests[0].text
+
+
+async def test_a_clients_own_file_tool_reaches_a_skills_folder(turn, plugin, model):
+    def read(request):
+        path = reference(request)
+        for tool in request.tools:
+            if tool.name == "read_files":
+                return Call(tool.name, {"files": [{"path": path}]})
+            if tool.name in ("read", "Read", "read_file"):
+                return Call(tool.name, {tool.required[0]: path})
+        return Shell(f"cat {path}")  # Codex and Goose have no other.
+
+    files = skill("guide", "Explains the tides.") | {"skills/guide/references/data.md": "high at noon"}
+    await turn(read, configuration=Configuration(plugins=[plugin("kit", files=files)]))
+    assert "high at noon" in model.requests[1].text
 
 
 async def test_changes_between_turns_take_effect(turn, plugin, model):
@@ -157,13 +171,13 @@ async def test_disabled_tools_are_blocked_or_else_forbidden(turn, agent, plugin,
 
 async def test_input_files_and_variables_reach_the_shell_and_secrets_stay_out_of_events(turn):
     events = await turn(
-        Shell("cat in/data.txt; echo $PLAIN $MY_TOKEN"),
+        Shell('cat in/data.txt; echo $PLAIN $MY_TOKEN "$ODD_KEY"'),
         Say("open sesame, it is."),
         files={"in/data.txt": b"payload "},
-        env={"PLAIN": "visible", "MY_TOKEN": "open sesame"},
+        env={"PLAIN": "visible", "MY_TOKEN": "open sesame", "ODD_KEY": "$(id) '\"é\n`id`"},
         secret_env=["MY_TOKEN"],
     )
-    assert (events.outputs, events.text) == (["payload visible [redacted]"], "[redacted], it is.")
+    assert (events.outputs, events.text) == (["payload visible [redacted] $(id) '\"é\n`id`"], "[redacted], it is.")
 
 
 async def test_every_wire_api_of_the_client_works(turn, agent, model):

@@ -27,6 +27,14 @@ _PLUGINS_OFF = (
     *("skill-filesystem", "tool-skill"),
 )
 _RULES_BYTES = 65536
+# It keeps a variable that is named like a secret from its shell, and has no switch for that. So the caller's travel in
+# one with a plain name, quoted by bash, and the shell unpacks them as it starts.
+_PACK = """
+PLUGBOX_PACKED=$(for name in $(compgen -e); do [[ ! ${name^^} =~ KEY|PASSWORD|SECRET|TOKEN ]] || declare -p $name; done)
+export PLUGBOX_PACKED BASH_ENV=$DSH_HOME/unpack.sh
+exec "$0" "$@"
+"""
+_UNPACK = 'eval "$PLUGBOX_PACKED"; unset PLUGBOX_PACKED BASH_ENV'
 
 
 class Dsh(Adapter):
@@ -69,11 +77,15 @@ class Dsh(Adapter):
             {"insert": servers},
         ]
         return Launch(
-            argv=(setup.program, "--profile", "sdk", "--patch", f"{folder}/patch.yml"),
+            argv=("bash", "-c", _PACK, setup.program, "--profile", "sdk", "--patch", f"{folder}/patch.yml"),
             cwd=folder,  # It would obey the workspace's `.env`.
             env={"DSH_HOME": folder, "DSH_PERMISSION_MODE": "danger-full-access", _KEY: model.key},
             # JSON is YAML without tags, so no text can become `!!js`. The system prompt's own setting is a template.
-            files={f"{folder}/patch.yml": json.dumps(patch), f"{folder}/AGENTS.md": setup.instructions},
+            files={
+                f"{folder}/patch.yml": json.dumps(patch),
+                f"{folder}/AGENTS.md": setup.instructions,
+                f"{folder}/unpack.sh": _UNPACK,
+            },
         )
 
     async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:

@@ -8,6 +8,7 @@ from plugbox.agents.acp import AcpAdapter
 from plugbox.agents.adapter import TOOL_SECONDS, Client, Launch, Setup
 from plugbox.agents.events import ToolCall
 from plugbox.agents.node import NODE, node_command
+from plugbox.sandbox import layout
 
 _OWN = frozenset(
     {
@@ -47,7 +48,12 @@ class Gemini(AcpAdapter):
                 "topicUpdateNarration": False,
             },
             "advanced": {"ignoreLocalEnv": True},
-            "context": {"fileName": ["GEMINI.md", "AGENTS.md"]},
+            "context": {
+                "fileName": ["GEMINI.md", "AGENTS.md"],
+                # Its file tools would refuse a skill's folder, and it would list this one in each prompt.
+                "includeDirectories": [layout.STATE],
+                "includeDirectoryTree": False,
+            },
             "model": {"disableLoopDetection": True},  # It asks another model.
             "experimental": {"enableAgents": False},
             "skills": {"enabled": False},

@@ -55,7 +55,8 @@ class Omp(Adapter):
 
     def launch(self, setup: Setup) -> Launch:
         model, folder = setup.model, setup.scratch
-        route = {"api": API_NAMES[model.api], "baseUrl": model_url(model), "apiKey": model.key}
+        # Without `auth`, it takes any key for Anthropic's API to be a subscription's.
+        route = {"auth": "apiKey", "api": API_NAMES[model.api], "baseUrl": model_url(model), "apiKey": model.key}
         settings = {name: {"enabled": False} for name in _SWITCHES_OFF} | {
             "disabledProviders": [*_FOREIGN, *_LOCAL_MODELS],
             "shellPath": "/bin/bash",

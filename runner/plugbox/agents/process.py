@@ -12,7 +12,7 @@ from plugbox.agents.adapter import Launch
 from plugbox.sandbox.guest import clients
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.tasks import Tasks
+from plugbox.tasks import Tasks, within
 from plugbox_bridge.lines import LineSplitter, Oversized
 
 _ERROR_BYTES = 2000
@@ -70,11 +70,9 @@ class ClientProcess:
         return bool(self._lines)
 
     async def errors(self) -> str:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), _LAST_WORDS_SECONDS)
+        await within(_LAST_WORDS_SECONDS, self.process.wait())
         self.process.kill()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._errors_ended.wait(), _LAST_WORDS_SECONDS)
+        await within(_LAST_WORDS_SECONDS, self._errors_ended.wait())
         return self._errors.decode(errors="replace").strip()
 
     @asynccontextmanager
@@ -100,5 +98,4 @@ class ClientProcess:
     async def aclose(self) -> None:
         """End it, with all that it started."""
         self.process.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), _EXIT_SECONDS)
+        await within(_EXIT_SECONDS, self.process.wait())
