@@ -4,3 +4,5 @@ kind: Kustomization
 resources:
   - sessions
   - workers
+configurations:
+  - images.yaml

@@ -33,13 +33,13 @@ def workers(settings, own_cluster):
         slices = cluster.list("endpointslices", namespace=WORKERS)
         return {end["addresses"][0] for it in slices for end in it["endpoints"] or () if end["conditions"]["ready"]}
 
-    try:
-        with cluster.enforcing(but=(addresses := set(until(pods)))):
+    with cluster.enforcing(but=(addresses := set(until(pods)))):
+        try:
             until(lambda: served() == addresses, 180)
             yield pods()
             print(cluster("logs", "--selector", "plugbox/role=worker", "--tail", "50", namespace=WORKERS))
-    finally:
-        cluster("delete", "deployment", "plugbox-worker", "--cascade=foreground", namespace=WORKERS)
+        finally:
+            cluster("delete", "deployment", "plugbox-worker", "--cascade=foreground", namespace=WORKERS)
 
 
 def test_twenty_sessions_outlive_a_worker_and_a_pod(workers, own_cluster):

@@ -1,6 +1,7 @@
 """What can be judged without a cluster: specs, reasons, the Role and the manifests."""
 
 import ast
+import shutil
 from collections import defaultdict
 
 import pytest
@@ -10,7 +11,7 @@ from plugbox.errors import InvalidInput, SandboxError
 from plugbox.sandbox.backend import Workspace, new_storage, open_backend
 from plugbox.sandbox.kubernetes import cluster, isolation, objects, presence, reasons
 from plugbox.settings import Kubernetes, Settings
-from tests.support.kubernetes import manifests
+from tests.support.kubernetes import kubectl, manifests
 from tests.support.needs import ROOT
 
 CHOSEN = Kubernetes(
@@ -200,3 +201,12 @@ async def test_what_the_back_end_lacks_is_named(home, tmp_path):
     [check] = await backend.diagnose()
     assert not check.ok and "KUBECONFIG" in check.fix
     await backend.aclose()
+
+
+def test_the_manuals_overlay_renames_every_image(tmp_path):
+    shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
+    (tmp_path / "overlay").mkdir()
+    overlay = (ROOT / "docs" / "kubernetes.md").read_text().partition("```yaml")[2].partition("```")[0]
+    (tmp_path / "overlay" / "kustomization.yaml").write_text(overlay)
+    built = kubectl("kustomize", tmp_path / "overlay")
+    assert "localhost/" not in built and built.count("registry.example/") == 3

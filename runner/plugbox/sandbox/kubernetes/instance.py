@@ -16,7 +16,7 @@ from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.sandbox.kubernetes.cluster import Cluster, Socket
 from plugbox.sandbox.kubernetes.objects import DOOR
 from plugbox.sandbox.kubernetes.watch import Followed
-from plugbox.tasks import Tasks
+from plugbox.tasks import Tasks, within
 
 T = TypeVar("T")
 _STDIN, _STDOUT = b"\0", b"\1"
@@ -98,9 +98,7 @@ class Pod(Instance):
     async def _hang_up(self) -> None:
         """The guest ends with its stream."""
         self._sending.cancel()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await self._socket.close()
+        await within(1, self._socket.close())
 
     async def _send(self) -> None:
         try:
