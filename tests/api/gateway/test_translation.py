@@ -20,6 +20,10 @@ URL = "https://models.example/api/v1"
         ("pi", "tokenrouter", "x", {"wire_api": "responses"}, "chat"),
         ("pi", "tokenrouter", "anthropic/claude-x", {}, "anthropic"),
         ("pi", "tokenrouter", "openai/gpt-5.2", {"base_url": URL.removesuffix("v1")}, "responses"),
+        ("claude", "tokenrouter", "x", {}, "anthropic"),
+        ("gemini", "google", "x", {}, "gemini"),
+        ("qwen", "openai", "gpt-5.2", {}, "chat"),
+        ("dsh", "openai", "gpt-5.2", {}, "responses"),
         ("pi", "azure", "x", {}, "responses"),
         ("pi", "openai-api", "claude-x", {}, "chat"),
         (

@@ -15,9 +15,12 @@ from plugbox.plugins.store import Store
 from plugbox.sessions.turn_options import TurnOptions
 from plugbox.settings import Limits
 
-PROVIDERS = ("openai", "anthropic", "azure", "tokenrouter", "openai-api")
+#: Each provider, and the wire APIs of which an agent must speak one.
+_OPENAI = ("responses", "chat")
+PROVIDERS = {"openai": _OPENAI, "anthropic": ("anthropic",), "google": ("gemini",), "azure": _OPENAI}
+PROVIDERS |= {"tokenrouter": (*_OPENAI, "anthropic", "gemini"), "openai-api": _OPENAI}
 #: The others have no address of their own, and their key must not go to one of these.
-_WELL_KNOWN = ("openai", "anthropic")
+_WELL_KNOWN = ("openai", "anthropic", "google")
 _FORMATS: dict[str, Api] = {"openai": "chat", "chat": "chat", "responses": "responses", "anthropic": "anthropic"}
 _ENDPOINTS = re.compile(r"/(?:responses|chat/completions|messages)/?(?=\?|$)")
 #: OpenAI's reasoning models, by their own names or a router's, such as `openai/gpt-5`.
@@ -25,7 +28,8 @@ _NEEDS_RESPONSES = re.compile(r"(?i)\b(?:gpt-[5-9]|o[1-9]\b|codex)")
 _VERSION = re.compile(r"[^/]/v\d|\?")
 #: A gateway's users choose these, and the protocol has the runner drop those that would redirect or alter the agent.
 _RESERVED = re.compile(
-    r"(?:HARNESS|PLUGBOX|OPENAI|ANTHROPIC|GEMINI|GOOGLE|AWS|AZURE|CODEX|GOOSE|PI|XDG|LD|DYLD)_.*"
+    r"(?:HARNESS|PLUGBOX|OPENAI|ANTHROPIC|GEMINI|GOOGLE|AWS|AZURE|XDG|LD|DYLD)_.*"
+    r"|(?:CODEX|GOOSE|PI|CLAUDE|QWEN|CLINE|OMP|DSH|BUN)_.*"
     r"|PATH|HOME|USER|LOGNAME|SHELL|PWD|TMPDIR|IFS|ENV|BASH_ENV|(?i:(?:HTTPS?|ALL|NO)_PROXY)"
     r"|SSL_CERT_(?:FILE|DIR)|(?:REQUESTS|CURL)_CA_BUNDLE|NODE_(?:OPTIONS|PATH|EXTRA_CA_CERTS)"
     r"|PYTHON(?:PATH|HOME|STARTUP)"
@@ -111,7 +115,7 @@ def may_set(name: str) -> bool:
 
 def providers_of(agent: str) -> list[str]:
     apis = catalogue.find(agent).apis
-    return [name for name in PROVIDERS if name != "anthropic" or name in apis]
+    return [name for name, offered in PROVIDERS.items() if any(api in offered for api in apis)]
 
 
 def model_of(turn: TurnRequest) -> Model:
@@ -124,7 +128,9 @@ def model_of(turn: TurnRequest) -> Model:
     url = auth.base_url or None
     if url and auth.full_url in ("1", True):
         url = _ENDPOINTS.sub("", url, count=1)
-    elif url and turn.agent == "pi" and not _VERSION.search(url):  # Gateways count on the runner to add it.
+    elif (
+        url and turn.agent in ("pi", "omp", "dsh") and not _VERSION.search(url)
+    ):  # Gateways count on the runner to add it.
         url = f"{url.rstrip('/')}/v1"
     return Model(turn.model or None, _api(turn, auth), url, auth.api_key or None)
 
@@ -139,7 +145,9 @@ def _api(turn: TurnRequest, auth: Auth) -> Api | None:
         return _FORMATS.get(auth.wire_api or "")
     if turn.agent == "goose":
         return "chat"
-    if turn.provider in ("azure", "openai") or _NEEDS_RESPONSES.search(turn.model or ""):
+    if len(apis := catalogue.find(turn.agent).apis) == 1:
+        return None
+    if "responses" in apis and (turn.provider in ("azure", "openai") or _NEEDS_RESPONSES.search(turn.model or "")):
         return "responses"
     if turn.provider == "tokenrouter" and "claude" in (turn.model or "").lower():
         return "anthropic"
