@@ -24,7 +24,7 @@ def worker(start_worker, tmp_path, monkeypatch):
     )
     command.chmod(0o755)
     monkeypatch.setattr("tests.support.worker.PLUGBOX", str(command))
-    return start_worker(limits=Limits(disk_reserve_bytes=MIB), pool_size=1)
+    return start_worker(limits=Limits(disk_reserve_bytes=MIB))
 
 
 def fill(folder, what):
