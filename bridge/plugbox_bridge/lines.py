@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 _EDGE_BYTES = 4096
 _SMALL_PIECE_BYTES = 1024
+#: At each end. A message has five, and thousands would be slow to read.
+_MOST_MEMBERS = 16
 _TOKEN = re.compile(rb'"[^"]*"?|[][{},]')
 
 
@@ -38,8 +40,9 @@ class Oversized:
         """The top-level members that lie whole within the head or the tail."""
         import json
 
-        forwards = _separators(_without_escapes(self.head), b"{[")
-        backwards = [len(self.tail) - 1 - at for at in _separators(_without_escapes(self.tail)[::-1], b"}]")]
+        forwards = islice(_separators(_without_escapes(self.head), b"{["), _MOST_MEMBERS)
+        from_end = islice(_separators(_without_escapes(self.tail)[::-1], b"}]"), _MOST_MEMBERS)
+        backwards = [len(self.tail) - 1 - at for at in from_end]
         members: dict[str, object] = {}
         for text, separators in (self.head, forwards), (self.tail, reversed(backwards)):
             for start, end in pairwise(separators):

@@ -1,6 +1,7 @@
 """Sessions come and go, and the worker stays the same size."""
 
 import asyncio
+import re
 
 import httpx
 
@@ -12,8 +13,8 @@ from tests.support.worker import inline, ok
 
 AT_ONCE = 4
 CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "add", "arguments": {"text": "hello"}}}
-#: For the allocator's arenas and the threads' stacks. In the full form it comes to under 1 KiB a session.
-SLACK_KIB = 8 << 10
+#: In the full form this is about 500 bytes a session.
+SLACK_KIB = 4 << 10
 
 
 async def visit(http, name, configuration, extra):
@@ -57,5 +58,6 @@ async def test_nothing_grows_with_the_sessions_that_have_been(worker, chance, co
     for name, now in census(worker).items():
         counts[name] = f"{before[name]} before, {now} after"
     assert census(worker)["processes"] == census(worker)["cgroups"] == 0
-    assert counts["KiB gained after quarter 4"] < SLACK_KIB
-    assert '"level": "error"' not in worker.log
+    # The first quarter fills the allocator's arenas, and the garbage collector's allowance.
+    assert counts["KiB gained after quarter 4"] - counts["KiB gained after quarter 1"] < SLACK_KIB
+    assert not re.search(r'"level": ?"error"', worker.log)

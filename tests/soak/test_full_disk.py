@@ -40,6 +40,7 @@ def test_a_full_disk_is_named_loses_nothing_and_can_be_cleared(worker, counts):
     notes, kept = {"plugins": [inline(NOTES)]}, f"{SESSIONS}/kept"
     ok(http.put(kept, json=notes))
     ok(http.put(f"{kept}/files/file", content=b"old"))
+    ok(http.post(f"{kept}/mcp/notes", json=LIST))
     archive = http.get(f"{kept}/checkpoint").content
     for what in "bytes", "inodes":
         ok(http.put(f"{SESSIONS}/spare", json={}))

@@ -8,6 +8,7 @@ from typing import NoReturn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 from starlette.types import ASGIApp
 
 from plugbox.api import files, openapi, operation, sessions, turns
@@ -48,10 +49,15 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
     return Front(middleware(routes) if middleware else routes, Access(worker.settings, token), worker.metrics)
 
 
-async def _pass_on(_: Request, error: Exception) -> NoReturn:
+async def _pass_on(request: Request, error: Exception) -> NoReturn:
     """`Front` answers for every failure, so FastAPI must not."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"][1:]))
         raise InvalidInput(f"In the {first['loc'][0]}, `{name}` is not valid: {first['msg']}.", param=name)
+    if isinstance(error, HTTPException) and error.status_code == 405:  # It names the methods of one route only.
+        asked = {method: {**request.scope, "method": method} for method in ("GET", "POST", "PUT", "DELETE")}
+        routes = request.app.routes
+        allowed = [name for name, scope in asked.items() if any(it.matches(scope)[0] is Match.FULL for it in routes)]
+        raise HTTPException(405, headers={"Allow": ", ".join(allowed)})
     raise error

@@ -7,19 +7,19 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack
 from typing import IO, TypeVar
 
-import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from plugbox.api.problems import RequestStalled
-from plugbox.errors import AtCapacity, FileTooLarge, InvalidInput
+from plugbox.api.shelving import Shelver
+from plugbox.errors import AtCapacity, FileTooLarge
 from plugbox.plugins.state import using_state
 from plugbox.settings import Settings
 
 T = TypeVar("T")
 STALL_SECONDS = 120
-#: Decoded, `{},` takes over twenty times its size, so the limit on bytes alone would not bound memory.
-MAX_VALUES = 2_000_000
 _LARGE_BYTES, _TRIM_BYTES = 1 << 20, 16 << 20
+#: From here on, a process for the packages costs their sender less than they would cost all others without it.
+_SHELVED_BYTES = 8 << 20
 #: How many bodies of the largest size may wait on the disk, and how many large ones are decoded at once.
 _SPOOLED, _DECODED = 4, 2
 
@@ -66,42 +66,12 @@ def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     return pieces()
 
 
-def decode(body: bytes, shape: type[T]) -> T:
-    """JSON as a `shape`."""
-    if has_more_values(body, MAX_VALUES):
-        raise FileTooLarge(f"The request's body has over {MAX_VALUES} JSON values.", max_values=MAX_VALUES)
-    try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
-    except msgspec.ValidationError as error:
-        place = str(error).partition(" - at `$")[2].rstrip("`").replace("[", ".").replace("]", "").lstrip(".")
-        raise InvalidInput(f"{str(error)[:500]}.", param=place or None) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidInput(f"The request's body is not JSON in UTF-8: {error}.") from None
-    except RecursionError:
-        raise InvalidInput("The request's body is nested too deeply.") from None
-
-
-def has_more_values(text: bytes, most: int, step: int = _LARGE_BYTES) -> bool:
-    """Whether JSON has more than `most` commas and opening brackets outside its strings."""
-    found, inside, escaped = 0, 0, False
-    if len(text) > most:
-        for start in range(0, len(text), step):
-            piece = text[start + escaped : start + step]
-            if b"\\" in piece:
-                piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            escaped, parts = piece.endswith(b"\\"), piece.split(b'"')
-            found += sum(map(b"".join(parts[inside::2]).count, b",[{"))
-            inside = (inside + len(parts) - 1) % 2
-            if found > most:
-                return True
-    return False
-
-
 class Bodies:
     def __init__(self, settings: Settings) -> None:
         self._home, self._limit = settings.home, settings.worker.body_bytes
         self._decoding = asyncio.Semaphore(_DECODED)
         self._spooled = 0
+        self._shelver = Shelver(settings)
 
     async def load(self, request: Request, parse: Callable[[bytes], T]) -> T:
         """What `parse` makes of the whole body, on a thread."""
@@ -109,15 +79,15 @@ class Bodies:
         head = await body.take(_LARGE_BYTES)
         if len(head) < _LARGE_BYTES:
             return await asyncio.to_thread(parse, head)
-        return await self._load_large(head, body, parse)
+        return await self._load_large(head, body, parse, shelve=True)
 
     async def read(self, request: Request, limit: int) -> bytes:
         """The whole body as it is."""
         body = Body(request, limit)
         head = await body.take(_LARGE_BYTES)
-        return head if len(head) < _LARGE_BYTES else await self._load_large(head, body, bytes)
+        return head if len(head) < _LARGE_BYTES else await self._load_large(head, body, bytes, shelve=False)
 
-    async def _load_large(self, data: bytes, rest: Body, parse: Callable[[bytes], T]) -> T:
+    async def _load_large(self, data: bytes, rest: Body, parse: Callable[[bytes], T], *, shelve: bool) -> T:
         """The body waits on the disk until it is whole, so that a slow sender keeps nobody from a place in memory."""
         size = 0
         with ExitStack() as stack:
@@ -131,7 +101,11 @@ class Bodies:
                     with using_state():
                         await asyncio.to_thread(spool.write, data)
                     data = await rest.take(_LARGE_BYTES)
+                with using_state():
+                    spool.seek(0)
                 async with self._decoding:
+                    if shelve and size >= _SHELVED_BYTES and (rest_of_it := await self._shelver.shelved(spool)):
+                        return await asyncio.to_thread(parse, rest_of_it)
                     return await asyncio.to_thread(_parse_file, spool, parse)
             finally:
                 self._spooled -= size

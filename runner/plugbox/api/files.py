@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack
 
 from fastapi import APIRouter, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from plugbox.api.answers import Streamed, download_headers, json_response
 from plugbox.api.bodies import stream
@@ -13,6 +14,12 @@ from plugbox.api.worker import worker_of
 from plugbox.sessions.checkpoints import Restored, max_archive_bytes
 from plugbox.sessions.files import checked_path
 
+
+class _FilePath(PathConvertor):
+    regex = "(?s:.*)"  # Starlette's own refuses a line break, or at the end drops it, which names another file.
+
+
+register_url_convertor("file", _FilePath())
 GZIP = "application/gzip"
 router = APIRouter(prefix=SESSIONS + "/{id}", tags=["Files and checkpoints"])
 
@@ -25,7 +32,7 @@ async def list_files(request: Request, id: str, folder: str = "", recursive: boo
     return json_response(FileList(list(await session.files.list(folder, recursive=recursive))))
 
 
-@router.get("/files/{path:path}", **described(answer=bytes, gives="*/*"))
+@router.get("/files/{path:file}", **described(answer=bytes, gives="*/*"))
 async def download_file(request: Request, id: str, path: str) -> Response:
     session = await worker_of(request).session(id)
     holding = AsyncExitStack()
@@ -33,7 +40,7 @@ async def download_file(request: Request, id: str, path: str) -> Response:
     return Streamed(file, download_headers(path, file.size), holding=holding)
 
 
-@router.put("/files/{path:path}", **described(body=bytes, sends=BYTES, answer=FileWritten))
+@router.put("/files/{path:file}", **described(body=bytes, sends=BYTES, answer=FileWritten))
 async def upload_file(request: Request, id: str, path: str) -> Response:
     """Write a file, whole or not at all. Its folders are made, and so is the session if it is new."""
     worker, path = worker_of(request), checked_path(path)
@@ -42,7 +49,7 @@ async def upload_file(request: Request, id: str, path: str) -> Response:
     return json_response(FileWritten(path, await session.files.write(path, content)))
 
 
-@router.delete("/files/{path:path}", **described(answer=Deleted))
+@router.delete("/files/{path:file}", **described(answer=Deleted))
 async def delete_file(request: Request, id: str, path: str) -> Response:
     """Delete a file, or a folder with all that is in it."""
     await (await worker_of(request).session(id)).files.delete(path)

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Depends, Header, Request, Response
 
 from plugbox.api.answers import Streamed, json_response
-from plugbox.api.bodies import decode
+from plugbox.api.decoding import decode
 from plugbox.api.front import ANSWER_HEADERS
 from plugbox.api.openapi import JSON, described
 from plugbox.api.shapes import Deleted, HarnessList, HarnessObject, HarnessRequest, PackageFiles, PluginObject

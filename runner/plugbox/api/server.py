@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -32,6 +33,8 @@ def listen(settings: Settings) -> socket.socket:
 
 async def serve(app: ASGIApp, worker: Worker, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """SIGTERM or SIGINT refuses new turns and waits for the running ones. A second signal ends the wait."""
+    # The event loop waits this long for a busy thread after each of its system calls. The default is 5 ms.
+    sys.setswitchinterval(0.0001)
     logging.getLogger().addHandler(_ToLog(logging.WARNING))
     config = uvicorn.Config(
         app,

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec.structs import asdict
 
 from plugbox.api.answers import json_response, while_connected
-from plugbox.api.bodies import decode
+from plugbox.api.decoding import decode
 from plugbox.api.front import SESSIONS
 from plugbox.api.openapi import described
 from plugbox.api.shapes import (

@@ -5,18 +5,19 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Annotated
 
+import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from plugbox.agents.events import Event
 from plugbox.agents.model import Model
 from plugbox.api.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE, KEEP_ALIVE_SECONDS, Streamed, json_response
-from plugbox.api.bodies import decode
+from plugbox.api.decoding import decode
 from plugbox.api.front import SESSIONS
 from plugbox.api.openapi import described
 from plugbox.api.shapes import TurnList, TurnRequest
 from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import InvalidInput
-from plugbox.sessions.harness import Profile
+from plugbox.sessions.harness import HarnessNotFound, Profile
 from plugbox.sessions.stored import Effective
 from plugbox.sessions.transcript import Transcript, TurnSummary
 from plugbox.sessions.turn_options import TurnOptions
@@ -42,7 +43,7 @@ async def start_turn(request: Request, id: str, idempotency_key: Annotated[str |
 
 async def _start(request: Request, worker: Worker, id: str, key: str | None) -> tuple[Transcript, bool]:
     def parse(body: bytes) -> tuple[TurnRequest, Effective | None]:
-        asked = decode(body, TurnRequest)
+        asked = _decoded(body)
         value, asked.configuration = asked.configuration, None
         if value is not None and asked.harness is not None:
             raise InvalidInput("Give a turn a configuration or a harness, not both.", param="harness")
@@ -55,7 +56,13 @@ async def _start(request: Request, worker: Worker, id: str, key: str | None) -> 
     stored = effective.stored if effective else None if asked.harness else await worker.configurations.recall(session)
     # A harness is read anew for every turn (UHP Plugins §4).
     if named := stored.harness if stored else asked.harness:
-        harness = await asyncio.to_thread(worker.harnesses.get, named)
+        try:
+            harness = await asyncio.to_thread(worker.harnesses.get, named)
+        except HarnessNotFound:
+            if asked.harness:
+                raise
+            advice = "give the turn or the session a configuration, or another harness"
+            raise HarnessNotFound(f"The session's harness `{named}` has been deleted; {advice}.") from None
         effective, profile = await asyncio.to_thread(worker.configurations.load, harness.configuration), harness.profile
     options = _options(asked, profile)
     if not effective:
@@ -63,6 +70,19 @@ async def _start(request: Request, worker: Worker, id: str, key: str | None) -> 
     with worker.configurations.applying(session, effective) as composition:
         options["configuration"] = composition
         return await worker.turns.start(session, asked.prompt, key=key, **options)
+
+
+def _decoded(body: bytes) -> TurnRequest:
+    try:
+        return decode(body, TurnRequest)
+    except InvalidInput as error:
+        if (error.param or "").startswith("files."):  # msgspec does not say which key.
+            for path, content in decode(body, dict)["files"].items():
+                try:
+                    msgspec.convert(content, bytes)
+                except msgspec.ValidationError:
+                    raise InvalidInput(f"The file `{path[:200]}` is not given as Base64.", param="files") from None
+        raise
 
 
 def _options(asked: TurnRequest, harness: Profile) -> TurnOptions:

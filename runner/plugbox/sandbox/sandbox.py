@@ -216,7 +216,8 @@ class Sandbox:
         if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             seen, self._memory_kills = self._memory_kills, await self.instance.memory_kills()
             if self._memory_kills > seen:
-                return f"was killed (SIGKILL) when the sandbox ran out of memory ({self.limits.memory_bytes >> 20} MiB)"
+                limit = self.limits.memory_bytes >> 20
+                return f"was killed (SIGKILL) when the sandbox ran out of memory ({limit} MiB, limits.memory_bytes)"
         if status >= 0:
             return f"exited with status {status}"
         names = {each.value: each.name for each in signal.Signals}

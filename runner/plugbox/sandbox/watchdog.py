@@ -95,7 +95,7 @@ class Watchdog:
             step = min(limit // 8, max(64, len(self._memory)) * MIB)
             suspects = list(islice(self._memory, None if free.has_fallen(_free_memory(), step) else 2))
             for sandbox in await in_spare_thread(_over_memory, suspects, limit):
-                sandbox.abort(f"it ran out of memory ({limit >> 20} MiB)")
+                sandbox.abort(f"it ran out of memory ({limit >> 20} MiB, limits.memory_bytes)")
 
     def _free_disk(self) -> int:
         with suppress(OSError):

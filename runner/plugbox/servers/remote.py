@@ -24,6 +24,8 @@ class RemoteLink:
         except ValueError as error:
             raise ServerFailed(str(error)) from None
         self._origin = remote.origin
+        self._has_token = "authorization" in map(str.lower, dial.headers)
+        self._other_type = "Streamable HTTP" if dial.server.transport == "sse" else "SSE"
         self._redact = gate.redact
         self._bridge = Bridge(remote)
         self.send, self.drain, self.aclose = self._bridge.send, self._bridge.drain, self._bridge.aclose
@@ -42,7 +44,11 @@ class RemoteLink:
         match message := wire.read(line, dict[str, Any]):
             case {"error": {"message": str(text), "data": {"source": "plugbox-bridge"} as data} as error}:
                 if data.get("status") == 401:
+                    if self._has_token:
+                        text = f"{text.rstrip('.')}. An Authorization header was sent; check that it has `Bearer `"
                     text = f"{text.rstrip('.')}. Grant a token with `--grant-header {self._origin} Authorization VAR`"
+                elif data.get("status") in (404, 405):
+                    text = f"{text.rstrip('.')}. Check its URL, and whether its transport is {self._other_type}"
                 error["message"] = self._redact(text)
                 return wire.encode(message)
         return line

@@ -20,7 +20,7 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.guest import journal, packing, tar, unpacking
 from plugbox.sandbox.process import JobFailed, Process
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.sessions.checkpoints_gzip import BadCheckpoint, Checkpoint, Deflater, Inflater
+from plugbox.sessions.checkpoints_gzip import BadCheckpoint, Checkpoint, Deflater, Inflater, begun
 from plugbox.sessions.files import ACKNOWLEDGED, StorageFull
 from plugbox.sessions.files_transfer import Content, feeding, pieces, promptly, send
 from plugbox.settings import Limits
@@ -93,6 +93,7 @@ async def restore(session: Session, archive: Content) -> Restored:
             f"Session `{session.id}` uses your folder {session.workspace.path}, which is never restored."
         )
     with session.claim_turn():
+        archive = await begun(pieces(archive))  # What is plainly no checkpoint makes no session, and starts no sandbox.
         async with session.using() as live, _restoring(live.sandbox), live.tenancy.alone():
             try:
                 restored = await _unpack(live.sandbox, archive)

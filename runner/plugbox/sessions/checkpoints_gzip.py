@@ -64,6 +64,21 @@ class Deflater:
                 raise StorageFull(f"The checkpoint would leave the worker under {self._reserve >> 20} MiB of disk.")
 
 
+async def begun(archive: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """The same pieces, once the first is there and starts as gzip does."""
+    if not (first := await anext(archive, b"")):
+        raise BadCheckpoint("it is empty")
+    if not b"\x1f\x8b".startswith(first[:2]):
+        raise BadCheckpoint("it is no gzip file")
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for piece in archive:
+            yield piece
+
+    return whole()
+
+
 class Inflater:
     """Takes one gzip member or several, as `gzip` does, and checks each one's trailer."""
 
@@ -108,4 +123,4 @@ class Inflater:
 
     def finish(self) -> None:
         if not self._gzip.eof:
-            raise BadCheckpoint("it is cut off" if self.received else "it is empty")
+            raise BadCheckpoint("it is cut off")

@@ -1,6 +1,7 @@
 """Runs one command in a session, and collects its output."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterable, Mapping, Sequence
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from msgspec import Struct
 from plugbox.errors import InvalidInput
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.sandbox import Sandbox
+from plugbox.sessions.files_transfer import check_content
 from plugbox.tasks import within
 
 _LAST_OUTPUT_SECONDS = 5
@@ -33,10 +35,13 @@ async def run_command(
     cwd: str,
     seconds: float | None,
 ) -> Completed:
-    if isinstance(argv, str) or not argv:
+    if not isinstance(argv, list | tuple) or not argv or not all(isinstance(it, str | os.PathLike) for it in argv):
         raise InvalidInput('A command is a list of words, such as ["sh", "-c", "ls | wc -l"].', param="command")
+    if not all(isinstance(text, str) for pair in (env or {}).items() for text in pair):
+        raise InvalidInput("The names and values of `env` must be text.", param="env")
+    check_content(stdin, "stdin")
     limit = sandbox.limits.message_bytes
-    with await sandbox.spawn(argv, env=env, cwd=cwd) as process:
+    with await sandbox.spawn([*map(os.fspath, argv)], env=env, cwd=os.fspath(cwd)) as process:
         async with asyncio.TaskGroup() as group:
             feeding = group.create_task(feed(process.stdio, stdin))
             outputs = [group.create_task(_collect(channel, limit)) for channel in (process.stdio, process.stderr)]
@@ -55,8 +60,8 @@ async def run_command(
 
 async def feed(channel: Channel, source: bytes | AsyncIterable[bytes]) -> None:
     """Give a program all its input, or as much as it takes."""
-    if isinstance(source, bytes):
-        channel.write(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        channel.write(bytes(source))
     else:
         with suppress(BrokenPipeError):
             async for data in source:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from plugbox.errors import InvalidInput
 from plugbox.sandbox.process import JobFailed, Process
 from plugbox.sandbox.sandbox import Job, Sandbox
 from plugbox.tasks import within
@@ -26,8 +27,15 @@ async def promptly(step: Awaitable[T]) -> T:
         raise JobFailed(f"File work in the sandbox made no progress for {STALL_SECONDS} s.") from None
 
 
+def check_content(content: object, name: str = "content") -> None:
+    if not isinstance(content, bytes | bytearray | memoryview | AsyncIterable):
+        kind = type(content).__name__
+        raise InvalidInput(f"The {name} must be bytes, or an async iterable of bytes, not {kind}.", param=name)
+
+
 async def pieces(content: Content) -> AsyncIterator[bytes]:
     """None is empty, or longer than `PIECE`."""
+    check_content(content)
     if isinstance(content, bytes | bytearray | memoryview):
         for start in range(0, len(content), PIECE):
             yield content[start : start + PIECE]

@@ -177,6 +177,10 @@ class Session:
 
 
 def composed(configuration: Configuration | Composition) -> Composition:
-    from plugbox.plugins.composition import Composition, compose
+    from plugbox.plugins.composition import Composition, Configuration, compose
 
+    if not isinstance(configuration, Configuration | Composition):
+        raise InvalidInput(
+            f"Give a `plugbox.Configuration`, not {type(configuration).__name__}.", param="configuration"
+        )
     return configuration if isinstance(configuration, Composition) else compose(configuration)

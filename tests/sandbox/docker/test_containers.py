@@ -78,7 +78,7 @@ async def test_the_kernel_holds_the_limits(start_sandbox):
     sandbox = await start_sandbox(memory_bytes=100 << 20, processes=20, cpus=0.5)
     for _ in range(2):
         hog = await run(sandbox, sandbox.python, "-c", "b'x' * (300 << 20)")
-        assert "ran out of memory (100 MiB)" in await sandbox.explain_exit(hog.status)
+        assert "ran out of memory (100 MiB, limits.memory_bytes)" in await sandbox.explain_exit(hog.status)
     killed = await run(sandbox, "sh", "-c", "kill -KILL $$")
     assert await sandbox.explain_exit(killed.status) == "was killed by SIGKILL"
     quota = await run(sandbox, "cat", "/sys/fs/cgroup/cpu.max", "/sys/fs/cgroup/cpu/cpu.cfs_quota_us")
@@ -95,7 +95,7 @@ async def test_a_guest_that_runs_out_of_memory_says_so(start_sandbox):
     sandbox = await start_sandbox(memory_bytes=64 << 20)
     await run(sandbox, "sh", "-c", "read _; echo 0 >/proc/self/oom_score_adj; exec cat /dev/zero >/tmp/full")
     await sandbox.ended()
-    assert sandbox.cause == "it ran out of memory (64 MiB)"
+    assert sandbox.cause == "it ran out of memory (64 MiB, limits.memory_bytes)"
 
 
 async def test_a_killed_container_names_the_cause_and_keeps_its_data(start_sandbox, docker_client):

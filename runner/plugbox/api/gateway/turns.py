@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from plugbox.agents import catalogue
 from plugbox.agents.model import PROVIDERS
 from plugbox.api.answers import json_response
-from plugbox.api.bodies import decode
+from plugbox.api.decoding import decode
 from plugbox.api.gateway.poll import poll, status_of
 from plugbox.api.gateway.request import TurnRequest, providers_of
 from plugbox.api.openapi import described

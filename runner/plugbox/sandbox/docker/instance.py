@@ -81,7 +81,7 @@ class Container(SocketInstance):
         if (status := events["die"].get("exitCode")) != "137":
             return f"its guest ended with status {status}"
         if len(self._memory_events) > kills:
-            return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB)"
+            return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB, limits.memory_bytes)"
         return "it was killed"
 
     async def stop(self) -> None:
