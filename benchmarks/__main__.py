@@ -7,6 +7,7 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
+from benchmarks.chart import chart
 from benchmarks.harness import Result, Unavailable
 
 
@@ -28,6 +29,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(known)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios here, as SVG")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
@@ -46,6 +48,8 @@ def main() -> int:
         print("\n".join(map(row, measured)), flush=True)
     if options.json:
         options.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
+    if options.chart:
+        options.chart.write_text(chart(results))
     return 0 if complete and all(r.target is None or r.ratio >= r.target for r in results) else 1
 
 

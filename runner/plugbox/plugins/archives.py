@@ -1,7 +1,6 @@
 """A package in a zip or tar file. No path of an archive ever reaches a file system."""
 
 import bz2
-import gzip
 import io
 import lzma
 import os
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from isal import igzip, isal_zlib
 from msgspec.structs import replace
 
 from plugbox.plugins.findings import Violation
@@ -25,7 +25,7 @@ from plugbox.plugins.tree import PIECE_BYTES, Tree
 from plugbox.settings import Limits, Settings
 
 _COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
+    b"\x1f\x8b": igzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
 }
@@ -38,6 +38,7 @@ _DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
     zlib.error,
+    isal_zlib.IsalError,
     lzma.LZMAError,
 )
 #: What the headers of an archive may take for each file that a package may have, and those of one tar member.
