@@ -92,7 +92,7 @@ async def test_a_401_names_the_grant_and_the_grant_replaces_the_packages_header(
             await bench.apply(mcp_servers=[entry(remote, headers={"authorization": "Bearer stale"})])
             await bench.servers.settled()
         assert f"--grant-header {origin} Authorization VAR" in without.servers.status("far").error
-    assert "header was sent" in without.servers.status("far").error
+        assert "header was sent" in without.servers.status("far").error
         assert granted.servers.status("far").state == "ready"
 
 
