@@ -30,7 +30,8 @@ async def test_racing_callers_get_an_answer_or_a_clear_error_and_leak_nothing(se
         await (await runner.open(name, configuration)).call("notes", "add", {"text": name})
 
     async def run(name):
-        assert (await runner.session(name).exec(["echo", name])).stdout == f"{name}\n".encode()
+        done = await runner.session(name).exec(["echo", name])
+        assert done.stdout == f"{name}\n".encode() or done.status == -9  # A restore ends every program.
 
     async def write(name):
         await runner.session(name).files.write("file", b"text")
