@@ -21,27 +21,32 @@ from plugbox.agents.events import Finished
 from plugbox.plugins.manifest import PLUGIN_SCHEMAS
 from tests.support.model import Call, MockModel
 
-_HOME = "/plugbox/home/bare"
+HOME = "/plugbox/home/bare"
 
 
 def measure(rounds: int) -> list[Result]:
+    return compare(rounds, "agents", {"codex": _codex, "goose": _goose, "pi": _pi})
+
+
+def compare(rounds: int, group: str, clients: dict) -> list[Result]:
+    """Each of `clients` gives a first command, a later one and their files, for a server and a model's URL."""
     with TemporaryDirectory() as home, MockModel() as model:
-        return asyncio.run(_measure(rounds, Path(home), model))
+        return asyncio.run(_measure(rounds, Path(home), model, group, clients))
 
 
-async def _measure(rounds: int, home: Path, model: MockModel) -> list[Result]:
+async def _measure(rounds: int, home: Path, model: MockModel, group: str, clients: dict) -> list[Result]:
     modules = tool("servers/node_modules").resolve()
     server = f"{modules}/@modelcontextprotocol/server-everything/dist/index.js"
-    os.environ["PATH"] = f"{tool('node/bin')}:{tool('agents/node_modules/.bin')}:{os.environ['PATH']}"
+    os.environ["PATH"] = f"{tool('node/bin')}:{tool(f'{group}/node_modules/.bin')}:{os.environ['PATH']}"
     network = Network(policy="allowlist", allow_hosts=(f"127.0.0.1:{model.server_port}",))
     results = []
     async with Runner(Settings(home=home, network=network, toolchains=(str(modules),))) as runner:
-        for agent, bare_client in ("codex", _codex), ("goose", _goose), ("pi", _pi):
+        for agent, bare_client in clients.items():
             kept, changing = [await runner.open(f"{agent}-{n}", _configuration(server)) for n in range(2)]
             bare = await runner.open(f"{agent}-bare", Configuration())
             first, later, files = bare_client(server, model.url)
             for path, text in files.items():
-                await bare.exec(["install", "-D", "/dev/stdin", f"{_HOME}/{path}"], stdin=text.encode())
+                await bare.exec(["install", "-D", "/dev/stdin", f"{HOME}/{path}"], stdin=text.encode())
             await _bare(bare, model, first)
             prompts = (f"Rule {n}." for n in count())
             figures = await interleaved(
@@ -72,7 +77,6 @@ def _configuration(server: str) -> Configuration:
 
 
 def _elapsed(model: MockModel, started: float) -> float:
-    model.requests[0].find(Call("echo", server="everything"))  # Without the server's tools, the time means nothing.
     return (model.requests[0].arrived - started) * 1000
 
 
@@ -85,6 +89,7 @@ async def _turn(session: Session, model: MockModel, agent: str, system_prompt) -
     ) as turn:
         events = [event async for event in turn]
     assert events[-1] == Finished("completed"), events
+    model.requests[0].find(Call("echo", server="everything"))  # Without the server's tools, the time means nothing.
     return _elapsed(model, started)
 
 
@@ -93,6 +98,8 @@ async def _bare(session: Session, model: MockModel, command: str) -> float:
     started = time.perf_counter()
     done = await session.exec(["sh", "-c", command], env={"OPENAI_API_KEY": model.key})
     assert done.status == 0, done
+    if " omp " not in command:  # It waits only 250 ms for its servers, and so has a head start.
+        model.requests[0].find(Call("echo", server="everything"))
     return _elapsed(model, started)
 
 
@@ -106,7 +113,7 @@ def _codex(server: str, url: str) -> tuple[str, str, dict[str, str]]:
         "mcp_optional_startup_grace_ms": 0,
         "mcp_servers": {"everything": {"command": "node", "args": [server]}},
     }
-    command = f"CODEX_HOME={_HOME} codex exec --json --skip-git-repo-check"
+    command = f"CODEX_HOME={HOME} codex exec --json --skip-git-repo-check"
     return f"{command} Hello.", f"{command} resume --last Hello.", {"config.toml": tomli_w.dumps(config)}
 
 
@@ -114,7 +121,7 @@ def _goose(server: str, url: str) -> tuple[str, str, dict[str, str]]:
     extension = {"name": "everything", "type": "stdio", "enabled": True, "cmd": "node", "args": [server]}
     program = next(tool("agents/node_modules/.bin").glob("goose*")).name
     command = (
-        f"GOOSE_PATH_ROOT={_HOME} GOOSE_DISABLE_KEYRING=1 OPENAI_BASE_URL={url} {program} run --quiet "
+        f"GOOSE_PATH_ROOT={HOME} GOOSE_DISABLE_KEYRING=1 OPENAI_BASE_URL={url} {program} run --quiet "
         "--output-format stream-json --provider openai --model mock --name bare --text Hello."
     )
     return command, f"{command} --resume", {"config/config.yaml": json.dumps({"extensions": {"everything": extension}})}
@@ -123,6 +130,6 @@ def _goose(server: str, url: str) -> tuple[str, str, dict[str, str]]:
 def _pi(server: str, url: str) -> tuple[str, str, dict[str, str]]:
     provider = {"baseUrl": url, "api": "openai-completions", "apiKey": "key", "models": [{"id": "mock"}]}
     servers = {"everything": {"command": "node", "args": [server], "exposure": "direct"}}
-    command = f"pi --agent-dir {_HOME} --offline --mode json --provider mock --model mock --session-id bare Hello."
+    command = f"pi --agent-dir {HOME} --offline --mode json --provider mock --model mock --session-id bare Hello."
     files = {"models.json": {"providers": {"mock": provider}}, "mcp.json": {"mcpServers": servers}}
     return command, command, {path: json.dumps(value) for path, value in files.items()}

@@ -4,9 +4,8 @@ import json
 from collections.abc import AsyncGenerator
 
 from plugbox.agents.adapter import Adapter, Client, ConversationLost, Launch, Setup
-from plugbox.agents.content import plain_prompt
-from plugbox.agents.events import Conversation, Event, Finished
-from plugbox.agents.pi import API_NAMES, ask, events, model_url, outcome_of
+from plugbox.agents.events import Event
+from plugbox.agents.pi import API_NAMES, ask, model_url, prompted
 from plugbox.sandbox import layout
 
 #: Its others need a person or a download, work on after the turn, or reach the web past the session's policy.
@@ -105,16 +104,5 @@ class Omp(Adapter):
             match await ask(client, "get_state"):
                 case {"data": {"messageCount": 0}} if setup.resume:
                     raise ConversationLost
-        client.send({"type": "prompt", "message": plain_prompt(prompt)})
-        yield Conversation(setup.conversation)
-        outcome = Finished.failed("Oh My Pi ended the turn without an answer.")
-        async for line in client:
-            match line:
-                case {"type": "response", "success": False, "error": str(text)}:
-                    yield Finished.failed(f"Oh My Pi refused the prompt: {text}")
-                case {"type": "message_end", "message": {"role": "assistant"} as message}:
-                    outcome = outcome_of(message)
-                case {"type": "agent_end"} if line.get("isTerminal") is not False:
-                    yield outcome
-            for event in events(setup, line, "_"):
-                yield event
+        async for event in prompted(setup, prompt, client, "agent_end", joint="_"):
+            yield event

@@ -1,7 +1,7 @@
 """Pi, through its RPC mode."""
 
 import json
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Endpoint, Launch, Setup
@@ -62,19 +62,25 @@ class Pi(Adapter):
                     break
             else:
                 yield Finished.failed(f"Pi refused the model: {answer['error']}")
-        client.send({"type": "prompt", "message": plain_prompt(prompt)})
-        yield Conversation(setup.conversation)
-        outcome = Finished.failed("Pi ended the turn without an answer.")
-        async for line in client:
-            match line:
-                case {"type": "response", "success": False, "error": str(text)}:
-                    yield Finished.failed(f"Pi refused the prompt: {text}")
-                case {"type": "message_end", "message": {"role": "assistant"} as message}:
-                    outcome = outcome_of(message)
-                case {"type": "agent_settled"}:
-                    yield outcome
-            for event in events(setup, line):
-                yield event
+        async for event in prompted(setup, prompt, client, "agent_settled"):
+            yield event
+
+
+async def prompted(setup: Setup, prompt: str, client: Client, last: str, joint: str = "__") -> AsyncIterator[Event]:
+    """One prompt's events. `last` is the type of the line that ends them, and `joint` is in MCP tools' names."""
+    client.send({"type": "prompt", "message": plain_prompt(prompt)})
+    yield Conversation(setup.conversation)
+    outcome = Finished.failed("The agent ended the turn without an answer.")
+    async for line in client:
+        match line:
+            case {"type": "response", "success": False, "error": str(text)}:
+                yield Finished.failed(f"The agent refused the prompt: {text}")
+            case {"type": "message_end", "message": {"role": "assistant"} as message}:
+                outcome = _outcome(message)
+            case {"type": kind} if kind == last and line.get("isTerminal") is not False:
+                yield outcome
+        for event in _events(setup, line, joint):
+            yield event
 
 
 def model_url(model: Endpoint) -> str:
@@ -90,7 +96,7 @@ async def ask(client: Client, command: str, **fields: str) -> dict[str, Any]:
     return {}
 
 
-def outcome_of(message: dict[str, Any]) -> Finished:
+def _outcome(message: dict[str, Any]) -> Finished:
     """How the turn ends if this is the model's last message."""
     match message.get("stopReason"):
         case "error" | "aborted":
@@ -100,7 +106,7 @@ def outcome_of(message: dict[str, Any]) -> Finished:
     return Finished("completed")
 
 
-def events(setup: Setup, line: dict[str, Any], joint: str = "__") -> Iterator[Event]:
+def _events(setup: Setup, line: dict[str, Any], joint: str) -> Iterator[Event]:
     match line:
         case {"assistantMessageEvent": {"type": "text_delta", "delta": str(text)}}:
             yield Text(text)
