@@ -5,16 +5,18 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from msgspec.structs import replace
 
 from plugbox import Configuration, Runner, load
+from plugbox.errors import SandboxError
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import new_storage, open_backend
-from plugbox.sandbox.guest import trees
+from plugbox.sandbox.guest import files, trees, wire
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions import commands
 from plugbox.settings.section import MIB
-from tests.support.sandboxes import eventually, every_backend, python, with_limits
+from tests.support.sandboxes import eventually, every_backend, python, read_all, with_limits
 from tests.support.sessions import NOTES
 
 PIPE_SIZES = "import fcntl, sys; sys.stdin.read(); print(*(fcntl.fcntl(fd, 1032) for fd in range(3)))"
@@ -116,3 +118,13 @@ async def test_a_stop_does_not_hang_however_soon_it_follows_the_sandboxs_end(run
             await asyncio.sleep(0)
         await session.stop()
         assert not session.running
+
+
+async def test_a_job_whose_output_was_cut_off_with_its_sandbox_has_not_succeeded(sandbox):
+    await python(sandbox, f"open('file', 'wb').write(bytes({wire.WINDOW + 1000}))")
+    with await sandbox.job(files.read, layout.WORKSPACE, "file") as job:
+        assert await job.wait() == 0  # The last bytes are still in its pipe.
+        sandbox.abort("it was killed")
+        assert len(await read_all(job.stdio)) <= wire.WINDOW
+        with pytest.raises(SandboxError, match="it was killed"):
+            await job.succeeded()

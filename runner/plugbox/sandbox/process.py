@@ -89,8 +89,9 @@ class Process:
         text = b""
         async for data in self.stderr:
             text = (text + data)[-_ERROR_BYTES:]
-        if status := await self.wait():
-            self._connection.check()
+        status = await self.wait()
+        self._connection.check()  # A job may end well, and the last of its output be lost with the sandbox.
+        if status:
             reason = text.decode(errors="replace") or f"it ended with status {status}"
             raise JobFailed(f"File work in the sandbox failed: {reason}.", status if status in errno.errorcode else 0)
 
