@@ -45,6 +45,8 @@ def test_a_large_object_is_taken_apart_only_if_it_has_few_members():
 class Babbler:
     """A server that makes a sound handshake, then answers with whatever it was given, and asks likewise."""
 
+    backlog = 0
+
     def __init__(self, revision, results, asides):
         self.lines, self.revision, self.results, self.asides = asyncio.Queue(), revision, results, asides
         self.receive = self.lines.get
