@@ -345,7 +345,7 @@ class MockModel(ThreadingHTTPServer):
             shells = [tool for tool in request.tools if tool.name in SHELLS]
             assert shells, "no shell tool is offered"
             name, argument = shells[0].name, SHELLS[shells[0].name]
-            filler = dict.fromkeys(shells[0].required, "Run it")
+            filler = {"description": "Run it"} if "description" in shells[0].required else {}
             return Call(name, filler | {argument: [step.command] if argument == "commands" else step.command})
         return step
 
