@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from isal import igzip, isal_zlib
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ _DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
     zlib.error,
-    isal_zlib.IsalError,
+    cast(type[Exception], isal_zlib.error),  # Its stub calls the class an instance.
     lzma.LZMAError,
 )
 #: What the headers of an archive may take for each file that a package may have, and those of one tar member.
