@@ -37,7 +37,8 @@ async def runner(settings):
         for record in await runner.sessions():
             if record.id != bystander.id:
                 await runner.remove(record.id)
-        assert set(descendants(os.getpid())) == processes
+        # The watchdog's job may be running in the bystander's sandbox.
+        await eventually(lambda: set(descendants(os.getpid())) <= processes)
 
 
 @pytest.fixture
