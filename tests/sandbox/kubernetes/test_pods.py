@@ -52,9 +52,9 @@ async def test_a_pod_has_no_credential_and_owns_its_folders(start_sandbox):
     assert await run(sandbox, "sh", "-c", script) == (0, "plugbox\n" * 3, "")
     code = """
 import subprocess
-held = []
+held, silent = [], dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 try:
-    while len(held) < 60: held.append(subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT))
+    while len(held) < 60: held.append(subprocess.Popen(["sleep", "60"], **silent))
 except OSError:
     pass
 print(len(held))
