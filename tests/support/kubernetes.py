@@ -20,11 +20,13 @@ IMAGE = os.environ.get("PLUGBOX_TEST_IMAGE", "localhost/plugbox-agents")
 _POD_NETWORK = "10.88.0.0/24"
 _CHAIN = "PLUGBOX-POLICY"
 _SPARE_VOLUMES = 40
+#: As it was before any test, since some name a proxy in it.
+_ENVIRONMENT = dict(os.environ)
 
 
 def kubectl(*arguments, input=None):
     command = [tool("cluster-clients/conda/bin/kubectl"), *map(str, arguments)]
-    done = subprocess.run(command, input=input, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, input=input, env=_ENVIRONMENT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -64,7 +66,8 @@ class Administrator:
         return {it["name"] for it in found if "deletionTimestamp" not in it}
 
     def apply(self, objects, namespace=SESSIONS):
-        self("apply", "--filename", "-", input=yaml.safe_dump_all(objects), namespace=namespace)
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        self("apply", "--filename", "-", input=listed, namespace=namespace)
 
     def deployable(self, folder):
         """A folder of `deploy/`, in the tests' own namespaces and with their images."""

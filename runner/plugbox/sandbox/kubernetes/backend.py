@@ -29,7 +29,7 @@ class KubernetesBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.cluster = Cluster(settings.kubernetes)
-        self.presence = Presence(self.cluster, settings.kubernetes.lease_seconds)
+        self.presence = Presence(self.cluster, settings.kubernetes.lease_seconds, settings.home)
         self._pods = PodWatch(self.cluster, self.presence.id)
         self._isolation = Isolation(self.cluster)
         self.presence.on_lapse.append(lambda: self._pods.end_all("its worker was silent, and was taken for dead"))

@@ -10,9 +10,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from plugbox.errors import SandboxError
+from plugbox.locks import FileLock
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.cluster import LEASES, Cluster, Object, tolerating
 from plugbox.sandbox.kubernetes.objects import ROLE
@@ -35,13 +37,14 @@ def expiry(lease: Object) -> float:
 
 
 class Presence:
-    def __init__(self, cluster: Cluster, seconds: int) -> None:
+    def __init__(self, cluster: Cluster, seconds: int, home: Path) -> None:
         self.id = os.urandom(8).hex()
         self.url: str | None = None
         #: Called when this runner finds that others have taken it for dead.
         self.on_lapse: list[Callable[[], None]] = []
         self.seconds = seconds
-        self._cluster = cluster
+        self._cluster, self._marks = cluster, home / "runners"
+        self._mark: FileLock | None = None
         self._renewing = asyncio.Lock()
         self._joined = False
         self._valid_until = self._lenient_until = 0.0
@@ -76,7 +79,26 @@ class Presence:
             with suppress(SandboxError, TimeoutError):
                 async with asyncio.timeout(5):
                     await self._cluster.delete(LEASES, _name(self.id))
-        self._joined, self._valid_until = False, 0
+        if self._mark:
+            (self._marks / self.id).unlink(missing_ok=True)
+            self._mark.release()
+        self._joined, self._valid_until, self._mark = False, 0, None
+
+    async def _join(self) -> None:
+        """Each runner locks a file, so that the next one on its state folder need not wait for its Lease to expire."""
+        try:
+            self._marks.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._marks.mkdir(exist_ok=True)
+            for mark in list(self._marks.iterdir()):
+                if lock := FileLock.take(mark, create=False):
+                    with lock:
+                        await self._cluster.delete(LEASES, _name(mark.name))
+                        mark.unlink()
+            self._mark = FileLock.take(self._marks / self.id)
+        except OSError as error:
+            raise SandboxError(f"The state folder cannot be used: {error}.") from None
+        self._joined = True
+        self._tasks.start(self._keep())
 
     async def _bury(self, lease: Object) -> bool:
         if self._joined:
@@ -105,8 +127,7 @@ class Presence:
                 for callback in self.on_lapse:
                     callback()
         else:
-            self._joined = True
-            self._tasks.start(self._keep())
+            await self._join()
         if not renewed:
             await self._cluster.create(LEASES, lease)
         self._valid_until = began + self.seconds

@@ -12,7 +12,7 @@ from plugbox.errors import PlugboxError, SandboxError, SessionBusy
 from plugbox.sandbox.kubernetes import objects, reasons
 from plugbox.sandbox.kubernetes.backend import KubernetesBackend
 from plugbox.sandbox.kubernetes.cluster import CLAIMS, PODS, Object, tolerating
-from plugbox.sandbox.kubernetes.objects import ROLE, RUNNER
+from plugbox.sandbox.kubernetes.objects import RUNNER
 from plugbox.sessions.cluster.ownership import Ownership, key_of
 from plugbox.sessions.registry import FORMAT, Record, Registry, check_id
 
@@ -35,7 +35,8 @@ class ClusterRegistry(Registry):
         return sorted(await self._records(SESSION), key=lambda record: record.id)
 
     async def running_elsewhere(self) -> Collection[str]:
-        pods = await self._cluster.list(PODS, labelSelector=f"{ROLE}=sandbox,{RUNNER}!={self.backend.presence.id}")
+        others = ",".join(set(await self.backend.presence.alive()) - {self.backend.presence.id})
+        pods = await self._cluster.list(PODS, labelSelector=f"{RUNNER} in ({others})") if others else ()
         return {objects.storage_of(pod["metadata"]["name"]) for pod in pods if not reasons.is_over(pod)}
 
     async def save(self, record: Record) -> None:
