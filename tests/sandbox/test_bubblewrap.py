@@ -74,6 +74,11 @@ print(json.dumps({
     }
 
 
+async def test_one_sandbox_cannot_take_every_inotify_instance_of_its_uid(sandbox):
+    code = "import ctypes; libc = ctypes.CDLL(None); print(sum(libc.inotify_init() >= 0 for _ in range(40)))"
+    assert await python(sandbox, code) == "32"
+
+
 async def test_a_toolchain_under_the_home_folder_is_shown_and_the_rest_is_not(start_sandbox, tmp_path, monkeypatch):
     nvm, local = tmp_path / ".nvm/versions/node/v99", tmp_path / ".local"
     script(nvm / "bin/node", f"#!/bin/sh\ncat {nvm}/lib/part\n")

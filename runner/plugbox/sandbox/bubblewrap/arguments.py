@@ -25,6 +25,8 @@ _FILES = {
     "/etc/resolv.conf": f"nameserver {layout.RESOLVER}\n",
     # Of the sandbox's own network namespace. It lets the gate answer on ports 53, 80 and 443.
     "/proc/sys/net/ipv4/ip_unprivileged_port_start": "0",
+    # Of the sandbox's own user namespace. All sandboxes of one uid draw on one allowance, often of 128.
+    "/proc/sys/user/max_inotify_instances": "32",
 }
 
 ISOLATION = (

@@ -93,7 +93,7 @@ class _Instance(SocketInstance):
         if words := self._launch.last_words():
             return words
         if await self.memory_kills():
-            return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB)"
+            return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB, limits.memory_bytes)"
         return "it was killed" if status in (None, -9, 128 + 9) else f"its guest ended with status {status}"
 
     async def stop(self) -> None:
