@@ -1,17 +1,16 @@
 """A new session on Docker, to its server's `tools/list` answer, beside `docker run` of the same server."""
 
 import asyncio
-import itertools
 import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
 
 from msgspec.structs import replace
 
 from benchmarks.harness import Result, Unavailable, interleaved
+from benchmarks.sessions import time_new_session
 from benchmarks.stdio import NOTES, time_to_tools
-from plugbox import Configuration, Runner, Settings, load
+from plugbox import Runner, Settings
 from plugbox.sandbox.docker import recipes
 
 
@@ -26,27 +25,17 @@ def measure(rounds: int) -> list[Result]:
 
 
 async def _measure(rounds: int, scratch: Path, image: str) -> list[Result]:
-    settings, names = Settings(home=scratch / "home", sandbox="docker"), map(str, itertools.count())
+    settings = Settings(home=scratch / "home", sandbox="docker")
     server = ["python3", "-c", (NOTES / "server.py").read_text(), "/tmp/notes.jsonl"]
 
     async def peer() -> float:
         return time_to_tools(["docker", "run", "-i", "--rm", "--network", "none", image, *server], scratch)
 
-    async def session(runner: Runner) -> float:
-        name, began = next(names), perf_counter()
-        configuration = Configuration(plugins=[load(NOTES, settings=settings)])
-        [report] = (await runner.open(name, configuration)).report().servers
-        elapsed = perf_counter() - began
-        # The next trial must not share the machine with this one's removal, nor with the pool's refill.
-        await runner.remove(name)
-        await runner.warmed()
-        if list(report.tools) != ["add", "list"]:
-            raise RuntimeError(f"wrong report: {report}")
-        return elapsed * 1000
-
     async with Runner(settings) as cold, Runner(replace(settings, pool_size=1)) as warm:
         await warm.warmed()
-        times = await interleaved(rounds, {"peer": peer, "cold": lambda: session(cold), "warm": lambda: session(warm)})
+        times = await interleaved(
+            rounds, {"peer": peer, "cold": lambda: time_new_session(cold), "warm": lambda: time_new_session(warm)}
+        )
     return [
         Result("Start on Docker, from the pool", "ms", times["warm"], "docker run", times["peer"], target=5),
         Result("Start on Docker, with no pool", "ms", times["cold"], "docker run", times["peer"], target=1 / 1.3),

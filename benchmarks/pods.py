@@ -10,8 +10,8 @@ from time import perf_counter
 from msgspec.structs import replace
 
 from benchmarks.harness import Result, Unavailable, interleaved
-from benchmarks.stdio import NOTES
-from plugbox import Configuration, Runner, Settings, load
+from benchmarks.sessions import time_new_session
+from plugbox import Runner, Settings
 from plugbox.sandbox.kubernetes import objects, reasons
 from plugbox.sandbox.kubernetes.cluster import PODS, Cluster
 from tests.support.kubernetes import named_cluster
@@ -46,17 +46,6 @@ async def _bare_pod(cluster: Cluster, settings: Settings, name: str) -> float:
 async def _measure(rounds: int, settings: Settings) -> list[Result]:
     names = map(str, itertools.count())
 
-    async def session(runner: Runner) -> float:
-        name, began = next(names), perf_counter()
-        configuration = Configuration(plugins=[load(NOTES, settings=settings)])
-        [report] = (await runner.open(name, configuration)).report().servers
-        elapsed = perf_counter() - began
-        await runner.remove(name)
-        await runner.warmed()
-        if list(report.tools) != ["add", "list"]:
-            raise RuntimeError(f"wrong report: {report}")
-        return elapsed * 1000
-
     async with (
         aclosing(Cluster(settings.kubernetes)) as cluster,
         Runner(settings) as cold,
@@ -65,8 +54,8 @@ async def _measure(rounds: int, settings: Settings) -> list[Result]:
         await warm.warmed()
         trials = {
             "pod": lambda: _bare_pod(cluster, settings, next(names)),
-            "cold": lambda: session(cold),
-            "warm": lambda: session(warm),
+            "cold": lambda: time_new_session(cold),
+            "warm": lambda: time_new_session(warm),
         }
         times = await interleaved(rounds, trials)
     return [

@@ -57,7 +57,8 @@ def test_every_setting_and_command_is_in_the_docs():
             yield from keys(value) if isinstance(value, msgspec.Struct) else [name]
 
     manual = "\n".join(page.read_text() for page in PAGES)
-    assert [key for key in keys(Settings()) if key != "home" and not re.search(rf"(?m)[`.]{key}[`\]]|^{key} = ", manual)] == []
+    unnamed = [key for key in keys(Settings()) if not re.search(rf"(?m)[`.]{key}[`\]]|^{key} = ", manual)]
+    assert set(unnamed) <= {"home"}
     assert [name for name in COMMANDS if f"`plugbox {name}" not in (ROOT / "docs/cli.md").read_text()] == []
 
 

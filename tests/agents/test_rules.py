@@ -11,8 +11,8 @@ from plugbox.agents.model import Model, resolve
 from plugbox.agents.names import server_names, tool_names
 from plugbox.errors import InvalidInput, UnsupportedBase
 from plugbox.gate.secrets import Secrets
-from plugbox.sessions.turn_options import check
-from plugbox.sessions.turn_secrets import Redaction
+from plugbox.sessions.turns.options import check
+from plugbox.sessions.turns.secrets import Redaction
 
 ALL = ("chat", "responses", "anthropic", "gemini")
 OPERATOR = {"OPENAI_API_KEY": "operator-key", "OPENAI_BASE_URL": "https://operator.example/v1"}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from plugbox.errors import FileNotFound, FileTooLarge, InvalidInput
 from plugbox.sandbox.backend import Workspace
-from plugbox.sessions.files import FileConflict, Files, OutsideWorkspace, checked_path
+from plugbox.sessions.data.files import FileConflict, Files, OutsideWorkspace, checked_path
 from tests.sessions.archives import shell
 from tests.support.sandboxes import every_backend
 

@@ -11,8 +11,8 @@ from plugbox.api.front import SESSIONS
 from plugbox.api.openapi import BYTES, described
 from plugbox.api.shapes import Deleted, FileList, FileWritten
 from plugbox.api.worker import worker_of
-from plugbox.sessions.checkpoints import Restored, max_archive_bytes
-from plugbox.sessions.files import checked_path
+from plugbox.sessions.data.checkpoints import Restored, max_archive_bytes
+from plugbox.sessions.data.files import checked_path
 
 
 class _FilePath(PathConvertor):

@@ -10,7 +10,7 @@ from plugbox.api.access import Access
 from plugbox.api.metrics import Metrics
 from plugbox.api.problems import error_response, public
 from plugbox.log import log
-from plugbox.sessions.recorder import ShuttingDown
+from plugbox.sessions.hosting.recorder import ShuttingDown
 
 SESSIONS = "/runner/v1/sessions"
 #: The key, in a request's scope, of headers for whatever answers it, a refusal included.

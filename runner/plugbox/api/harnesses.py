@@ -19,7 +19,7 @@ from plugbox.plugins.filelist import file_entries
 from plugbox.plugins.manifest import PLUGIN_SCHEMAS
 from plugbox.plugins.objects import plugin_object
 from plugbox.plugins.package import Package
-from plugbox.sessions.stored import Blob
+from plugbox.sessions.hosting.stored import Blob
 
 #: Newest first. The later one only adds to the earlier, so both get the same objects (UHP Plugins §4.1).
 VERSIONS = ("2026-09-12", "2026-08-11")

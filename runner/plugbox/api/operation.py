@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from plugbox.api.answers import json_response
 from plugbox.api.openapi import described
 from plugbox.api.worker import worker_of
-from plugbox.sessions.recorder import ShuttingDown
+from plugbox.sessions.hosting.recorder import ShuttingDown
 
 router = APIRouter(tags=["Operation"])
 

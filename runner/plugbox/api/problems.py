@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from plugbox.errors import InvalidInput, PlugboxError, ServerFailed
 from plugbox.log import Log
-from plugbox.sessions.files import StorageFull
+from plugbox.sessions.data.files import StorageFull
 
 #: An absolute path, or a URL such as that of a Docker engine.
 _PLACE = re.compile(r"""(?:\b[a-z+]+://|(?<![\w.])/)[^\s'"`,;()]+(?<![.:])""")

@@ -19,9 +19,9 @@ from plugbox.api.shapes import (
 )
 from plugbox.api.worker import worker_of
 from plugbox.plugins.model import Finding
+from plugbox.sessions.hosting.stored import ConfigurationLost, Stored
 from plugbox.sessions.registry import check_id
 from plugbox.sessions.session import Session
-from plugbox.sessions.stored import ConfigurationLost, Stored
 
 router = APIRouter(prefix=SESSIONS, tags=["Sessions"])
 

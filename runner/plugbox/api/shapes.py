@@ -8,10 +8,10 @@ from plugbox.agents.model import Model
 from plugbox.plugins.composition import NetworkRequest
 from plugbox.plugins.model import Finding, RemoteServer
 from plugbox.sandbox import layout
-from plugbox.sessions.files import Entry
+from plugbox.sessions.data.files import Entry
+from plugbox.sessions.hosting.stored import Blob
+from plugbox.sessions.hosting.transcript import TurnSummary
 from plugbox.sessions.report import Report
-from plugbox.sessions.stored import Blob
-from plugbox.sessions.transcript import TurnSummary
 
 Seconds = Annotated[float, Meta(gt=0, lt=1 << 31)]
 

@@ -17,10 +17,10 @@ from plugbox.api.openapi import described
 from plugbox.api.shapes import TurnList, TurnRequest
 from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import InvalidInput
-from plugbox.sessions.harness import HarnessNotFound, Profile
-from plugbox.sessions.stored import Effective
-from plugbox.sessions.transcript import Transcript, TurnSummary
-from plugbox.sessions.turn_options import TurnOptions
+from plugbox.sessions.hosting.harness import HarnessNotFound, Profile
+from plugbox.sessions.hosting.stored import Effective
+from plugbox.sessions.hosting.transcript import Transcript, TurnSummary
+from plugbox.sessions.turns.options import TurnOptions
 
 router = APIRouter(prefix=SESSIONS + "/{id}/turns", tags=["Turns"])
 

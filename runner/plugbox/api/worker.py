@@ -9,12 +9,12 @@ from plugbox.api.mcp.connections import Connections
 from plugbox.api.metrics import Metrics
 from plugbox.errors import InvalidInput, SessionNotFound
 from plugbox.plugins.store import Store
-from plugbox.sessions.harnesses import Harnesses
-from plugbox.sessions.recorder import Recorder
-from plugbox.sessions.retention import Retention
+from plugbox.sessions.hosting.harnesses import Harnesses
+from plugbox.sessions.hosting.recorder import Recorder
+from plugbox.sessions.hosting.retention import Retention
+from plugbox.sessions.hosting.stored import Configurations, Effective
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
-from plugbox.sessions.stored import Configurations, Effective
 from plugbox.tasks import Tasks
 
 

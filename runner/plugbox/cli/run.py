@@ -17,8 +17,8 @@ from plugbox.agents.model import Api, Model
 from plugbox.cli.opening import add_session_flags, open_session, run_async
 from plugbox.cli.output import printable
 from plugbox.errors import InvalidInput
-from plugbox.sessions.turn import Turn
-from plugbox.sessions.turn_options import MAX_STEPS, TIMEOUT_SECONDS, TurnOptions, check
+from plugbox.sessions.turns.options import MAX_STEPS, TIMEOUT_SECONDS, TurnOptions, check
+from plugbox.sessions.turns.turn import Turn
 
 _WIDTH = 160
 _REASONS = {

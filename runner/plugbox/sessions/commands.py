@@ -10,7 +10,7 @@ from msgspec import Struct
 from plugbox.errors import InvalidInput
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.sessions.files_transfer import check_content
+from plugbox.sessions.data.transfer import check_content
 from plugbox.tasks import within
 
 _LAST_OUTPUT_SECONDS = 5

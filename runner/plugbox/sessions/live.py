@@ -32,7 +32,7 @@ class Live:
     async def begin(self) -> None:
         await self.sandbox.ready()
         if self.sandbox.unsettled:
-            from plugbox.sessions.checkpoints import settle
+            from plugbox.sessions.data.checkpoints import settle
 
             await settle(self.sandbox)
             self.sandbox.unsettled = False

@@ -18,14 +18,14 @@ from plugbox.sessions.supply import Supply
 
 if TYPE_CHECKING:
     from plugbox.plugins.composition import Composition, Configuration
-    from plugbox.sessions.checkpoints import Restored
-    from plugbox.sessions.checkpoints_gzip import Checkpoint
     from plugbox.sessions.commands import Completed
-    from plugbox.sessions.files import Files
+    from plugbox.sessions.data.checkpoints import Restored
+    from plugbox.sessions.data.compression import Checkpoint
+    from plugbox.sessions.data.files import Files
     from plugbox.sessions.live import Live
     from plugbox.sessions.report import Report
-    from plugbox.sessions.turn import Turn
-    from plugbox.sessions.turn_options import TurnOptions
+    from plugbox.sessions.turns.options import TurnOptions
+    from plugbox.sessions.turns.turn import Turn
 
     #: A function is called on a thread, while the sandbox starts.
     Configurable = Configuration | Composition | Callable[[], Configuration | Composition]
@@ -111,13 +111,13 @@ class Session:
     @property
     def files(self) -> Files:
         """The workspace's files."""
-        from plugbox.sessions.files import Files
+        from plugbox.sessions.data.files import Files
 
         return Files(self)
 
     def turn(self, prompt: str, **options: Unpack[TurnOptions]) -> Turn:
         """One agent turn. Enter it with `async with`, and iterate over its events."""
-        from plugbox.sessions.turn import Turn
+        from plugbox.sessions.turns.turn import Turn
 
         return Turn(self, prompt, **options)
 
@@ -143,13 +143,13 @@ class Session:
 
     def checkpoint(self) -> AbstractAsyncContextManager[Checkpoint]:
         """The workspace, conversations and PLUGIN_DATA as one archive: `async with session.checkpoint() as it`."""
-        from plugbox.sessions.checkpoints import checkpoint
+        from plugbox.sessions.data.checkpoints import checkpoint
 
         return checkpoint(self)
 
     async def restore(self, archive: bytes | AsyncIterable[bytes]) -> Restored:
         """Replace the session's data with a checkpoint's. A bad or cut-off one changes nothing."""
-        from plugbox.sessions.checkpoints import restore
+        from plugbox.sessions.data.checkpoints import restore
 
         return await restore(self, archive)
 

@@ -12,7 +12,7 @@ from plugbox.agents.model import Api, Model
 from plugbox.errors import InvalidInput, UnsupportedBase
 from plugbox.plugins.precomposed import compose_lists
 from plugbox.plugins.store import Store
-from plugbox.sessions.turn_options import TurnOptions
+from plugbox.sessions.turns.options import TurnOptions
 from plugbox.settings import Limits
 
 #: Each provider, and the wire APIs of which an agent must speak one.

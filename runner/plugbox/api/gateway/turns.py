@@ -15,7 +15,7 @@ from plugbox.api.gateway.request import TurnRequest, providers_of
 from plugbox.api.openapi import described
 from plugbox.api.worker import worker_of
 from plugbox.errors import PlugboxError
-from plugbox.sessions.turn_options import TIMEOUT_SECONDS, TurnOptions
+from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions
 
 router = APIRouter()
 _HOLD_SECONDS = 10

@@ -12,8 +12,8 @@ from plugbox.api.openapi import BYTES, described
 from plugbox.api.worker import worker_of
 from plugbox.errors import FileNotFound, PlugboxError, SessionNotFound
 from plugbox.sandbox import layout
-from plugbox.sessions import checkpoints
-from plugbox.sessions.files import OutsideWorkspace
+from plugbox.sessions.data import checkpoints
+from plugbox.sessions.data.files import OutsideWorkspace
 from plugbox.sessions.session import Session
 
 router = APIRouter()

@@ -20,9 +20,9 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.guest import journal, packing, tar, unpacking
 from plugbox.sandbox.process import JobFailed, Process
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.sessions.checkpoints_gzip import BadCheckpoint, Checkpoint, Deflater, Inflater, begun
-from plugbox.sessions.files import ACKNOWLEDGED, StorageFull
-from plugbox.sessions.files_transfer import Content, feeding, pieces, promptly, send
+from plugbox.sessions.data.compression import BadCheckpoint, Checkpoint, Deflater, Inflater, begun
+from plugbox.sessions.data.files import ACKNOWLEDGED, StorageFull
+from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
 from plugbox.settings import Limits
 from plugbox.tasks import uninterrupted, within
 

@@ -9,8 +9,8 @@ from typing import IO
 from isal import isal_zlib
 
 from plugbox.errors import InvalidInput
-from plugbox.sessions.files import StorageFull
-from plugbox.sessions.files_transfer import PIECE
+from plugbox.sessions.data.files import StorageFull
+from plugbox.sessions.data.transfer import PIECE
 
 _GZIP = 31
 _LEVEL = 1

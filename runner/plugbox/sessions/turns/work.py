@@ -20,12 +20,12 @@ from plugbox.agents.process import ClientProcess
 from plugbox.errors import UnsupportedBase
 from plugbox.plugins.model import Finding
 from plugbox.sessions.placement import skill_path
-from plugbox.sessions.turn_options import MAX_STEPS, TurnOptions
-from plugbox.sessions.turn_progress import Progress
-from plugbox.sessions.turn_seat import CONVERSATION_ID, Circumstances, Kept, Seat
-from plugbox.sessions.turn_secrets import Redaction
-from plugbox.sessions.turn_servers import TurnServers
-from plugbox.sessions.turn_steps import Steps
+from plugbox.sessions.turns.options import MAX_STEPS, TurnOptions
+from plugbox.sessions.turns.progress import Progress
+from plugbox.sessions.turns.seat import CONVERSATION_ID, Circumstances, Kept, Seat
+from plugbox.sessions.turns.secrets import Redaction
+from plugbox.sessions.turns.servers import TurnServers
+from plugbox.sessions.turns.steps import Steps
 from plugbox.tasks import Tasks, uninterrupted
 
 if TYPE_CHECKING:

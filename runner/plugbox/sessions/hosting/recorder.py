@@ -14,11 +14,11 @@ from typing import Unpack
 
 from plugbox.agents.events import Finished
 from plugbox.errors import AtCapacity, PlugboxError
+from plugbox.sessions.hosting.transcript import Transcript, TurnSummary, read_summary
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
-from plugbox.sessions.transcript import Transcript, TurnSummary, read_summary
-from plugbox.sessions.turn import Turn
-from plugbox.sessions.turn_options import TurnOptions
+from plugbox.sessions.turns.options import TurnOptions
+from plugbox.sessions.turns.turn import Turn
 from plugbox.tasks import Tasks
 
 _ID = re.compile("turn[0-9a-f]{32}")

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from plugbox.errors import PlugboxError
 from plugbox.log import log
 from plugbox.plugins.store import Store
-from plugbox.sessions.harnesses import Harnesses
+from plugbox.sessions.hosting.harnesses import Harnesses
+from plugbox.sessions.hosting.stored import read_stored
 from plugbox.sessions.runner import Runner
-from plugbox.sessions.stored import read_stored
 
 _PERIOD_SECONDS = 3600
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from msgspec.structs import astuple
 
 from plugbox.agents.events import Event, Finished, Usage
-from plugbox.sessions.turn_secrets import Redaction
+from plugbox.sessions.turns.secrets import Redaction
 
 #: With this many events unread, the client has to wait for the caller.
 _BACKLOG = 64

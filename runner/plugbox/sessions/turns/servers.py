@@ -9,7 +9,7 @@ from plugbox.agents.adapter import Adapter, Server
 from plugbox.agents.events import DisabledTools, ServerStatus, ToolCall
 from plugbox.agents.names import server_names, tool_names
 from plugbox.servers.set import ServerSet
-from plugbox.sessions.turn_progress import Progress
+from plugbox.sessions.turns.progress import Progress
 
 
 class TurnServers:

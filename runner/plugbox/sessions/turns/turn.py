@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from plugbox.agents.events import Event, Finished
 from plugbox.errors import PlugboxError
-from plugbox.sessions.turn_options import TIMEOUT_SECONDS, TurnOptions, check
-from plugbox.sessions.turn_progress import Progress
-from plugbox.sessions.turn_work import TurnWork
+from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions, check
+from plugbox.sessions.turns.progress import Progress
+from plugbox.sessions.turns.work import TurnWork
 from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:

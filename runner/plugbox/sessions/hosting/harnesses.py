@@ -9,7 +9,7 @@ import msgspec
 
 from plugbox.plugins.state import StateError, using_state
 from plugbox.plugins.store import Store
-from plugbox.sessions.harness import Harness, HarnessNotFound, written
+from plugbox.sessions.hosting.harness import Harness, HarnessNotFound, written
 from plugbox.settings import Settings
 
 FORMAT = 1

@@ -16,7 +16,7 @@ from plugbox.plugins.configuration import converted, parse_configuration
 from plugbox.plugins.model import RemoteServer
 from plugbox.plugins.objects import plugin_object, server_object, skill_object
 from plugbox.plugins.store import Store
-from plugbox.sessions.stored import Stored, json_values
+from plugbox.sessions.hosting.stored import Stored, json_values
 from plugbox.settings import Limits
 
 #: What the value of a header reads as. Written back, it keeps the value.

@@ -17,7 +17,7 @@ from plugbox.agents.events import Conversation, Event, Failure, Finished, Reason
 from plugbox.errors import SessionBusy
 from plugbox.locks import FileLock
 from plugbox.plugins.state import using_state
-from plugbox.sessions.private import read_private, write_private
+from plugbox.sessions.hosting.private import read_private, write_private
 
 FORMAT = 1
 PAGE_BYTES = 1 << 20

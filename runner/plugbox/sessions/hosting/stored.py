@@ -18,7 +18,7 @@ from plugbox.plugins.composition import Composition, Configuration, NetworkReque
 from plugbox.plugins.configuration import parse_configuration
 from plugbox.plugins.model import RemoteServer
 from plugbox.plugins.store import Store
-from plugbox.sessions.private import read_private, write_private
+from plugbox.sessions.hosting.private import read_private, write_private
 from plugbox.sessions.session import Session
 from plugbox.settings import Limits
 

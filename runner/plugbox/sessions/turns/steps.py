@@ -7,7 +7,7 @@ import msgspec
 
 from plugbox.agents.answers import Answer
 from plugbox.agents.events import Finished
-from plugbox.sessions.turn_progress import Progress
+from plugbox.sessions.turns.progress import Progress
 
 #: For a client to report its last tool results and tokens, once the model is refused to it.
 _GRACE_SECONDS = 0.8

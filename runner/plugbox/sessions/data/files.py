@@ -18,7 +18,7 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.guest import files, produced
 from plugbox.sandbox.process import JobFailed, Process
 from plugbox.sandbox.sandbox import Job
-from plugbox.sessions.files_transfer import Content, feeding, pieces, promptly, send
+from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
 
 if TYPE_CHECKING:
     from plugbox.sessions.session import Session

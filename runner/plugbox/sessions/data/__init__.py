@@ -1,0 +1,1 @@
+"""A session's data, seen from outside: workspace files and checkpoints."""

@@ -1,0 +1,1 @@
+"""One agent turn: its options, its course and its events."""
