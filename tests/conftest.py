@@ -1,5 +1,6 @@
 """Registers the fixtures of every module in `tests/support` that has some."""
 
+import signal
 from pathlib import Path
 
 pytest_plugins = [
@@ -7,3 +8,6 @@ pytest_plugins = [
     for file in sorted((Path(__file__).parent / "support").glob("*.py"))
     if "@pytest.fixture" in file.read_text()
 ]
+
+# A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
