@@ -16,8 +16,8 @@ PYTHON = os.path.realpath(sys.executable)
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "benchmark", "version": "1"}}
 
 
-def notes_server(scratch: Path) -> list[str]:
-    return [PYTHON, str(NOTES / "server.py"), str(scratch / "notes.jsonl")]
+def notes_server(scratch: Path, python: str = PYTHON) -> list[str]:
+    return [python, str(NOTES / "server.py"), str(scratch / "notes.jsonl")]
 
 
 def srt(scratch: Path, allowed_hosts: Sequence[str] = ()) -> list[str]:

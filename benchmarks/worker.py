@@ -24,6 +24,9 @@ from benchmarks.harness import BIN, ROOT, Result, interleaved, tool
 from benchmarks.stdio import HELLO, NOTES, notes_server, srt, time_to_tools
 
 TOKEN = "benchmark"
+#: Every contender's server runs on the distribution's Python, as that of `docker run` does. Builds differ in their
+#: start by more than a warm session takes.
+SYSTEM_PYTHON = "/usr/bin/python3"
 SESSIONS = "/runner/v1/sessions"
 IN_FLIGHT, SECONDS = 32, 0.5
 #: The pool refills in the background, and should not do so during another's trial.
@@ -134,14 +137,23 @@ def measure(rounds: int) -> list[Result]:
     with TemporaryDirectory() as folder, ExitStack() as stack:
         scratch, node = Path(folder), tool("node/bin/node")
         env = os.environ | {"PLUGBOX_HOME": str(scratch / "home"), "PLUGBOX_TOKEN": TOKEN}
+        env["PATH"] = f"{os.path.dirname(SYSTEM_PYTHON)}:{env['PATH']}"
         proxy = [tool("peers/python/bin/mcp-proxy"), "--log-level", "ERROR", "--port", "PORT", "--"]
         (preload := scratch / "loopback.cjs").write_text(LOOPBACK_ONLY)
         gateway = [node, "-r", preload, tool("peers/node_modules/.bin/supergateway")]
         gateway += ["--outputTransport", "streamableHttp"]
-        gateway += ["--stateful", "--logLevel", "none", "--port", "PORT", "--stdio", join(notes_server(scratch))]
+        gateway += [
+            "--stateful",
+            "--logLevel",
+            "none",
+            "--port",
+            "PORT",
+            "--stdio",
+            join(notes_server(scratch, SYSTEM_PYTHON)),
+        ]
         commands = {
             "plugbox": [BIN / "plugbox", "serve", "--sandbox", "bubblewrap", "--port", "PORT"],
-            "mcp-proxy": [*proxy, *notes_server(scratch)],
+            "mcp-proxy": [*proxy, *notes_server(scratch, SYSTEM_PYTHON)],
             "supergateway": gateway,
         }
         ports = {name: stack.enter_context(serving(command, env)) for name, command in commands.items()}
@@ -181,7 +193,7 @@ async def _sessions(rounds: int, port: int, scratch: Path) -> list[Result]:
     async def peer(command: list[str]) -> float:
         return time_to_tools(command, scratch)
 
-    peers = {"srt": [*srt(scratch), *notes_server(scratch)], "docker run": _docker_run()}
+    peers = {"srt": [*srt(scratch), *notes_server(scratch, SYSTEM_PYTHON)], "docker run": _docker_run()}
     trials = {name: partial(peer, command) for name, command in peers.items() if command}
     own = {"new": new, "small": partial(put, "s", small), "large": partial(put, "large", large)}
     ms = await interleaved(rounds, trials | own)
