@@ -13,14 +13,14 @@ from benchmarks.harness import Result, interleaved
 from plugbox import Runner, Settings
 
 MIB = 1 << 20
+TEXT = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
 
 
 def measure(rounds: int) -> list[Result]:
-    text = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     trees = {
-        "100 files": (rounds, lambda root: _sources(root, text, 100)),
-        "20,000 files": (1, lambda root: _sources(root, text, 20_000)),
-        "128 MiB in 4 files": (min(rounds, 2), lambda root: _large(root, text, 128)),
+        "100 files": (rounds, lambda root: _sources(root, 100)),
+        "20,000 files": (1, lambda root: _sources(root, 20_000)),
+        "128 MiB in 4 files": (min(rounds, 2), lambda root: large_files(root, 128)),
     }
     results = []
     for name, (count, fill) in trees.items():
@@ -30,23 +30,23 @@ def measure(rounds: int) -> list[Result]:
     return results
 
 
-def _sources(root: Path, text: bytes, count: int) -> None:
+def _sources(root: Path, count: int) -> None:
     """Like `node_modules`: ten files to a folder, most of them under 4 KiB."""
     chance = random.Random(0)
     for number in range(count):
         file = root / f"package{number // 100}" / f"lib{number // 10}" / f"module{number}.js"
         file.parent.mkdir(parents=True, exist_ok=True)
-        start = chance.randrange(len(text))
-        file.write_bytes(text[start : start + int(chance.lognormvariate(7.5, 1.2))])
+        start = chance.randrange(len(TEXT))
+        file.write_bytes(TEXT[start : start + int(chance.lognormvariate(7.5, 1.2))])
 
 
-def _large(root: Path, text: bytes, mebibytes: int) -> None:
+def large_files(root: Path, mebibytes: int) -> None:
     """Half is text, and half does not compress."""
     root.mkdir()
     for number in range(4):
         with (root / str(number)).open("wb") as file:
             for _ in range(mebibytes // 4):
-                file.write(os.urandom(MIB) if number % 2 else text[:MIB])
+                file.write(os.urandom(MIB) if number % 2 else TEXT[:MIB])
 
 
 async def _shell(script: str, cwd: Path) -> None:

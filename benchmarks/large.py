@@ -83,7 +83,7 @@ async def _turns(home: Path, model: MockModel) -> list[Result]:
             command, _, files = turns._codex("/dev/null", model.url)
             for path, text in files.items():
                 config = text.partition("[mcp_servers")[0].encode()
-                await session.exec(["install", "-D", "/dev/stdin", f"{turns._HOME}/{path}"], stdin=config)
+                await session.exec(["install", "-D", "/dev/stdin", f"{turns.HOME}/{path}"], stdin=config)
             began = perf_counter()
             done = await session.exec(["sh", "-c", command], env={"OPENAI_API_KEY": model.key})
             bare = perf_counter() - began
