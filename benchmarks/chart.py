@@ -31,7 +31,7 @@ def chart(results: Sequence[Result]) -> str:
         draw("text", f"{ratio:g}", x=x(ratio), y=_TOP - 8, text_anchor="middle", fill=_INK)
     for index, (result, target) in enumerate(rows):
         y, (left, right) = _TOP + _ROW * index, sorted((x(1), x(result.ratio)))
-        draw("text", result.name, x=_LABELS - 8, y=y + 12, text_anchor="end", fill=_INK)
+        draw("text", result.name.replace("`", ""), x=_LABELS - 8, y=y + 12, text_anchor="end", fill=_INK)
         draw("rect", x=left, y=y + 3, width=right - left, height=11, fill=_MET if result.ratio >= target else _MISSED)
         draw("rect", x=x(target) - 1, y=y + 1, width=2, height=15, fill=_INK)
         shown = f"{result.ratio:.0f}x" if result.ratio >= 10 else f"{result.ratio:.2g}x"
