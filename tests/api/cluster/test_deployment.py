@@ -54,7 +54,12 @@ def test_twenty_sessions_outlive_a_worker_and_a_pod(workers, own_cluster):
         ok(call(clients[1 - number % 2], name, "add", text=f"<{name}>"))
 
     def read(name):
-        if (response := call(survivor, name, "list")).status_code == 409:
+        # A request may go out on a connection to the dead worker, and its caller is then told to try again.
+        if (response := call(survivor, name, "list")).status_code == 503:
+            assert "was lost during the request" in response.text
+            response = call(survivor, name, "list")
+        assert response.status_code in (200, 409), response.text
+        if response.status_code == 409:
             assert response.json()["error"]["code"] == "plugbox_configuration_lost"
             begin(survivor, name)
         assert f"<{name}>" in (listed := notes(survivor, name)) and listed.count("<") == 1
