@@ -7,6 +7,7 @@ from contextlib import suppress
 from plugbox.errors import SandboxError
 from plugbox.locks import FileLock
 from plugbox.log import log
+from plugbox.plugins.state import state_folder
 from plugbox.sandbox.backend import Backend, new_storage
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.tasks import Tasks
@@ -61,8 +62,8 @@ class Pool:
     async def _fill(self, delay: float) -> None:
         await asyncio.sleep(delay)
         while len(self._warm) < self._size:
-            self._backend.settings.home.mkdir(0o700, parents=True, exist_ok=True)
-            self._marks.mkdir(parents=True, exist_ok=True)
+            state_folder(self._backend.settings.home, self._marks.parent.name)
+            self._marks.mkdir(exist_ok=True)
             storage = new_storage()
             if not (lock := FileLock.take(self._marks / storage)):
                 continue

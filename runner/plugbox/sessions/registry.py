@@ -13,6 +13,7 @@ from msgspec import Struct
 from plugbox.errors import InvalidInput, PlugboxError
 from plugbox.locks import FileLock
 from plugbox.log import log
+from plugbox.plugins.state import state_folder
 
 FORMAT = 1
 #: The folder, in a session's own, of what its servers wrote to stderr.
@@ -59,8 +60,7 @@ class Registry:
         return self._sessions / check_id(session_id)
 
     def make_folder(self, session_id: str) -> Path:
-        self._home.mkdir(0o700, parents=True, exist_ok=True)
-        self._sessions.mkdir(0o700, exist_ok=True)
+        state_folder(self._home, self._sessions.name)
         self.folder(session_id).mkdir(exist_ok=True)
         return self.folder(session_id)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from plugbox.errors import SandboxError
+from plugbox.plugins.state import state_folder
 from plugbox.sandbox import layout, seccomp
 from plugbox.sandbox.backend import GUEST_ARGUMENTS, Workspace
 from plugbox.sandbox.bubblewrap import arguments
@@ -95,8 +96,7 @@ class Launch:
                     self.cgroup.admit(self.guest)
 
     def _make_storage(self, storage: Path) -> tuple[str, str]:
-        self._settings.home.mkdir(0o700, parents=True, exist_ok=True)
-        storage.parent.mkdir(0o700, exist_ok=True)
+        state_folder(self._settings.home, storage.parent.name)
         folders = str(storage / "state"), str(storage / "workspace")
         for folder in folders:
             os.makedirs(folder, exist_ok=True)
