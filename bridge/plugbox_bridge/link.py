@@ -77,6 +77,10 @@ class Link(Calls):
     def unfinished(self) -> int:
         return self._outbox.unfinished
 
+    @property
+    def paused(self) -> bool:
+        return self._client.paused
+
     def pause(self) -> None:
         """Stop reading from the server."""
         self._client.paused = True

@@ -89,13 +89,17 @@ class Stdio:
         self._on_progress()
 
     def _deliver(self, message: bytes) -> None:
-        if not self._unwritten:
-            self._loop.call_soon(self._write)
+        is_first = not self._unwritten
         self._unwritten += (message, b"\n")
         self._unwritten_bytes += len(message) + 1
         if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES:
             self._link.pause()
             self._widen_pipe()
+        # A lone call's answer goes before the tidying up. With more in flight, their answers share a write.
+        if is_first and self._link.unfinished == 1 and not self._link.paused:
+            self._write()
+        elif is_first:
+            self._loop.call_soon(self._write)
 
     def _widen_pipe(self) -> None:
         """A wider pipe takes a large message in fewer turns. Its pages count against a quota, so only on need."""

@@ -1,14 +1,14 @@
 """Structured logs on stderr. structlog costs more to import than a sandbox to start, so it loads late."""
 
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any, Literal
 
-import msgspec
+from plugbox.text import as_json
 
 Level = Literal["debug", "info", "warning", "error"]
+
 _RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
 _threshold = _RANKS["warning"]
 _as_json = False
@@ -24,26 +24,27 @@ class _Stderr:
     """Looks stderr up for each line, since a progress display replaces it while it runs."""
 
     def msg(self, line: str) -> None:
-        with suppress(OSError):  # A full disk or a reader that has gone must not fail the work that is logged.
+        try:
             sys.stderr.write(line + "\n")
+        except OSError:
+            return  # A full disk or a reader that has gone must not fail the work that is logged.
 
     debug = info = warning = error = msg
 
 
+_STDERR = _Stderr()
+
+
 @cache
-def _backend(as_json: bool) -> Any:
+def _console() -> Any:
     import structlog
     from structlog import dev, processors
 
     if structlog.is_configured():
         return structlog.get_logger("plugbox")
-    render: list[Any] = (
-        [processors.format_exc_info, processors.JSONRenderer()]
-        if as_json
-        else [dev.ConsoleRenderer(colors=False, repr_native_str=True, exception_formatter=dev.plain_traceback)]
-    )
-    stamps: list[Any] = [processors.add_log_level, processors.TimeStamper(fmt="iso")]
-    return structlog.wrap_logger(_Stderr(), processors=[*stamps, *render]).bind()
+    render = dev.ConsoleRenderer(colors=False, repr_native_str=True, exception_formatter=dev.plain_traceback)
+    steps: list[Any] = [processors.add_log_level, processors.TimeStamper(fmt="iso"), render]
+    return structlog.wrap_logger(_STDERR, processors=steps).bind()
 
 
 class Log:
@@ -59,32 +60,35 @@ class Log:
         return _RANKS[level] >= _threshold
 
     def debug(self, event: str, **fields: Any) -> None:
-        self._emit("debug", event, fields)
+        self.several("debug", event, [fields])
 
     def info(self, event: str, **fields: Any) -> None:
-        self._emit("info", event, fields)
+        self.several("info", event, [fields])
 
     def warning(self, event: str, **fields: Any) -> None:
-        self._emit("warning", event, fields)
+        self.several("warning", event, [fields])
 
     def error(self, event: str, **fields: Any) -> None:
-        self._emit("error", event, fields)
+        self.several("error", event, [fields])
 
-    def _emit(self, level: Level, event: str, fields: dict[str, Any]) -> None:
-        if self.enabled(level):
-            fields = self._fields | fields
-            if not (_as_json and "exc_info" not in fields and _write_json(level, event, fields)):
-                getattr(_backend(_as_json), level)(event, **fields)
+    def several(self, level: Level, event: str, rows: list[dict[str, Any]]) -> None:
+        """A line for each row of fields."""
+        if not self.enabled(level):
+            return
+        if _as_json:
+            _STDERR.msg(b"\n".join([_json_line(level, event, self._fields | fields) for fields in rows]).decode())
+        else:
+            for fields in rows:
+                getattr(_console(), level)(event, **self._fields | fields)
 
 
-def _write_json(level: Level, event: str, fields: dict[str, Any]) -> bool:
-    """The line that structlog would write, at a fraction of the cost: a worker writes one for each tool call."""
-    try:
-        line = msgspec.json.encode(fields | {"event": event, "level": level, "timestamp": datetime.now(UTC)})
-    except (TypeError, ValueError):
-        return False
-    _Stderr().msg(line.decode())
-    return True
+def _json_line(level: Level, event: str, fields: dict[str, Any]) -> bytes:
+    """Not through structlog's processors, since a worker writes a line for each tool call."""
+    if error := fields.pop("exc_info", None):
+        from traceback import format_exception
+
+        fields["exception"] = "".join(format_exception(error)).rstrip()
+    return as_json(fields | {"event": event, "level": level, "timestamp": datetime.now(UTC)})
 
 
 log = Log()

@@ -16,8 +16,8 @@ class Recorded(Log):
         super().__init__()
         self.lines = []
 
-    def _emit(self, level, event, fields):
-        self.lines.append({"level": level, "event": event, **fields})
+    def several(self, level, event, rows):
+        self.lines += [{"level": level, "event": event, **fields} for fields in rows]
 
 
 class Names(dict):

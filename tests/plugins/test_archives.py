@@ -41,6 +41,21 @@ def test_what_the_tar_command_packs_loads(tmp_path, settings):
     assert load(tmp_path / "p.tgz", settings=settings).package.digest == load(root, settings=settings).package.digest
 
 
+@pytest.mark.parametrize("form", ["gnu", "pax"])
+def test_a_file_with_holes_comes_out_of_a_tar_whole(tmp_path, settings, form):
+    root = write(tmp_path / "package", whole({"z-after": "x"}))
+    with (root / "holes").open("wb") as file:
+        for place in 1 << 20, 3 << 20:
+            file.seek(place)
+            file.write(b"data")
+    subprocess.run(["tar", "czSf", tmp_path / "p.tgz", f"--format={form}", "-C", root, "."], check=True)
+    with tarfile.open(tmp_path / "p.tgz") as archive:
+        assert archive.getmember("./holes").issparse()
+    assert contents(load(tmp_path / "p.tgz", settings=settings).package) == contents(
+        load(root, settings=settings).package
+    )
+
+
 def test_a_zip_from_windows_loads(tmp_path, settings):
     archive = zipped(tmp_path / "p.zip", {"demo\\" + path.replace("/", "\\"): it for path, it in whole().items()})
     assert set(paths(load(archive, settings=settings).package.files)) == set(whole())

@@ -102,8 +102,8 @@ class Recorded(Log):
     def enabled(self, level):
         return True
 
-    def _emit(self, level, event, fields):
-        self.lines.append({"level": level, "event": event} | self._fields | fields)
+    def several(self, level, event, rows):
+        self.lines += [{"level": level, "event": event} | self._fields | fields for fields in rows]
 
 
 class Bench:

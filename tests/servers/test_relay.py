@@ -296,6 +296,7 @@ async def test_each_tool_call_leaves_one_audit_line_without_its_contents(bench):
     await host.answer(host.begin_call("forbidden"))
     host.begin_call("wait")
     host.client.close()
+    await asyncio.sleep(0)
     lines = [line for line in bench.log.lines if line["event"] == "tool_call"]
     assert [(line["server"], line["tool"], line["outcome"]) for line in lines] == [
         ("mock", "echo", "ok"),

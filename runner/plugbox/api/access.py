@@ -40,37 +40,40 @@ def find_token(settings: Settings, environ: Mapping[str, str] = os.environ) -> s
 class Access:
     def __init__(self, settings: Settings, token: str) -> None:
         self._token = token.encode()
-        self._names = {_name(host) for host in settings.worker.allowed_hosts}
+        names = {_name(host) for host in settings.worker.allowed_hosts}
         # On a network the worker cannot know its own names, unless the operator lists them.
-        self._checks_host = bool(self._names) or is_loopback(settings.worker.host)
+        self._naming = (b"origin", b"host") if names or is_loopback(settings.worker.host) else (b"origin",)
+
+        @lru_cache(64)
+        def is_own(authority: bytes) -> bool:
+            return is_loopback(name := _name(authority.decode("latin-1"))) or name in names
+
+        self._is_own = is_own
 
     def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
-        for header in (b"origin", b"host") if self._checks_host else (b"origin",):
-            if header in headers:
-                name = _name(headers[header].decode("latin-1"))
-                if not (is_loopback(name) or name in self._names) and path != "/healthz":
-                    raise ForeignOrigin(
-                        f"The request's {header.decode().title()} is not this worker's; "
-                        "the operator can list it in the setting worker.allowed_hosts."
-                    )
+        for header in self._naming:
+            if header in headers and not self._is_own(headers[header]) and path != "/healthz":
+                raise ForeignOrigin(
+                    f"The request's {header.decode().title()} is not this worker's; "
+                    "the operator can list it in the setting worker.allowed_hosts."
+                )
         if path in OPEN_PATHS:
             return
-        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-        offered = (bearer.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-harness-internal", b""))
-        if not any(offered):
+        scheme, _, credential = headers.get(b"authorization", b"").partition(b" ")
+        bearer = credential.strip() if scheme.lower() == b"bearer" else b""
+        internal = headers.get(b"x-harness-internal", b"")
+        if not (bearer or internal):
             raise MissingCredential("Send the worker's token, as `Authorization: Bearer TOKEN`.")
-        if not any(hmac.compare_digest(each, self._token) for each in offered):
+        if not (hmac.compare_digest(bearer, self._token) or hmac.compare_digest(internal, self._token)):
             raise InvalidCredential("The token is not this worker's.")
 
 
-@lru_cache(64)
 def is_loopback(name: str) -> bool:
     with suppress(ValueError):
         return ip_address(name).is_loopback
     return name == "localhost"
 
 
-@lru_cache(64)
 def _name(authority: str) -> str:
     """The host in a `Host` or an `Origin`. Empty if it is unreadable."""
     with suppress(ValueError):

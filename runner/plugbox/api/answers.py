@@ -20,8 +20,18 @@ EVENT_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": \n\n", 15.0
 
 
+class Json(Response):
+    """JSON that is encoded already. Starlette's own constructor would add a twentieth to a tool call."""
+
+    def __init__(self, body: bytes, status: int = 200) -> None:
+        self.body, self.status_code, self.background = body, status, None
+        self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+
+
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
+    response = Json(msgspec.json.encode(value), status)
+    response.headers.update(headers or {})
+    return response
 
 
 def download_headers(path: str, size: int) -> dict[str, str]:

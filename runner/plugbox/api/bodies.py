@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import IO, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message
 
 from plugbox.api.problems import RequestStalled
 from plugbox.api.shelving import Shelver
@@ -17,6 +18,8 @@ from plugbox.settings import Settings
 
 T = TypeVar("T")
 STALL_SECONDS = 120
+#: In the scope of a request that has come whole, and so cannot stall.
+ARRIVED = "plugbox.arrived"
 _LARGE_BYTES, _TRIM_BYTES = 1 << 20, 16 << 20
 #: From here on, a process for the packages costs their sender less than they would cost all others without it.
 _SHELVED_BYTES = 8 << 20
@@ -30,6 +33,7 @@ class Body:
     def __init__(self, request: Request, limit: int) -> None:
         self._receive, self._limit = request.receive, limit
         self._size, self._more = 0, True
+        self._arrived = ARRIVED in request.scope
         for name, value in request.scope["headers"]:
             if name == b"content-length":
                 self._check(int(value))
@@ -38,17 +42,20 @@ class Body:
         """At least `enough` bytes, or all that are left."""
         taken, goal = [], self._size + enough
         while self._more and self._size < goal:
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    message = await self._receive()
-            except TimeoutError:
-                raise RequestStalled(f"No more of the request's body came for {STALL_SECONDS} seconds.") from None
+            message = await (self._receive() if self._arrived else self._in_time())
             if message["type"] != "http.request":
                 raise ClientDisconnect
             taken.append(message.get("body", b""))
             self._size, self._more = self._size + len(taken[-1]), message.get("more_body", False)
             self._check(self._size)
         return b"".join(taken)
+
+    async def _in_time(self) -> Message:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                return await self._receive()
+        except TimeoutError:
+            raise RequestStalled(f"No more of the request's body came for {STALL_SECONDS} seconds.") from None
 
     def _check(self, size: int) -> None:
         if size > self._limit:

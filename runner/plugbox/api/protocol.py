@@ -6,6 +6,7 @@ from typing import Any, cast
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from plugbox.api.bodies import ARRIVED
 from plugbox.errors import InvalidInput
 
 #: Anyone can send a head, with no token, and httptools would take one of any size at any pace.
@@ -30,6 +31,10 @@ class Protocol(HttpToolsProtocol):
         self._head_bytes += len(data)
         if self._head_bytes > HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's line and headers are over the limit of {HEAD_BYTES} bytes.")
+
+    def on_message_complete(self) -> None:
+        cast(dict[str, Any], self.scope)[ARRIVED] = True
+        super().on_message_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._head_ended()

@@ -94,4 +94,5 @@ class _ToLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # This follows each answer that `Front` breaks off, and it has logged the cause.
         if "without completing response" not in (message := record.getMessage()):
-            log.warning("library_message", logger=record.name, message=message, exc_info=record.exc_info)
+            error = record.exc_info[1] if record.exc_info else None
+            log.warning("library_message", logger=record.name, message=message, exc_info=error)

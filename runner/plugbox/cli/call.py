@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from plugbox.cli.opening import add_session_flags, open_session, run_async
-from plugbox.cli.output import print_json, printable
+from plugbox.cli.output import print_json
 from plugbox.cli.progress import wait_for_servers
+from plugbox.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from plugbox.cli.output import printable
 from plugbox.plugins.model import Finding, Plugin, RemoteServer, StdioServer
+from plugbox.text import printable
 
 
 def one_line(text: str) -> str:

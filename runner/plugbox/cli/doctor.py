@@ -3,8 +3,9 @@
 import argparse
 
 from plugbox.cli.opening import add_sandbox_flags, run_async, settings_for
-from plugbox.cli.output import print_json, printable
+from plugbox.cli.output import print_json
 from plugbox.sandbox.checkup import check_up
+from plugbox.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

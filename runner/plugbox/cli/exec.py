@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from plugbox.cli.opening import add_session_flags, open_session, run_async
-from plugbox.cli.output import print_json, printable
+from plugbox.cli.output import print_json
 from plugbox.cli.stdio import Stdio
 from plugbox.errors import PlugboxError
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.commands import feed
+from plugbox.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,9 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from plugbox.cli.output import add_json_flag, print_json, printable
+from plugbox.cli.output import add_json_flag, print_json
 from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.text import printable
 
 COMMANDS = {
     "check": "load packages, and say what is wrong with them",

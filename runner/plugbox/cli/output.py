@@ -1,11 +1,11 @@
-"""Printing. Much of what is printed was written by a package's author, and must not steer the terminal."""
+"""What `--json` does."""
 
 import argparse
 import sys
 
 import msgspec
 
-_CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A)])
+from plugbox.text import as_json
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -13,18 +13,8 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print only JSON, errors too")
 
 
-def printable(text: str) -> str:
-    """Text without control characters but tab and newline, and without marks that reorder it."""
-    return text.translate(_CONTROLS).encode(errors="replace").decode()
-
-
 def print_json(value: object) -> None:
     """One line for a program, indented for a terminal."""
-    try:
-        data = msgspec.json.encode(value)
-    except UnicodeEncodeError:  # A file name or an argument that is not UTF-8.
-        import json
-
-        data = json.dumps(msgspec.to_builtins(value)).encode()
+    data = as_json(value)
     sys.stdout.buffer.write((msgspec.json.format(data) if sys.stdout.isatty() else data) + b"\n")
     sys.stdout.buffer.flush()

@@ -5,8 +5,8 @@ import sys
 import time
 from typing import Any
 
-from plugbox.cli.output import printable
 from plugbox.sessions.session import Session
+from plugbox.text import printable
 
 #: Servers that are ready sooner than this are not worth a display, nor the import of one.
 _PATIENCE = 0.3

@@ -15,10 +15,10 @@ from plugbox.agents import events
 from plugbox.agents.catalogue import BUILT_IN
 from plugbox.agents.model import Api, Model
 from plugbox.cli.opening import add_session_flags, open_session, run_async
-from plugbox.cli.output import printable
 from plugbox.errors import InvalidInput
 from plugbox.sessions.turns.options import MAX_STEPS, TIMEOUT_SECONDS, TurnOptions, check
 from plugbox.sessions.turns.turn import Turn
+from plugbox.text import printable
 
 _WIDTH = 160
 _REASONS = {

@@ -8,9 +8,10 @@ from textwrap import indent, shorten
 from typing import TYPE_CHECKING
 
 from plugbox.cli.opening import add_session_flags, open_session, run_async
-from plugbox.cli.output import print_json, printable
+from plugbox.cli.output import print_json
 from plugbox.cli.progress import wait_for_servers
 from plugbox.plugins.model import Finding
+from plugbox.text import printable
 
 if TYPE_CHECKING:
     from plugbox.sessions.report import Report

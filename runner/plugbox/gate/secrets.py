@@ -33,6 +33,6 @@ class Secrets:
             del self._forms[next(iter(self._forms))]
 
     def redact(self, text: str) -> str:
-        for form in sorted((form for form in self._forms if form in text), key=len, reverse=True):
+        for form in sorted(filter(text.__contains__, self._forms), key=len, reverse=True):
             text = text.replace(form, MARK)
         return text

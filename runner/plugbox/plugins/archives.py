@@ -9,10 +9,11 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
-from isal import igzip, isal_zlib
+from isal import igzip_threaded, isal_zlib
 from msgspec.structs import replace
 
 from plugbox.plugins.findings import Violation
@@ -25,7 +26,7 @@ from plugbox.plugins.tree import PIECE_BYTES, Tree
 from plugbox.settings import Limits, Settings
 
 _COMPRESSIONS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": igzip.open,
+    b"\x1f\x8b": partial(igzip_threaded.open, block_size=PIECE_BYTES // 4),
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
 }
@@ -118,6 +119,9 @@ class _Metered(io.RawIOBase):
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if offset > SOURCE_GROWTH * self._limits.package_bytes + _TAR_INDEX_BYTES * self._limits.package_files:
             raise too_large(self._limits)
+        return self._move(offset, whence)
+
+    def _move(self, offset: int, whence: int) -> int:
         return self._file.seek(offset, whence)
 
     def tell(self) -> int:
@@ -125,6 +129,26 @@ class _Metered(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+
+class _Forward(_Metered):
+    """For a tar file, which is read from start to end. An unpacker's own `seek` and `tell` are slow, or absent."""
+
+    _position = 0
+
+    def read(self, size: int = -1) -> bytes:
+        self._position += len(data := super().read(size))
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+    def _move(self, offset: int, whence: int) -> int:
+        if offset < self._position:
+            raise tarfile.ReadError("its members overlap")
+        while skipped := len(self._file.read(min(offset - self._position, PIECE_BYTES))):
+            self._position += skipped
+        return self._position
 
 
 def _read_zip(file: IO[bytes], listing: Listing, spool: Spool, limits: Limits) -> None:
@@ -159,7 +183,7 @@ def _read_zip(file: IO[bytes], listing: Listing, spool: Spool, limits: Limits) -
 
 
 def _read_tar(file: IO[bytes], listing: Listing, spool: Spool, limits: Limits) -> None:
-    metered = _Metered(file, _TAR_HEADER_BYTES, limits)
+    metered = _Forward(file, _TAR_HEADER_BYTES, limits)
     index_bytes = PIECE_BYTES + _TAR_INDEX_BYTES * limits.package_files
     with tarfile.TarFile(fileobj=metered, encoding="utf-8") as archive:
         while member := archive.next():
@@ -192,8 +216,10 @@ def _read_tar_member(
     elif member.issym():
         listing.admit(path)
         listing.links[path] = member.linkname[:LINK_BYTES]
-    elif member.isfile() and (source := archive.extractfile(member)):
+    elif member.isfile():
         listing.admit(path, member.size)
+        # The content follows its header, so only a file with holes needs the library's slower reader.
+        source = cast(IO[bytes], archive.extractfile(member) if member.issparse() else archive.fileobj)
         listing.files[path] = spool.add(path, source, member.size, executable=bool(member.mode & stat.S_IXUSR))
     else:
         listing.admit(path)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from codecs import BOM_UTF8
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from msgspec import UNSET, UnsetType
@@ -52,6 +53,8 @@ class Client:
         self.listens: dict[Id, dict[str, Any]] = {}
         self.input_ended = self.closed = False
         self.changed = asyncio.Event()
+        #: Takes an answer at once, in place of `receive`, unless other messages wait. It must not call back.
+        self.on_answer: Callable[[Id | None, bytes], None] | None = None
         self._relay = relay
         #: Each message, and whether it is a notification.
         self._outbox: deque[tuple[bytes, bool]] = deque()
@@ -155,7 +158,8 @@ class Client:
             self._answer(call.id, answer, call.batch)
             if call.batch:
                 self._settle(call.batch)
-            self.changed.set()
+            if self._ending:
+                self.changed.set()
 
     def _take_batch(self, line: bytes) -> None:
         try:
@@ -209,6 +213,8 @@ class Client:
         if batch:
             batch.answers.append(line)
             self._batched += len(line)
+        elif self.on_answer and not self._outbox and not self.closed:
+            self.on_answer(request, line)
         else:
             self._queue(line)
 

@@ -9,15 +9,13 @@ from msgspec import UNSET
 
 from plugbox.servers import handshake, revisions, subscriptions, wire
 from plugbox.servers.audience import Audience
+from plugbox.servers.audit import Audit
 from plugbox.servers.call import Call
 from plugbox.servers.client import Client
 from plugbox.servers.rounds import Rounds
 from plugbox.servers.tools import Tools
 from plugbox.servers.upstream import Upstream
 from plugbox.servers.wire import Malformed, Message
-
-#: Told of each tool call that has ended, and of its answer; a cancelled call has none.
-Audit = Callable[[Call, Message | None], None]
 
 _SETTINGS = {
     "resources/subscribe": subscriptions.subscribe,
@@ -88,17 +86,16 @@ class Dispatcher:
             return
         call.done = True
         self.last_used = time.monotonic()
-        if call.tool is not None:
-            self._audit(call, answer)
         if self.flight.pop(call.number, None) and not self.flight:
             self._on_idle()
         if call.revision:
             listened = None if call.id is UNSET else call.client.listens.pop(call.id, None)
             if listened and self.server:
                 self.server.watch(self.audience.resources())
-            if self.rounds.keeps(call, answer):
-                return
-        self._reply(call, answer)
+        if not (call.revision and self.rounds.keeps(call, answer)):
+            self._reply(call, answer)
+        if call.tool is not None:
+            self._audit.note(call, answer)
 
     def end_listens(self, client: Client) -> None:
         for request in list(client.listens):

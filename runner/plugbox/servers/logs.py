@@ -10,18 +10,12 @@ from pathlib import Path
 
 from plugbox.errors import ServerNotFound
 from plugbox.log import Log
+from plugbox.text import printable
 
 #: A file that has grown to twice this is cut back to it.
 KEPT_BYTES = 1 << 20
 LINE_BYTES = 64 << 10
 TAIL_CHARACTERS = 2000
-
-#: Colour codes, and every control character with which a server could drive the reader's terminal.
-_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _path(logs: Path, server: str) -> Path:
@@ -67,7 +61,7 @@ class ServerLog:
 
     def clean(self, text: str) -> str:
         """Untrusted text, fit to be shown."""
-        return self._redact(printable(text))
+        return self._redact(printable(text.replace("\r\n", "\n").replace("\r", "\n")))
 
     async def write(self, lines: bytes) -> None:
         """A server that floods is slowed to the pace of the disk."""

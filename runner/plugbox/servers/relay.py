@@ -9,9 +9,10 @@ from typing import Any
 from msgspec import UNSET
 
 from plugbox.servers import handshake, revisions, wire
+from plugbox.servers.audit import Audit
 from plugbox.servers.call import Call
 from plugbox.servers.client import Client
-from plugbox.servers.dispatch import Audit, Dispatcher
+from plugbox.servers.dispatch import Dispatcher
 from plugbox.servers.link import until
 from plugbox.servers.peer import Peer
 from plugbox.servers.upstream import Upstream

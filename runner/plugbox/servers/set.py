@@ -18,7 +18,7 @@ from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers import stub, wire
-from plugbox.servers.audit import audit
+from plugbox.servers.audit import Audit
 from plugbox.servers.client import Client
 from plugbox.servers.link import Link
 from plugbox.servers.logs import ServerLog
@@ -186,7 +186,7 @@ class ServerSet:
         name = source.spec.name
         log = self._log.bind(server=name)
         output = ServerLog(self._logs, name, self._gate.redact, log)
-        relay = Relay(name, self._limits.message_bytes, partial(audit, log, output.clean), self._notify)
+        relay = Relay(name, self._limits.message_bytes, Audit(log, output.clean), self._notify)
         relay.disable(disabled_for(name, self._disabled))
         return _Server(Supervisor(relay, output, self._limits.server_start_seconds, log, self._notify), source)
 

@@ -56,6 +56,12 @@ class Lifecycle:
         """Whether the sandbox is being stopped, with nobody waiting to start it again."""
         return not self._users and not self.live
 
+    @property
+    def ready(self) -> Live | None:
+        """The sandbox, if it can be used without waiting."""
+        live = self.live
+        return live if live and not self._lock.locked() and live.sandbox.cause is None else None
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         self._users += 1
@@ -67,8 +73,8 @@ class Lifecycle:
 
     async def running(self) -> Live:
         """Call this while `in_use`."""
-        if not self._lock.locked() and self.live and self.live.sandbox.cause is None:
-            return self.live
+        if live := self.ready:
+            return live
         async with self._lock:
             return await self._bring_up(None, self._start)
 

@@ -13,11 +13,14 @@ from plugbox.servers import revisions, wire
 from plugbox.servers.client import Client
 from plugbox.servers.set import ServerSet
 from plugbox.servers.wire import Id, Message
+from plugbox.sessions.live import Live
 from plugbox.sessions.session import Session
 from plugbox.tasks import Tasks
 
 #: What is kept for a GET stream that is not open yet.
 _EARLY_MESSAGES, _EARLY_BYTES = 16, 16 << 10
+#: After this much, a request waits until the server has taken what came before.
+_DRAIN_BYTES = 64 << 10
 _NO_CALLS_NEWS = frozenset({*revisions.LIST_CHANGES, "notifications/resources/updated"})
 
 
@@ -37,6 +40,7 @@ class Connection:
         self.last_used = time.monotonic()
         self._tasks = tasks
         self._closed = False
+        self._undrained = 0
         self._client: Client | None = None
         self._servers: ServerSet | None = None
         self._handshake = wire.ABSENT
@@ -49,29 +53,32 @@ class Connection:
     def in_use(self) -> bool:
         return bool(self._asked or self._listener)
 
-    async def post(self, messages: list[Posted], stream: Stream) -> None:
-        """Hand messages over. The answers to the requests among them will come on `stream`."""
+    async def post(self, messages: list[Posted], stream: Stream) -> bool:
+        """Hand messages over. Returns whether there are requests among them, whose answers will come on `stream`."""
         self.last_used = time.monotonic()
         requests = [it.request for it in messages if it.request is not None]
         if requests:
-            async with self.session.using() as live:
-                if self._client and self._client.calls:
-                    await self._client.drain()
-                client = self._connect(live.servers)
-                if len({*requests}) < len(requests) or any(it in self._asked or it in client.calls for it in requests):
-                    raise InvalidInput("A request's id is that of another which has not been answered yet.")
+            live = self.session.lifecycle.ready
+            if not live or self._undrained > _DRAIN_BYTES:
+                live = await self._wait_for_room()
+            client = self._connect(live.servers)
+            in_use = not (self._asked.keys().isdisjoint(requests) and client.calls.keys().isdisjoint(requests))
+            if in_use or len({*requests}) < len(requests):
+                raise InvalidInput("A request's id is that of another which has not been answered yet.")
         elif self._client:
             client = self._client
             if messages[0].message.method not in (None, "notifications/cancelled"):
                 await client.drain()
         else:
-            return
+            return False
         for posted in messages:
             if posted.request is not None:
                 self._expect(posted, posted.request, stream)
             client.send(posted.line)
+            self._undrained += len(posted.line)
             if posted.message.method == "notifications/cancelled":
                 self._settle_cancelled(client)
+        return bool(requests)
 
     def listen(self) -> Stream:
         """The GET stream. It replaces any earlier one, whose client may be gone unnoticed."""
@@ -103,6 +110,13 @@ class Connection:
         if self._listener:
             self._listener.end()
 
+    async def _wait_for_room(self) -> Live:
+        async with self.session.using() as live:
+            if self._client and self._client.calls:
+                await self._client.drain()
+            self._undrained = 0
+            return live
+
     def _connect(self, servers: ServerSet) -> Client:
         if self._closed:
             raise ConnectionNotFound
@@ -111,6 +125,7 @@ class Connection:
             return old
         client = servers.connect(self.server)
         self._client, self._servers = client, servers
+        client.on_answer = self._settle
         self._tasks.start(self._read(client))
         if old:
             self._take_waiting(old)
@@ -148,8 +163,7 @@ class Connection:
     def _route(self, line: bytes) -> None:
         head = read_head(line)
         if head.method is None:
-            if head.id is not UNSET and head.id is not None and (stream := self._asked.pop(head.id, None)):
-                stream.settle(head.id, line)
+            self._settle(None if head.id is UNSET else head.id, line)
             return
         # stdio does not say which call a message belongs to, so the newest is taken.
         streams: list[Stream | None] = [next((it for it in reversed(self._asked.values()) if it.takes_events), None)]
@@ -164,6 +178,10 @@ class Connection:
             self._client.send(answering(head.id, refusal))
         elif len(line) < _EARLY_BYTES and head.method != "notifications/progress":
             self._early.append(line)
+
+    def _settle(self, request: Id | None, answer: bytes) -> None:
+        if request is not None and (stream := self._asked.pop(request, None)):
+            stream.settle(request, answer)
 
     def _settle_cancelled(self, client: Client) -> None:
         """The relay gives a cancelled request no answer."""

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Raw
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from plugbox.api.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Streamed, while_connected
+from plugbox.api.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
 from plugbox.api.front import SESSIONS
 from plugbox.api.mcp.connection import Connection, answering
 from plugbox.api.mcp.messages import (
@@ -21,7 +21,7 @@ from plugbox.api.mcp.messages import (
     stateless_status,
 )
 from plugbox.api.mcp.streams import Stream
-from plugbox.api.openapi import JSON, described
+from plugbox.api.openapi import described
 from plugbox.api.problems import MethodNotAllowed
 from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import InvalidInput
@@ -31,6 +31,7 @@ from plugbox.sessions.session import Session
 SESSION_HEADER = b"mcp-session-id"
 _PATH = re.compile(f"{SESSIONS}/([^/]+)/mcp/(.+)", re.DOTALL)
 _HANDSHAKE_VERSIONS = {None, *(revision.encode() for revision in HANDSHAKE_REVISIONS)}
+_STATELESS_VERSION, _EVENT_STREAM = STATELESS_REVISION.encode(), EVENT_STREAM.encode()
 #: Most calls end within this, and are spared the task that watches for a caller who hangs up.
 _BRIEF_SECONDS = 0.1
 
@@ -82,14 +83,14 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
     messages, batch = read_posted(await worker.bodies.read(request, worker.settings.limits.message_bytes))
     first, version = messages[0], headers.get(VERSION_HEADER)
     opens = first.message.method == "initialize" and first.request is not None
-    stateless = not opens and bool(first.meta.revision or version == STATELESS_REVISION.encode())
+    stateless = not opens and bool(first.meta.revision or version == _STATELESS_VERSION)
     if stateless and batch:
         raise InvalidInput(f"MCP {STATELESS_REVISION} has no batches.")
     if version not in _HANDSHAKE_VERSIONS and not (opens or stateless):
         known = [STATELESS_REVISION, *reversed(HANDSHAKE_REVISIONS)]
         raise InvalidInput("The MCP-Protocol-Version is not supported.", supported=known)
 
-    stream = Stream(takes_events=EVENT_STREAM.encode() in headers.get(b"accept", b""))
+    stream = Stream(takes_events=_EVENT_STREAM in headers.get(b"accept", b""))
     if (named := headers.get(SESSION_HEADER)) and not (opens or stateless):
         connection = worker.mcp.find(id, server, named.decode("latin-1"))
         return await _exchange(request, connection, messages, stream, batch)
@@ -100,7 +101,7 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
     if stateless and first.request is not None:
         tool = await _definition(session, server, name) if (name := called_tool(first)) else None
         if fault := stateless_fault(first, headers, tool):
-            return Response(answering(first.request, fault), 400, media_type=JSON)
+            return Json(answering(first.request, fault), 400)
 
     # A request with no MCP session stands alone, in any revision, and is cancelled if its caller hangs up.
     connection = worker.mcp.open(session, server)
@@ -132,8 +133,7 @@ async def _exchange(
     holding: AsyncExitStack | None = None,
 ) -> Response:
     """An answer that streams takes over what is in `holding`."""
-    await connection.post(messages, stream)
-    if all(it.request is None for it in messages):
+    if not await connection.post(messages, stream):
         return Response(status_code=202)
     try:
         if not await stream.wait(_BRIEF_SECONDS):
@@ -144,7 +144,7 @@ async def _exchange(
     if stream.has_events or not (stream.ended and stream.messages):
         return _streamed(connection, stream, holding.pop_all() if holding else AsyncExitStack())
     connection.release(stream)
-    return Response(b"[%b]" % b",".join(stream.messages) if batch else stream.messages[0], media_type=JSON)
+    return Json(b"[%b]" % b",".join(stream.messages) if batch else stream.messages[0])
 
 
 def _streamed(connection: Connection, stream: Stream, holding: AsyncExitStack) -> Response:
