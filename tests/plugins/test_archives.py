@@ -16,6 +16,7 @@ from plugbox import Settings
 from plugbox.errors import FileTooLarge, PlugboxError, PluginInvalid
 from plugbox.plugins.loading import load
 from plugbox.plugins.objects import plugin_object
+from plugbox.plugins.spool import Spool
 from tests.support.packages import Link, committed, contents, listed, manifest, paths, tarred, whole, write, zipped
 from tests.support.sandboxes import with_limits
 
@@ -104,6 +105,22 @@ def test_a_huge_size_in_a_header_is_refused_before_any_unpacking(tmp_path, setti
     (tmp_path / "p").write_bytes(gzip.compress(member.tobuf(tarfile.USTAR_FORMAT)))
     with pytest.raises(FileTooLarge):
         load(tmp_path / "p", settings=settings)
+
+
+@pytest.mark.parametrize("compression", ["", "gz"])
+def test_a_tar_past_the_limit_is_refused_before_any_of_it_is_kept(tmp_path, settings, compression, monkeypatch):
+    kept, add = [], Spool.add
+    monkeypatch.setattr(
+        Spool, "add", lambda self, path, *rest, **more: kept.append(path) or add(self, path, *rest, **more)
+    )
+    small, parts = with_limits(settings, package_bytes=1 << 20), {f"data/{n}": bytes(200_000) for n in range(6)}
+    with pytest.raises(FileTooLarge):
+        load(tarred(tmp_path / "p", whole(parts), compression=compression), settings=small)
+    assert not kept
+
+    left_out = {f".git/{path}": content for path, content in parts.items()}
+    plugin = load(tarred(tmp_path / "q", whole(left_out), compression=compression), settings=small)
+    assert set(paths(plugin.package.files)) == set(kept) == set(whole())
 
 
 def test_a_zip_method_with_no_bound_on_memory_is_refused(tmp_path, settings):

@@ -76,7 +76,7 @@ def load_skill(folder: str | os.PathLike[str], *, settings: Settings | None = No
 
 
 def _load_file(path: Path, strict: bool, settings: Settings) -> Plugin:
-    from plugbox.plugins.archives import read_archive
+    from plugbox.plugins.archives.reading import read_archive
     from plugbox.plugins.objects import parse_plugin
     from plugbox.plugins.store import Store
 
