@@ -10,6 +10,8 @@ Id = str | int | float
 
 PARSE_ERROR, INVALID_REQUEST, BRIDGE_ERROR = -32700, -32600, -32000
 _ABSENT = Raw()
+_LONE_SURROGATE = rb"(?i)\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)"
+_MAX_REPAIRS = 100_000
 
 
 class Envelope(msgspec.Struct, gc=False):
@@ -50,7 +52,7 @@ def read(raw: bytes) -> tuple[bytes, list[Envelope]]:
         try:
             found = _decoder.decode(raw)
         except msgspec.DecodeError:
-            found = _decoder.decode(_without_lone_surrogates(raw))
+            found = _decoder.decode(whole_characters(raw))
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
     envelopes = found if isinstance(found, list) else [found]
@@ -64,10 +66,12 @@ def read(raw: bytes) -> tuple[bytes, list[Envelope]]:
     return raw, envelopes
 
 
-def _without_lone_surrogates(raw: bytes) -> bytes:
+def whole_characters(raw: bytes) -> bytes:
     """JSON allows half a surrogate pair, and JavaScript writes one when it cuts an emoji. msgspec refuses it."""
-    escapes = rb"(?i)(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}"
-    return re.sub(escapes, lambda match: match[1] or rb"\ufffd", raw)
+    if b"\0" in raw:  # no JSON has one, and it stands for a backslash here
+        return raw
+    masked = raw.replace(b"\\\\", b"\0\0")
+    return re.sub(_LONE_SURROGATE, rb"\\ufffd", masked, count=_MAX_REPAIRS).replace(b"\0\0", b"\\\\")
 
 
 def members(raw: Raw | bytes) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 from plugbox.api.problems import ForeignOrigin, InvalidCredential, MissingCredential
 from plugbox.errors import InvalidInput
-from plugbox.plugins.state import using_state
 from plugbox.settings import Settings
+from plugbox.state import private_folder, using_state
 
 OPEN_PATHS = frozenset({"/healthz", "/v1/uhp"})
 
@@ -27,7 +27,7 @@ def find_token(settings: Settings, environ: Mapping[str, str] = os.environ) -> s
     if not (token := environ.get("PLUGBOX_TOKEN", "").strip()):
         path = token_file(settings)
         with using_state():
-            settings.home.mkdir(0o700, parents=True, exist_ok=True)
+            private_folder(settings.home)
             path.touch(0o600)
             path.chmod(0o600)
             if not (token := path.read_text("utf-8-sig", "replace").strip()):

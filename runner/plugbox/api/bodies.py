@@ -13,8 +13,8 @@ from starlette.types import Message
 from plugbox.api.problems import RequestStalled
 from plugbox.api.shelving import Shelver
 from plugbox.errors import AtCapacity, FileTooLarge
-from plugbox.plugins.state import using_state
 from plugbox.settings import Settings
+from plugbox.state import using_state
 
 T = TypeVar("T")
 STALL_SECONDS = 120

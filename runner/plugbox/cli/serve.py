@@ -21,6 +21,7 @@ from plugbox.api.worker import Worker
 from plugbox.cli import network
 from plugbox.cli.output import print_json
 from plugbox.errors import InvalidInput
+from plugbox.gate.hosts import authority
 from plugbox.sessions.runner import Runner
 from plugbox.settings import BackendName, Settings
 
@@ -75,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
 async def _serve(settings: Settings, token: str, listener: socket.socket, as_json: bool) -> None:
     def announce() -> None:
         host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        url = f"http://{authority(host, port)}"
         kept = None if os.environ.get("PLUGBOX_TOKEN", "").strip() else str(token_file(settings))
         log.log.info("listening", url=url, sandbox=settings.sandbox)
         if as_json:

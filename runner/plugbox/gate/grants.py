@@ -1,7 +1,6 @@
 """Matches the operator's grants to a configuration's servers."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +9,13 @@ from plugbox.errors import InvalidInput
 from plugbox.gate.hosts import Origin, origin_of
 from plugbox.plugins.composition import EffectiveServer
 from plugbox.plugins.model import Finding, RemoteServer
+from plugbox.plugins.server_rules import is_header_name
 from plugbox.plugins.sources import canonical_source
 from plugbox.settings import Grants
 from plugbox.settings.network import EnvGrant, HeaderGrant
+from plugbox.state import private_folder
 
 _DIGEST = "sha256:"
-_HEADER_NAME = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 _SANDBOX = "the sandbox"
 
 
@@ -78,7 +78,7 @@ class GrantBook:
         name = "\0".join((self._env[grant], grant.server, grant.variable))
         pin = self._pins / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
         if place != _SANDBOX:
-            self._pins.mkdir(parents=True, exist_ok=True)
+            private_folder(self._pins)
             with suppress(FileExistsError):
                 pin.symlink_to(place)  # A link is made whole, and only once, in one call.
         if not pin.is_symlink() or (first := os.readlink(pin)) == place:
@@ -137,7 +137,7 @@ def _origin(grant: HeaderGrant) -> Origin:
 
 def _header_value(grant: HeaderGrant, environ: Mapping[str, str]) -> str:
     value = environ.get(grant.variable, "").strip()
-    if not re.fullmatch(_HEADER_NAME, grant.name):
+    if not is_header_name(grant.name):
         raise InvalidInput(f"The grant of {grant.variable} needs a header's name alone, such as Authorization.")
     if not (value.isascii() and value.isprintable()):
         raise InvalidInput(f"{grant.variable} cannot be a header's value: it has a line break, or is not ASCII.")

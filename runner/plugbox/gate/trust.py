@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from plugbox.errors import InvalidInput
 from plugbox.settings import Settings
+from plugbox.state import private_folder, replacing
 
 _VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _SYSTEM_BUNDLES = (
@@ -67,8 +68,7 @@ def _certificates(file: str) -> dict[bytes, bytes]:
 @cache
 def bundle_file(trust: Trust, home: Path) -> str:
     """The bundle as a file of the worker's."""
-    file = home / "trust" / f"{zlib.crc32(trust.bundle):08x}.pem"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(f".{os.urandom(6).hex()}")
-    draft.write_bytes(trust.bundle)
-    return str(draft.replace(file))
+    path = private_folder(home / "trust") / f"{zlib.crc32(trust.bundle):08x}.pem"
+    with replacing(path, synced=False) as file:
+        file.write(trust.bundle)
+    return str(path)

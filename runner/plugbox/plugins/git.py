@@ -17,9 +17,9 @@ from plugbox.plugins.listing import LINK_BYTES, Listing
 from plugbox.plugins.paths import SOURCE_GROWTH, checked_path, too_large, too_many
 from plugbox.plugins.sources import GitSource
 from plugbox.plugins.spool import Spool, scratch_folder
-from plugbox.plugins.state import using_state
 from plugbox.plugins.tree import PIECE_BYTES, Tree
 from plugbox.settings import Limits, Settings
+from plugbox.state import using_state
 
 _FETCH_SECONDS = 900
 _ENTRIES_PER_FILE = 10

@@ -1,7 +1,6 @@
 """The file that lists the installed plugins."""
 
 import fcntl
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from plugbox.plugins.state import StateError, replacing, state_folder, using_state
+from plugbox.state import StateError, opened_folder, private_folder, replacing, using_state
 
 _FOLDER, _FILE = "installed", "plugins.json"
 
@@ -42,14 +41,9 @@ def read_records(home: Path) -> dict[str, Record]:
 @contextmanager
 def changing_records(home: Path) -> Iterator[dict[str, Record]]:
     """The records, for one process at a time to change. They are saved, whole, if the block succeeds."""
-    with using_state():
-        folder = state_folder(home, _FOLDER)
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            records = read_records(home)
-            yield records
-            with replacing(folder / _FILE) as file:
-                file.write(msgspec.json.format(msgspec.json.encode(_Contents(1, dict(sorted(records.items()))))))
-        finally:
-            os.close(lock)
+    with using_state(), opened_folder(private_folder(home / _FOLDER)) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        records = read_records(home)
+        yield records
+        with replacing(home / _FOLDER / _FILE) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(_Contents(1, dict(sorted(records.items()))))))

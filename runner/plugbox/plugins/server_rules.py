@@ -48,7 +48,7 @@ def check_remote(server: RemoteServer, *, packaged: bool) -> None:
     _check_url(server.url, packaged=packaged)
     seen = set()
     for name, value in server.headers.items():
-        if not re.fullmatch(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+", name):
+        if not is_header_name(name):
             raise BadServer("headers", f"{quoted(name)} is not a valid header name.", "Rename the header.")
         if not _is_header_value(value):
             reason = f"The header {quoted(name)} has a character that HTTP does not allow."
@@ -124,6 +124,10 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost" or ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def is_header_name(name: str) -> bool:
+    return re.fullmatch(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+", name) is not None
 
 
 def _is_header_value(value: str) -> bool:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import IO
 
 from plugbox.plugins.package import File
-from plugbox.plugins.state import state_folder, unusable, using_state
 from plugbox.plugins.tree import PIECE_BYTES, measured
+from plugbox.state import private_folder, unusable, using_state
 
 
 def scratch_folder(home: Path) -> Path:
     """In the state folder, since /tmp is often memory."""
     with using_state():
-        return state_folder(home, "unpacking")
+        return private_folder(home / "unpacking")
 
 
 class Spool:

@@ -20,9 +20,9 @@ import msgspec
 
 from plugbox.errors import PluginInvalid
 from plugbox.plugins.package import File, Package
-from plugbox.plugins.state import replacing, state_folder, using_state
 from plugbox.plugins.tree import PIECE_BYTES, Omission, Tree, is_intact
 from plugbox.settings import Settings
+from plugbox.state import opened_folder, private_folder, replacing, using_state
 
 _VERSION = 1
 _LENGTH_BYTES = 8
@@ -45,7 +45,6 @@ class Store:
 
     def __init__(self, settings: Settings, shelf: str = "packages") -> None:
         """Each shelf has one owner, who knows what to keep: the worker for the default one."""
-        self._home = settings.home
         self._folder = settings.home / f"{shelf}-v{_VERSION}"
         self._memo: OrderedDict[bytes, tuple[Package, Any]] = OrderedDict()
         self._memo_lock = threading.Lock()
@@ -54,7 +53,7 @@ class Store:
         """Store a package unless it is there already. The result reads from the store."""
         omitted = package.omitted if isinstance(package, Tree) else {}
         if not self.touch(package.digest):
-            with using_state(), replacing(state_folder(self._home, self._folder.name) / package.digest) as stored:
+            with using_state(), replacing(private_folder(self._folder) / package.digest) as stored:
                 for file in package.files:
                     stored.writelines(() if file.link else package.read(file))
                 index = msgspec.msgpack.encode((package.files, omitted))
@@ -153,12 +152,9 @@ class Store:
     @contextmanager
     def _locked(self, mode: int) -> Iterator[None]:
         """Keeps a use from falling between `collect`'s look at a package and its removal."""
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
+        with opened_folder(self._folder) as descriptor:
             fcntl.flock(descriptor, mode)
             yield
-        finally:
-            os.close(descriptor)
 
 
 def _is_digest(text: str) -> bool:

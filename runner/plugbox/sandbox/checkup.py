@@ -11,6 +11,7 @@ from plugbox.sandbox.layout import RESOLVER
 from plugbox.sandbox.process import SpawnFailed
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
+from plugbox.state import private_folder
 
 _TOOLCHAINS = ("python3", "node", "npx", "uv", "uvx", "git")
 
@@ -29,8 +30,7 @@ async def check_up(settings: Settings) -> list[Check]:
 def _state_folder(settings: Settings) -> Check:
     fix = "Set PLUGBOX_HOME to a folder of your own, on a disk with room."
     try:
-        settings.home.mkdir(0o700, parents=True, exist_ok=True)
-        status = os.statvfs(settings.home)
+        status = os.statvfs(private_folder(settings.home))
     except OSError as error:
         return Check("state folder", False, str(error), fix)
     free = status.f_bavail * status.f_frsize

@@ -7,9 +7,9 @@ from contextlib import suppress
 from plugbox.errors import SandboxError
 from plugbox.locks import FileLock
 from plugbox.log import log
-from plugbox.plugins.state import state_folder
 from plugbox.sandbox.backend import Backend, new_storage
 from plugbox.sandbox.sandbox import Sandbox
+from plugbox.state import private_folder
 from plugbox.tasks import Tasks
 
 #: A refill waits this long, so that it does not take the CPU from the session that is starting.
@@ -62,8 +62,7 @@ class Pool:
     async def _fill(self, delay: float) -> None:
         await asyncio.sleep(delay)
         while len(self._warm) < self._size:
-            state_folder(self._backend.settings.home, self._marks.parent.name)
-            self._marks.mkdir(exist_ok=True)
+            private_folder(self._marks)
             storage = new_storage()
             if not (lock := FileLock.take(self._marks / storage)):
                 continue

@@ -1,10 +1,13 @@
 """Packs the guest's modules for the trip into a sandbox."""
 
 import marshal
+from collections.abc import Sequence
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
+
+from plugbox.sandbox.backend import GUEST_ARGUMENTS
 
 Module = tuple[str, bytes, bytes, bytes]
 _BOOT = "plugbox.sandbox.guest.boot"
@@ -33,6 +36,13 @@ def dumps(value: object) -> bytes:
 
 def counted(data: bytes) -> bytes:
     return b"%d\n%b" % (len(data), data)
+
+
+def entry(rules: bytes, inodes: Sequence[tuple[str, int | None]] = ()) -> bytes:
+    """What a container's Python runs first: see `guest/entry.py`. It then reads the guest as it read this."""
+    calls = [f"check_mounts({inodes!r})"] if inodes else []
+    source = _file("plugbox.sandbox.guest.entry").read_text()
+    return counted("\n".join([source, *calls, f"filter_calls({rules!r})", GUEST_ARGUMENTS[-1]]).encode())
 
 
 @cache

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from plugbox.errors import ServerNotFound
 from plugbox.log import Log
+from plugbox.state import private_folder
 from plugbox.text import printable
 
 #: A file that has grown to twice this is cut back to it.
@@ -35,7 +36,7 @@ def read_log(logs: Path, server: str) -> str:
 
 
 def _append(path: Path, data: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    private_folder(path.parent)
     with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         size = file.seek(0, os.SEEK_END)

@@ -1,12 +1,12 @@
 """JSON-RPC messages, decoded no deeper than routing needs."""
 
-import re
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 from plugbox_bridge.lines import Oversized
+from plugbox_bridge.messages import whole_characters
 
 T = TypeVar("T")
 Id = int | float | str
@@ -26,8 +26,6 @@ SMALL_BYTES = 1 << 20
 MAX_MEMBERS = 1024
 
 NULL = Raw(b"null")
-_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)", re.IGNORECASE)
-_MAX_REPAIRS = 100_000
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 encode = msgspec.json.Encoder().encode
@@ -71,7 +69,7 @@ def decode(line: bytes) -> Message:
         try:
             message = _message(line)
         except msgspec.DecodeError:
-            message = _message(_whole_characters(line))
+            message = _message(whole_characters(line))
     except _UNREADABLE as error:
         code = INVALID_REQUEST if isinstance(error, msgspec.ValidationError) else PARSE_ERROR
         raise Malformed(f"not a JSON-RPC message: {error}", code) from None
@@ -96,12 +94,6 @@ def ends_of(line: bytes | Oversized) -> Oversized:
 def id_of(ends: Oversized) -> Id | None:
     found = ends.id
     return found.encode(errors="replace").decode() if isinstance(found, str) else found
-
-
-def _whole_characters(line: bytes) -> bytes:
-    """JavaScript writes half a surrogate pair when it cuts a string in an emoji, and msgspec refuses that."""
-    masked = line.replace(b"\\\\", b"\0\0")
-    return _LONE_SURROGATE.sub(rb"\\ufffd", masked, count=_MAX_REPAIRS).replace(b"\0\0", b"\\\\")
 
 
 def items(value: Raw | bytes | None) -> list[Raw] | None:

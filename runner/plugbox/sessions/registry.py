@@ -13,7 +13,7 @@ from msgspec import Struct
 from plugbox.errors import InvalidInput, PlugboxError
 from plugbox.locks import FileLock
 from plugbox.log import log
-from plugbox.plugins.state import state_folder
+from plugbox.state import private_folder, replacing
 
 FORMAT = 1
 #: The folder, in a session's own, of what its servers wrote to stderr.
@@ -52,7 +52,6 @@ class Registry:
     """Keeps each record in a folder of the state folder. Callers hold that session's lock when they change it."""
 
     def __init__(self, home: Path) -> None:
-        self._home = home
         self._sessions, self._trash = home / "sessions", home / "trash"
 
     def folder(self, session_id: str) -> Path:
@@ -60,9 +59,7 @@ class Registry:
         return self._sessions / check_id(session_id)
 
     def make_folder(self, session_id: str) -> Path:
-        state_folder(self._home, self._sessions.name)
-        self.folder(session_id).mkdir(exist_ok=True)
-        return self.folder(session_id)
+        return private_folder(self.folder(session_id))
 
     async def find(self, session_id: str) -> Record | None:
         record = _read(self.folder(session_id))
@@ -91,9 +88,8 @@ class Registry:
         return ()
 
     async def save(self, record: Record) -> None:
-        draft = self.folder(record.id) / f"{_FILE}.{os.getpid()}"
-        draft.write_bytes(msgspec.json.encode(record))
-        draft.replace(draft.with_name(_FILE))
+        with replacing(self.folder(record.id) / _FILE, synced=False) as file:
+            file.write(msgspec.json.encode(record))
 
     async def touch(self, session_id: str) -> None:
         """Note that the session is in use now. The file's time holds that, so that nothing is rewritten."""
@@ -102,8 +98,7 @@ class Registry:
 
     async def condemn(self, record: Record) -> None:
         """End the session at one stroke. Its data is then the caller's to remove, before `forget`."""
-        self._trash.mkdir(0o700, exist_ok=True)
-        self.folder(record.id).rename(self._trash / record.storage)
+        self.folder(record.id).rename(private_folder(self._trash) / record.storage)
 
     async def condemned(self) -> AsyncIterator[Record]:
         """Sessions whose removal was cut off. No other process gets the one that was last yielded."""

@@ -15,6 +15,7 @@ from plugbox.sandbox.backend import Workspace
 from plugbox.sessions.lifecycle import Lifecycle
 from plugbox.sessions.roster import Roster
 from plugbox.sessions.supply import Supply
+from plugbox.state import private_folder
 
 if TYPE_CHECKING:
     from plugbox.plugins.composition import Composition, Configuration
@@ -91,8 +92,7 @@ class Session:
     @contextmanager
     def claim_turn(self) -> Iterator[None]:
         """Raises `SessionBusy` while a turn or a restore runs, in this process or another."""
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not (lock := FileLock.take(self.folder / "turn.lock")):
+        if not (lock := FileLock.take(private_folder(self.folder) / "turn.lock")):
             raise SessionBusy(f"Session `{self.id}` is running a turn; wait for it to end, or cancel it.")
         with lock, self.lifecycle.in_use():
             self.claimed = True

@@ -14,6 +14,7 @@ from plugbox.api.cluster.peers import Peers
 from plugbox.api.front import session_of
 from plugbox.api.worker import Worker
 from plugbox.errors import AtCapacity, SandboxError, SessionBusy
+from plugbox.gate.hosts import authority
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.presence import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
@@ -38,7 +39,7 @@ class Routing:
         assert isinstance(registry, ClusterRegistry)
         self._worker, self._registry, self._presence = worker, registry, registry.backend.presence
         if address := worker.settings.kubernetes.address:
-            self._presence.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+            self._presence.url = f"http://{authority(address, port)}"
         self._forwarder, self._peers = Forwarder(), Peers(self._presence)
         self._serving: Counter[str] = Counter()
         self._tasks = Tasks()

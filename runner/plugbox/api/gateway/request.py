@@ -128,10 +128,8 @@ def model_of(turn: TurnRequest) -> Model:
     url = auth.base_url or None
     if url and auth.full_url in ("1", True):
         url = _ENDPOINTS.sub("", url, count=1)
-    elif (
-        url and turn.agent in ("pi", "omp", "dsh") and not _VERSION.search(url)
-    ):  # Gateways count on the runner to add it.
-        url = f"{url.rstrip('/')}/v1"
+    elif url and turn.agent in ("pi", "omp", "dsh") and not _VERSION.search(url):
+        url = f"{url.rstrip('/')}/v1"  # Gateways count on the runner to add it.
     return Model(turn.model or None, _api(turn, auth), url, auth.api_key or None)
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import msgspec
 
 from plugbox.errors import SandboxError
-from plugbox.plugins.state import state_folder
 from plugbox.sandbox import layout, seccomp
 from plugbox.sandbox.backend import GUEST_ARGUMENTS, Workspace
 from plugbox.sandbox.bubblewrap import arguments
 from plugbox.sandbox.bubblewrap.cgroups import Cgroup, Hierarchy
 from plugbox.sandbox.bubblewrap.toolchains import Toolchains
 from plugbox.settings import Settings
+from plugbox.state import private_folder
 
 INSTALL = "install it (`sudo apt-get install bubblewrap`, or `dnf`, `pacman` or `zypper`), or use --sandbox docker"
 
@@ -96,7 +96,7 @@ class Launch:
                     self.cgroup.admit(self.guest)
 
     def _make_storage(self, storage: Path) -> tuple[str, str]:
-        state_folder(self._settings.home, storage.parent.name)
+        private_folder(storage.parent)
         folders = str(storage / "state"), str(storage / "workspace")
         for folder in folders:
             os.makedirs(folder, exist_ok=True)

@@ -4,17 +4,16 @@ import asyncio
 import os
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plugbox.errors import InvalidInput, SandboxError
 from plugbox.log import log
 from plugbox.sandbox import layout, seccomp, shipping
-from plugbox.sandbox.backend import GUEST_ARGUMENTS, Backend, Check, Instance, Workspace
+from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
 from plugbox.sandbox.docker import container, leases
 from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import CALLS, Engine, EngineRefused
-from plugbox.sandbox.docker.images import Image, Images
+from plugbox.sandbox.docker.images import Images
 from plugbox.sandbox.docker.instance import Container
 from plugbox.sandbox.docker.workspace import Share, check_engine, choose_user, share
 from plugbox.settings import Settings
@@ -22,8 +21,6 @@ from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
     from docker import APIClient
-
-_ENTRY = (Path(__file__).parent / "entry.py").read_text()
 
 
 class DockerBackend(Backend):
@@ -45,13 +42,13 @@ class DockerBackend(Backend):
         worker, spare = User(os.geteuid(), os.getegid()), User(self.settings.sandbox_uid, self.settings.sandbox_uid)
         user = choose_user(worker, spare, await self._owner(storage), workspace, shared.owner if shared else None)
         image = await self.images.prepare(user)
-        program = _entry(image, shared)
+        rules = seccomp.program(image.machine, shares_files=bool(shared), pins_cpus=False)
         mounts = shared.mounts if shared else []
         body = container.configuration(self.settings, image.id, user, storage, self._runner(), mounts)
         async with self._starting:
             instance = await self._launch(f"plugbox-{storage}-{os.urandom(4).hex()}", body)
         instance.environment = image.environment
-        instance.write(program)
+        instance.write(shipping.entry(rules, shared.inodes if shared else ()))
         return instance
 
     async def _launch(self, name: str, body: dict[str, Any]) -> Container:
@@ -131,13 +128,6 @@ class DockerBackend(Backend):
             self._containers.discard(name)
         except SandboxError as error:
             log.info("container_left", container=name, cause=error.message)
-
-
-def _entry(image: Image, shared: Share | None) -> bytes:
-    """What the container's Python runs first. It then reads the guest as it read this."""
-    rules = seccomp.program(image.machine, shares_files=bool(shared), pins_cpus=False)
-    calls = [f"check_mounts({shared.inodes!r})"] if shared else []
-    return shipping.counted("\n".join([_ENTRY, *calls, f"filter_calls({rules!r})", GUEST_ARGUMENTS[-1]]).encode())
 
 
 def _check_limits(warnings: list[str]) -> None:

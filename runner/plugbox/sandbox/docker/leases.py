@@ -6,9 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from plugbox.locks import FileLock
-from plugbox.plugins.state import state_folder
-
-_FOLDER = "docker"
+from plugbox.state import private_folder
 
 
 class Lease:
@@ -25,12 +23,11 @@ class Lease:
 
 
 def _folder(home: Path, host: str) -> Path:
-    return home / _FOLDER / sha256(host.encode()).hexdigest()[:12]
+    return home / "docker" / sha256(host.encode()).hexdigest()[:12]
 
 
 def acquire(home: Path, host: str) -> Lease:
-    state_folder(home, _FOLDER)
-    (folder := _folder(home, host)).mkdir(exist_ok=True)
+    folder = private_folder(_folder(home, host))
     while True:
         (path := folder / os.urandom(8).hex()).touch(0o600, exist_ok=False)
         # Another runner may take a new file for abandoned, in the moment before it is locked.

@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
-from pathlib import Path
 
 from plugbox.errors import InvalidInput, SandboxError, SessionBusy
 from plugbox.log import log
 from plugbox.sandbox import seccomp, shipping
-from plugbox.sandbox.backend import GUEST_ARGUMENTS, Backend, Check, Instance, Workspace
+from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
 from plugbox.sandbox.kubernetes import objects, reasons
 from plugbox.sandbox.kubernetes.cluster import CLAIMS, EVENTS, PODS, Cluster, Object, tolerating
 from plugbox.sandbox.kubernetes.instance import Pod
@@ -19,7 +18,6 @@ from plugbox.sandbox.kubernetes.watch import Followed, PodWatch
 from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 
-_ENTRY = (Path(__file__).parents[1] / "docker" / "entry.py").read_text()
 #: What the image or the kubelet sets that is not for programs.
 _WITHHELD = ("HOME", "USER", "LOGNAME", "HOSTNAME", "LC_CTYPE")
 _NO_IMAGE = "Set kubernetes.image (PLUGBOX_KUBERNETES__IMAGE) to an image that the nodes can pull."
@@ -153,8 +151,7 @@ class KubernetesBackend(Backend):
         pod.rlimits = {"RLIMIT_NPROC": self.settings.limits.processes}
         if self.settings.kubernetes.check_isolation:
             await self._isolation.check(pod)
-        rules = seccomp.program(machine, shares_files=False, pins_cpus=False)
-        pod.write(shipping.counted("\n".join([_ENTRY, f"filter_calls({rules!r})", GUEST_ARGUMENTS[-1]]).encode()))
+        pod.write(shipping.entry(seccomp.program(machine, shares_files=False, pins_cpus=False)))
 
     async def _delay(self, followed: Followed) -> str:
         """Trouble with a volume or the network shows only in events, of the pod or of its claim."""

@@ -18,6 +18,7 @@ from plugbox.locks import FileLock
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.cluster import LEASES, Cluster, Object, tolerating
 from plugbox.sandbox.kubernetes.objects import ROLE
+from plugbox.state import private_folder
 from plugbox.tasks import Tasks
 
 _URL = "plugbox/url"
@@ -87,9 +88,7 @@ class Presence:
     async def _join(self) -> None:
         """Each runner locks a file, so that the next one on its state folder need not wait for its Lease to expire."""
         try:
-            self._marks.parent.mkdir(0o700, parents=True, exist_ok=True)
-            self._marks.mkdir(exist_ok=True)
-            for mark in list(self._marks.iterdir()):
+            for mark in list(private_folder(self._marks).iterdir()):
                 if lock := FileLock.take(mark, create=False):
                     with lock:
                         await self._cluster.delete(LEASES, _name(mark.name))

@@ -13,6 +13,7 @@ from plugbox.sandbox.kubernetes.backend import KubernetesBackend
 from plugbox.sandbox.kubernetes.cluster import LEASES, Object, tolerating
 from plugbox.sandbox.kubernetes.objects import ROLE
 from plugbox.sandbox.kubernetes.presence import Peer
+from plugbox.state import private_folder
 
 #: The state folder that has the session's configuration and transcripts.
 _HOME = "plugbox/home"
@@ -79,8 +80,7 @@ class Ownership:
 
     @cached_property
     def _home_id(self) -> str:
-        self._home.mkdir(0o700, parents=True, exist_ok=True)
-        link = self._home / "identity"
+        link = private_folder(self._home) / "identity"
         with suppress(FileExistsError):
             link.symlink_to(os.urandom(8).hex())  # A link is made whole, and only once.
         return os.readlink(link)

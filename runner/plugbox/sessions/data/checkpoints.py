@@ -15,7 +15,6 @@ from isal import igzip
 from msgspec import Struct
 
 from plugbox.errors import FileTooLarge, InvalidInput, PlugboxError, SandboxError, SessionBusy
-from plugbox.plugins.state import using_state
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import journal, packing, tar, unpacking
 from plugbox.sandbox.process import JobFailed, Process
@@ -24,6 +23,7 @@ from plugbox.sessions.data.compression import BadCheckpoint, Checkpoint, Deflate
 from plugbox.sessions.data.files import ACKNOWLEDGED, StorageFull
 from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
 from plugbox.settings import Limits
+from plugbox.state import using_state
 from plugbox.tasks import uninterrupted, within
 
 if TYPE_CHECKING:

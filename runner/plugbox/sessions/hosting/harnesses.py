@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from plugbox.plugins.state import StateError, using_state
 from plugbox.plugins.store import Store
 from plugbox.sessions.hosting.harness import Harness, HarnessNotFound, written
 from plugbox.settings import Settings
+from plugbox.state import StateError, private_folder, using_state
 
 FORMAT = 1
 _TABLE = "CREATE TABLE IF NOT EXISTS harnesses (id TEXT PRIMARY KEY, document BLOB NOT NULL)"
@@ -61,7 +61,7 @@ class Harnesses:
     def _database(self) -> Iterator[sqlite3.Connection]:
         with using_state():
             if not self._path.exists():
-                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                private_folder(self._path.parent)
                 self._path.touch(0o600)  # It holds credentials. SQLite gives its journal the same mode.
         try:
             with closing(sqlite3.connect(self._path, timeout=30)) as database, database:

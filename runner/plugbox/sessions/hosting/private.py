@@ -1,14 +1,12 @@
 """Small JSON files of the worker's own: versioned, replaced at one stroke, and readable by their owner alone."""
 
-import os
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
-from plugbox.plugins.state import StateError, using_state
+from plugbox.state import StateError, replacing, using_state
 
 T = TypeVar("T")
 
@@ -19,11 +17,8 @@ class _Versioned(Struct):
 
 
 def write_private(path: Path, version: int, value: object) -> None:
-    draft = path.with_name(f"{path.name}.draft")
-    with using_state():
-        with open(draft, "wb", opener=partial(os.open, mode=0o600)) as file:
-            file.write(msgspec.json.encode({"format": version, "value": value}))
-        draft.replace(path)
+    with using_state(), replacing(path, synced=False) as file:
+        file.write(msgspec.json.encode({"format": version, "value": value}))
 
 
 def read_private(path: Path, version: int, shape: type[T]) -> T | None:

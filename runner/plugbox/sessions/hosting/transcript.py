@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from plugbox.agents.events import Conversation, Event, Failure, Finished, Reason, Started, Status, Usage
 from plugbox.errors import SessionBusy
 from plugbox.locks import FileLock
-from plugbox.plugins.state import using_state
 from plugbox.sessions.hosting.private import read_private, write_private
+from plugbox.state import private_folder, using_state
 
 FORMAT = 1
 PAGE_BYTES = 1 << 20
@@ -64,7 +64,7 @@ class Transcript:
     def create(cls, folder: Path, summary: TurnSummary) -> Self:
         transcript = cls(folder, summary)
         with using_state():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            private_folder(folder)
             transcript._open()
             transcript._save()
         return transcript

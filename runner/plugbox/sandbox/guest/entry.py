@@ -1,4 +1,4 @@
-"""Runs in a container before the guest, on the image's Python: it does what the engine cannot be asked to."""
+"""Runs in a container or a pod before the guest: it does what the engine cannot be asked to."""
 
 import os
 import sys
