@@ -34,7 +34,7 @@ class Client:
         self._unrouted: list[Transfer] = []
         self._active: dict[pycurl.Curl, Transfer] = {}
         self._idle: list[pycurl.Curl] = []
-        self._arrived: list[Transfer] = []
+        self._arrived: dict[Transfer, None] = {}
         self._stalled: list[Transfer] = []
         self._watched: dict[int, int] = {}
         self._alarm = Alarm(loop)
@@ -161,11 +161,10 @@ class Client:
         self._drive(pycurl.SOCKET_TIMEOUT, 0)
 
     def _on_data(self, transfer: Transfer, chunk: bytes) -> int | None:
-        if self.paused and transfer.on_event:
+        if transfer.behind or (self.paused and transfer.on_event):
             self._stalled.append(transfer)
             return pycurl.WRITEFUNC_PAUSE
-        if not transfer.chunks:
-            self._arrived.append(transfer)
+        self._arrived[transfer] = None
         transfer.chunks.append(chunk)
         return None
 
@@ -174,19 +173,28 @@ class Client:
             return
         self._multi.socket_action(fd, events)
         _, done, failed = self._multi.info_read()
-        ended = [(self._active[curl], 0, "") for curl in done] if done else []
-        for curl, code, detail in failed:
-            ended.append((self._active[curl], code, detail))
-        while self._arrived:
-            transfer = self._arrived.pop(0)
-            if transfer.curl:
-                if not transfer.status:
-                    transfer.read_head(transfer.curl, self._limit)
-                if not transfer.read_chunks(self._limit):
-                    ended.append((transfer, 0, ""))
-        for transfer, code, detail in ended:
-            if transfer.curl and not transfer.over:
-                self._finish(transfer, transfer.curl, code, detail)
+        for curl, code, detail in [(curl, 0, "") for curl in done] + failed:
+            transfer = self._active[curl]
+            transfer.verdict, self._arrived[transfer] = (code, detail), None
+        arrived, self._arrived = self._arrived, {}
+        for transfer in arrived:
+            if transfer.curl and transfer.chunks:
+                self._read(transfer, transfer.curl)
+        for transfer in arrived:
+            if transfer.curl and transfer.verdict and not transfer.chunks and not transfer.over:
+                self._finish(transfer, transfer.curl, *transfer.verdict)
+
+    def _read(self, transfer: Transfer, curl: pycurl.Curl) -> None:
+        if not transfer.status:
+            transfer.read_head(curl, self._limit)
+        if not transfer.read_chunks(self._limit):
+            transfer.verdict = transfer.verdict or (0, "")
+        was_behind, transfer.behind = transfer.behind, bool(transfer.chunks)
+        if transfer.behind:
+            self._arrived[transfer] = None
+            self._wake()
+        elif was_behind and not self.paused:
+            self.resume()
 
     def _finish(self, transfer: Transfer, curl: pycurl.Curl, code: int, detail: str) -> None:
         if not transfer.status:

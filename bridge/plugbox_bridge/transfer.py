@@ -1,6 +1,8 @@
 """One HTTP request, and what has come of it so far."""
 
+from collections import deque
 from collections.abc import Callable
+from time import monotonic
 
 import pycurl
 
@@ -8,6 +10,8 @@ from plugbox_bridge.lines import MessageBuffer, Oversized
 from plugbox_bridge.sse import EventParser
 
 EVENT_STREAM = "text/event-stream"
+#: The caller's loop may serve others, so many small events are read in slices, and for this long at a time.
+_SLICE, _MOST_LINES, _SHARE_S = 512, 256, 0.001
 
 
 class Transfer:
@@ -18,6 +22,10 @@ class Transfer:
     sent = False
     #: Whether `on_end` has been called, or never will be.
     over = False
+    #: Whether chunks of an earlier step of the loop are still unread. No more are taken meanwhile.
+    behind = False
+    #: libcurl's code and words for how it ended, until the last chunk has been read.
+    verdict: tuple[int, str] | None = None
     status = 0
     media_type = ""
     reply: bytes | Oversized = b""
@@ -42,7 +50,7 @@ class Transfer:
         self.verb, self.url, self.headers, self.body = verb, url, headers, body
         self.on_event, self.on_end = on_event, on_end
         self.head: list[bytes] = []
-        self.chunks: list[bytes] = []
+        self.chunks: deque[bytes] = deque()
 
     @property
     def ok(self) -> bool:
@@ -72,21 +80,28 @@ class Transfer:
             self._buffer = MessageBuffer(limit)
 
     def read_chunks(self, limit: int) -> bool:
-        """Take in what has arrived. False means that the reply is over the limit."""
-        chunks, self.chunks = self.chunks, []
+        """Take in what has arrived, or of a flood of events a share. False means that the reply is over the limit."""
+        chunks = self.chunks
         if self._buffer:
-            for chunk in chunks:
-                self._buffer.add(chunk)
+            while chunks:
+                self._buffer.add(chunks.popleft())
             return self._buffer.size <= limit
         assert self.events and self.on_event
-        for chunk in chunks:
+        ends = monotonic() + _SHARE_S
+        while chunks:
+            if _is_dense(chunk := chunks.popleft()):
+                chunks.extendleft(chunk[at : at + _SLICE] for at in reversed(range(0, len(chunk), _SLICE)))
+                continue
             for kind, data in self.events.feed(chunk):
                 if data and not self.over:
                     self.on_event(self, kind, data)
+            if monotonic() > ends:
+                break
         return True
 
     def restart(self, url: str) -> None:
-        self.url, self.sent, self.status, self.head, self._buffer = url, False, 0, [], None
+        self.url, self.sent, self.status, self.head = url, False, 0, []
+        self._buffer = self.verdict = None
 
     def end(self, error: str | None) -> None:
         self.over, self.error = True, error
@@ -94,3 +109,7 @@ class Transfer:
             self.reply = self._buffer.take()
         self.on_end(self)
         self.reply = b""  # an idle libcurl handle keeps its last transfer alive
+
+
+def _is_dense(chunk: bytes) -> bool:
+    return len(chunk) > _SLICE and sum(chunk.count(end) for end in (b"\n", b"\r") if end in chunk) > _MOST_LINES

@@ -5,8 +5,10 @@ import json
 
 import pytest
 
+from plugbox_bridge import messages
 from tests.bridge.host import HELLO, session, text, until
 from tests.support.remote_mcp import RemoteServer
+from tests.support.steps import calls_per_step
 
 framings = pytest.mark.parametrize(("transport", "replies"), [("http", "json"), ("http", "sse"), ("sse", "sse")])
 CHANGED = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
@@ -158,3 +160,21 @@ async def test_notifications_and_requests_of_the_server_arrive_and_answers_go_ba
         assert asked["method"] == "not/yet/invented"
         host.send(id=asked["id"], result={"yes": True})
         assert json.loads(text(await host.answer_to(key)))["result"] == {"yes": True}
+
+
+async def test_a_flood_of_events_arrives_in_order_before_the_streams_end_and_does_not_hold_the_loop():
+    notes = [{"jsonrpc": "2.0", "method": "n", "params": [n]} for n in range(40_000)]
+
+    def flood(request, exchange):
+        if request.method == "tools/call":
+            answer = {"jsonrpc": "2.0", "id": request.message["id"], "result": {}}
+            events = b"".join(b"data: %b\n\n" % json.dumps(message).encode() for message in [*notes, answer])
+            return exchange.reply(200, events, "text/event-stream")
+        return False
+
+    with RemoteServer(intercept=flood) as server:
+        async with session(server) as host, calls_per_step(messages, "read") as counts:
+            key = host.start("echo")
+            assert [json.loads(await host.bridge.receive()) for _ in notes] == notes
+            assert (await host.answer_to(key))["result"] == {}
+    assert max(counts) < 3000 < len(notes) < sum(counts)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 
+import h11
 import pytest
 
 from plugbox.errors import EgressRefused
@@ -19,6 +20,7 @@ from plugbox.plugins.composition import Composition, EffectiveServer, NetworkReq
 from plugbox.plugins.model import StdioServer
 from tests.support.needs import lacking
 from tests.support.sandboxes import eventually, every_backend, python, run
+from tests.support.steps import calls_per_step
 
 FETCH = "fetch(process.argv[1]).then(r => r.text()).then(console.log, e => console.log(e.cause.code))"
 RAW = """
@@ -284,3 +286,14 @@ def test_the_machines_own_public_addresses_are_not_public():
     kinds |= {"2a00::1": "loopback", "2a00::2": "private", "2a00:0:0:1::2": "public"}
     command = ["unshare", "-Urn", "sh", "-ec", f'{setup}; exec "$@"', "sh", sys.executable, "-c", code, *kinds]
     assert subprocess.check_output(command, text=True).split() == list(kinds.values())
+
+
+async def test_an_upload_in_tiny_chunks_arrives_whole_and_does_not_hold_the_loop(open_gate, sandbox, web):
+    await open_gate(f"web.test:{web.port}", policy="allowlist")
+    head = b"POST http://web.test:%d/ HTTP/1.1\r\nHost: x\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
+    body = random.Random(0).randbytes(50_000)
+    request = head % web.port + b"".join(b"1\r\n%c\r\n" % byte for byte in body) + b"0\r\n\r\n"
+    async with calls_per_step(h11.Connection, "next_event") as counts:
+        assert (await python(sandbox, RAW, stdin=request)).endswith("hello")
+    assert web.seen[0].body == body
+    assert max(counts) < 2000 < len(body) < sum(counts)

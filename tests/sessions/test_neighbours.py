@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox import Configuration, Runner, load
+from plugbox.agents.process import ClientProcess
 from plugbox.errors import SandboxError
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import new_storage, open_backend
@@ -18,6 +19,7 @@ from plugbox.sessions import commands
 from plugbox.settings.section import MIB
 from tests.support.sandboxes import eventually, every_backend, python, read_all, with_limits
 from tests.support.sessions import NOTES
+from tests.support.steps import calls_per_step
 
 PIPE_SIZES = "import fcntl, sys; sys.stdin.read(); print(*(fcntl.fcntl(fd, 1032) for fd in range(3)))"
 
@@ -128,3 +130,10 @@ async def test_a_job_whose_output_was_cut_off_with_its_sandbox_has_not_succeeded
         assert len(await read_all(job.stdio)) <= wire.WINDOW
         with pytest.raises(SandboxError, match="it was killed"):
             await job.succeeded()
+
+
+async def test_an_agent_that_floods_its_output_does_not_hold_the_loop(sandbox):
+    with await sandbox.spawn(["sh", "-c", "yes {} | head -n 200000"]) as process:
+        async with calls_per_step(ClientProcess, "__anext__") as counts:
+            assert len([line async for line in ClientProcess(process, MIB)]) == 200_000
+    assert max(counts) < 5000

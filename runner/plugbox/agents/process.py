@@ -9,11 +9,12 @@ from typing import Any, Self
 import msgspec
 
 from plugbox.agents.adapter import Launch
+from plugbox.pacing import Lines, Share
 from plugbox.sandbox.guest import clients
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.tasks import Tasks, within
-from plugbox_bridge.lines import LineSplitter, Oversized
+from plugbox_bridge.lines import Oversized
 
 _ERROR_BYTES = 2000
 _EXIT_SECONDS = 0.5
@@ -27,7 +28,7 @@ class ClientProcess:
         self.warm = False
         self.notes: dict[str, Any] = {}
         self.model_calls: list[dict[str, Any]] = []
-        self._splitter = LineSplitter(line_bytes)
+        self._stdout, self._share = Lines(process.stdio.read, line_bytes), Share()
         self._lines: deque[bytes | Oversized] = deque()
         self._errors = b""
         self._errors_ended = asyncio.Event()
@@ -51,6 +52,8 @@ class ClientProcess:
 
     async def __anext__(self) -> dict[str, Any]:
         while self._lines or await self._read():
+            if self._share.spent:
+                await self._share.renew()
             if isinstance(line := self._lines.popleft(), bytes):
                 try:
                     return _DECODER.decode(line)
@@ -59,14 +62,9 @@ class ClientProcess:
         raise StopAsyncIteration
 
     async def _read(self) -> bool:
-        stdio = self.process.stdio
         with suppress(BrokenPipeError):
-            await stdio.drain()  # Else a client that asks and never listens would pile our answers up.
-        while not self._lines:
-            data = await stdio.read()
-            self._lines.extend(self._splitter.feed(data) if data else self._splitter.finish())
-            if not data:
-                break
+            await self.process.stdio.drain()  # Else a client that asks and never listens would pile our answers up.
+        self._lines.extend(await self._stdout.next_group())
         return bool(self._lines)
 
     async def errors(self) -> str:

@@ -13,12 +13,14 @@ from plugbox.gate.route import Unreachable
 from plugbox.gate.router import Passage
 from plugbox.gate.trust import Trust
 from plugbox.gate.wire import Wire
+from plugbox.pacing import Share
 from plugbox.sandbox.channel import Channel
 
 Headers = list[tuple[bytes, bytes]]
 
 _HEAD_BYTES = 64 << 10
 _DISCARD_SECONDS = 5
+_JOINED_CHUNKS = 64
 # RFC 9110 §7.6.1. The two headers that frame a body pass, since h11 frames it anew by them.
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te trailer upgrade expect".split()
@@ -39,8 +41,11 @@ class Peer:
         self.stream = stream
         role = h11.SERVER if isinstance(stream, Channel) else h11.CLIENT
         self.state = h11.Connection(role, max_incomplete_event_size=_HEAD_BYTES)
+        self._share = Share()
 
     async def next(self) -> object:
+        if self._share.spent:
+            await self._share.renew()
         while (event := self.state.next_event()) is h11.NEED_DATA:
             self.state.receive_data(await self.stream.read())
         return event
@@ -50,8 +55,13 @@ class Peer:
         await self.stream.drain()
 
     async def body(self) -> AsyncIterator[h11.Data]:
-        while isinstance(event := await self.next(), h11.Data):
-            yield event
+        """Small chunks that have arrived together, such as a model's tokens, come as one."""
+        event: object = h11.NEED_DATA
+        while not isinstance(event, h11.EndOfMessage) and isinstance(event := await self.next(), h11.Data):
+            pieces = [event.data]
+            while len(pieces) < _JOINED_CHUNKS and isinstance(event := self.state.next_event(), h11.Data):
+                pieces.append(event.data)
+            yield h11.Data(b"".join(pieces) if pieces[1:] else pieces[0])
 
     def recycle(self) -> bool:
         """Get ready for the next request, if the connection can carry one."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import UNSET, Raw
 
+from plugbox.pacing import Share
 from plugbox.servers import wire
 from plugbox.servers.link import Link
-from plugbox.servers.pacing import Turn
 from plugbox.servers.wire import Malformed, Message
 from plugbox_bridge.lines import Oversized
 
@@ -65,7 +65,7 @@ class Peer:
 
     async def run(self, room: Callable[[], Awaitable[None] | None]) -> None:
         """Read until the link ends. `room` gives something to wait for while nobody can take more."""
-        turn = Turn()
+        share = Share()
         while (line := await self.link.receive()) is not None:
             for part in self._parts(line):
                 began = perf_counter()
@@ -74,8 +74,8 @@ class Peer:
                     await self._stray(text + b"\n")
                     if spent > _COSTLY_SECONDS:  # Garbage that is slow to judge gets a fifth of the loop at most.
                         await asyncio.sleep(4 * spent)
-                if turn.over:
-                    await turn.renew()
+                if share.spent:
+                    await share.renew()
             if self._answered_bytes > wire.SMALL_BYTES:
                 # A server that asks without reading must not pile answers up here.
                 self._answered_bytes = 0

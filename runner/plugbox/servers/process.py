@@ -4,10 +4,10 @@ import asyncio
 import signal
 from collections import deque
 
+from plugbox.pacing import Lines
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers.logs import ServerLog
-from plugbox.servers.pacing import Lines
 from plugbox.tasks import Tasks, within
 from plugbox_bridge.lines import Oversized
 

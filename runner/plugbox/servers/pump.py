@@ -2,9 +2,9 @@
 
 import asyncio
 
+from plugbox.pacing import Lines, Share
 from plugbox.servers.client import Client
 from plugbox.servers.link import Stream
-from plugbox.servers.pacing import Lines, Turn
 
 #: Small messages go out together, up to this much. A larger one is not copied to have its line ending added.
 _WRITE_BYTES = 256 << 10
@@ -34,12 +34,12 @@ async def pump(stream: Stream, client: Client, *, linger: float | None = None) -
 
 
 async def _read(stream: Stream, client: Client) -> None:
-    lines, turn = Lines(stream.read, client.limit), Turn()
+    lines, share = Lines(stream.read, client.limit), Share()
     while group := await lines.next_group():
         for line in group:
             client.send(line)
-            if turn.over:
-                await turn.renew()
+            if share.spent:
+                await share.renew()
         await client.drain()
     client.end_input()
 

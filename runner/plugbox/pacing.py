@@ -8,24 +8,24 @@ from plugbox_bridge.lines import LineSplitter, Oversized
 
 Read = Callable[[], Awaitable[bytes]]
 
-_TURN_SECONDS = 0.0005
+_SHARE_SECONDS = 0.0005
 _SLICE_BYTES = 4096
 _SLICE_LINES = 256
 
 
-class Turn:
+class Share:
     """A task's share of the event loop. A read that finds data waiting never gives the loop back by itself."""
 
     def __init__(self) -> None:
-        self._ends = perf_counter() + _TURN_SECONDS
+        self._ends = perf_counter() + _SHARE_SECONDS
 
     @property
-    def over(self) -> bool:
+    def spent(self) -> bool:
         return perf_counter() > self._ends
 
     async def renew(self) -> None:
         await asyncio.sleep(0)
-        self._ends = perf_counter() + _TURN_SECONDS
+        self._ends = perf_counter() + _SHARE_SECONDS
 
 
 class Lines:
