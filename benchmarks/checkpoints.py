@@ -19,7 +19,7 @@ TEXT = b"".join(file.read_bytes() for file in sorted(Path(sysconfig.get_path("st
 def measure(rounds: int) -> list[Result]:
     trees = {
         "100 files": (rounds, lambda root: _sources(root, 100)),
-        "20,000 files": (1, lambda root: _sources(root, 20_000)),
+        "20,000 files": (min(rounds, 3), lambda root: _sources(root, 20_000)),
         "128 MiB in 4 files": (min(rounds, 2), lambda root: large_files(root, 128)),
     }
     results = []

@@ -34,7 +34,7 @@ class Result:
     def ratio(self) -> float:
         """How many times better Plugbox is."""
         better, worse = (self.ours, self.theirs) if self.higher_is_better else (self.theirs, self.ours)
-        return better / worse if worse else float("inf")
+        return 1 if better == worse else better / worse if worse else float("inf")
 
 
 def tool(path: str) -> Path:

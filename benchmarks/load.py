@@ -13,6 +13,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -29,6 +30,17 @@ from tests.soak.census import children, command_line, descendants
 LIVE, PEERS = 500, 10
 IDLE_SECONDS, TRIAL_SECONDS, PACE_SECONDS = 5, 1.5, 0.004
 NOTES = (ROOT / "examples" / "notes.json").read_bytes()
+#: The pool fills, and the watchdog measures what the new sessions wrote.
+SETTLE_SECONDS = 10
+#: The least that holding a disk limit costs where there is no quota.
+BARE_WATCH = """
+import asyncio, os, sys, uvloop
+async def watch():
+    print(flush=True)
+    while os.statvfs(sys.argv[1]):
+        await asyncio.sleep(0.5)
+uvloop.run(watch())
+"""
 NONCE = b"0" * 32
 
 
@@ -76,8 +88,12 @@ async def _at_rest(port: int, pid: int, scratch: Path) -> list[Result]:
 
     names = iter(range(LIVE))
     await asyncio.gather(*(opener(names) for _ in range(4)))
-    await asyncio.sleep(1)  # The pool fills.
-    memory, cpu = pss_mb(_beyond_servers(pid)) / LIVE, await _cpu_ms_per_second([pid, *descendants(pid)])
+    await asyncio.sleep(SETTLE_SECONDS)
+    memory = pss_mb(_beyond_servers(pid)) / LIVE
+    with subprocess.Popen([sys.executable, "-c", BARE_WATCH, scratch], stdout=subprocess.PIPE) as watch:
+        watch.stdout.readline()
+        cpu, worker_cpu, floor = await asyncio.gather(*map(_cpu_ms_per_second, (descendants(pid), [pid], [watch.pid])))
+        watch.kill()
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, "cwd": scratch}
         command = [*srt(scratch), *notes_server(scratch)]
@@ -91,7 +107,8 @@ async def _at_rest(port: int, pid: int, scratch: Path) -> list[Result]:
     return [
         Result(f"Memory of each of {LIVE} sessions, worker included", "MB", memory, "srt", their_memory, 2),
         Result(f"Memory of each of {LIVE} sessions, worker included", "MB", memory, "the budget", 12, 1),
-        Result(f"CPU of all {LIVE} while idle", "ms/s", cpu, f"srt, {PEERS} sessions", their_cpu),
+        Result(f"CPU of {LIVE} idle sandboxes and their servers", "ms/s", cpu, f"srt, {PEERS} sessions", their_cpu),
+        Result("CPU of their worker", "ms/s", worker_cpu, "a loop that only reads the free disk", floor),
     ]
 
 

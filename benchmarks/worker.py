@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,6 +25,7 @@ from benchmarks.harness import BIN, ROOT, Result, interleaved, tool
 from benchmarks.stdio import HELLO, NOTES, notes_server, srt, time_to_tools
 
 TOKEN = "benchmark"
+FLOOR = "the floor"
 #: Every contender's server runs on the distribution's Python, as that of `docker run` does. Builds differ in their
 #: start by more than a warm session takes.
 SYSTEM_PYTHON = "/usr/bin/python3"
@@ -93,7 +95,9 @@ def serving(command: Sequence[object], env: dict[str, str]) -> Iterator[int]:
     words = [str(port if word == "PORT" else word) for word in command]
     with (
         open(Path(env["PLUGBOX_HOME"]).with_name(f"{port}.log"), "w") as log,
-        subprocess.Popen(words, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0) as process,
+        subprocess.Popen(
+            words, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0, cwd=ROOT
+        ) as process,
     ):
         try:
             yield port
@@ -155,6 +159,7 @@ def measure(rounds: int) -> list[Result]:
             "plugbox": [BIN / "plugbox", "serve", "--sandbox", "bubblewrap", "--port", "PORT"],
             "mcp-proxy": [*proxy, *notes_server(scratch, SYSTEM_PYTHON)],
             "supergateway": gateway,
+            FLOOR: [sys.executable, "-m", "benchmarks.worker_floor", "PORT", *notes_server(scratch, SYSTEM_PYTHON)],
         }
         ports = {name: stack.enter_context(serving(command, env)) for name, command in commands.items()}
 
@@ -220,7 +225,8 @@ async def _calls(rounds: int, ports: dict[str, int]) -> list[Result]:
         ("MCP route, a call of 90 kB", "ms", partial(McpClient.latency, pad=b"x" * 90_000), None),
     ):
         figures = await interleaved(rounds, {each: partial(trial, client) for each, client in clients.items()})
-        ours, higher = figures.pop("plugbox"), unit == "calls/s"
+        ours, floor, higher = figures.pop("plugbox"), figures.pop(FLOOR), unit == "calls/s"
         best = (max if higher else min)(figures, key=figures.__getitem__)
         results.append(Result(name, unit, ours, best, figures[best], target, higher))
+        results.append(Result(name, unit, ours, FLOOR, floor, None, higher))
     return results

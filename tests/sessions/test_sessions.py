@@ -86,6 +86,8 @@ async def test_an_old_version_goes_unless_another_command_may_run_it(runner, set
     async with Runner(settings) as second:
         assert await shell(await second.open("s", notes), versions) == "2"
         assert await noted(session) == "No notes yet."
+    await session.stop()
+    assert await shell(session, versions) == "1"
 
 
 @every_backend

@@ -15,7 +15,10 @@ _STALL_SECONDS = 120
 
 
 async def write_packages(sandbox: Sandbox, wanted: Mapping[str, Package], folders: Sequence[str] = ()) -> list[str]:
-    """Make `folders`, and write each package to its root unless it is there. Returns the roots that were written."""
+    """Make `folders`, and write each package to its root unless it is there.
+
+    Returns the roots that may have outdated another: those that were written, and those that are not alone.
+    """
     roots = list(wanted)
     try:
         async with asyncio.timeout(_STALL_SECONDS) as deadline:
@@ -23,13 +26,13 @@ async def write_packages(sandbox: Sandbox, wanted: Mapping[str, Package], folder
                 flags = b""
                 while len(flags) < len(roots) and (data := await job.stdio.read()):
                     flags += data
-                missing = [root for root, flag in zip(roots, flags, strict=False) if flag]
-                if missing:
-                    await _send(job.stdio, _batches([wanted[root] for root in missing]), deadline)
+                states = dict(zip(roots, flags, strict=False))
+                if missing := [wanted[root] for root, state in states.items() if state == packages.MISSING]:
+                    await _send(job.stdio, _batches(missing), deadline)
                 await job.succeeded()
     except TimeoutError:
         raise JobFailed(f"The sandbox took no part of a package for {_STALL_SECONDS} s.") from None
-    return missing
+    return [root for root, state in states.items() if state != packages.ALONE]
 
 
 async def _send(channel: Channel, batches: Iterator[tuple[bytes, bool]], deadline: asyncio.Timeout) -> None:

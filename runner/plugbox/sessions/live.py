@@ -43,15 +43,15 @@ class Live:
         running = _narrowed(composition, start)
         await self.gate.configure(composition)
         roots = placement.roots(composition)
-        written: list[str] = []
+        newer: list[str] = []
         if wanted := {root: package for root, package in roots.items() if root not in self._placed}:
             data = [layout.plugin_data(plugin.name) for plugin in composition.plugins]
-            written = await write_packages(self.sandbox, wanted, data)
+            newer = await write_packages(self.sandbox, wanted, data)
         self._placed = set(roots)
         await self.servers.apply(running)
-        if written:
+        if newer:
             if not self._bare:
-                await self._prune(list(roots), written)
+                await self._prune(list(roots), newer)
             self._bare = False
 
     async def halt(self) -> None:
@@ -65,11 +65,11 @@ class Live:
         finally:
             await self.gate.aclose()
 
-    async def _prune(self, current: list[str], written: list[str]) -> None:
+    async def _prune(self, current: list[str], newer: list[str]) -> None:
         async with self.tenancy.briefly_alone() as alone:
             try:
                 if alone:  # Another command may be running an older version.
-                    await self.sandbox.ask(packages.prune, *placement.stale(current, written))
+                    await self.sandbox.ask(packages.prune, *placement.stale(current, newer))
             except SandboxError as error:
                 self._log.warning("old_packages_kept", reason=error.message)
 

@@ -25,9 +25,9 @@ def roots(composition: Composition) -> dict[str, Package]:
     return placed
 
 
-def stale(current: list[str], written: list[str]) -> tuple[list[str], list[str]]:
-    """The folders in which `written` may have replaced an older version, and what to keep in them."""
-    parents = {dirname(root) for root in written}
-    if any(root.startswith(f"{layout.SKILLS}/") for root in written):
+def stale(current: list[str], newer: list[str]) -> tuple[list[str], list[str]]:
+    """The folders in which `newer` may have replaced an older version, and what to keep in them."""
+    parents = {dirname(root) for root in newer}
+    if any(root.startswith(f"{layout.SKILLS}/") for root in newer):
         parents.add(layout.SKILLS)
     return sorted(parents), [*current, *map(dirname, current)]

@@ -11,22 +11,29 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from io import BufferedReader, BufferedWriter
 
+ALONE, MISSING, AMONG_OTHERS = range(3)
+
 
 def write(source: BufferedReader, sink: BufferedWriter, roots: list[str], folders: list[str]) -> None:
-    """Answer with one byte per root, 1 if it is missing; then read each missing package's list and bytes."""
+    """Answer with one byte per root, which says how it stands; then read each missing package's list and bytes."""
     for folder in folders:
         os.makedirs(folder, exist_ok=True)
-    missing = [not os.path.isdir(root) for root in roots]
-    sink.write(bytes(missing))
+    sink.write(states := bytes(map(_state, roots)))
     sink.flush()
     for index, root in enumerate(roots):
-        if missing[index]:
+        if states[index] == MISSING:
             draft = f"{root}.{os.urandom(6).hex()}.draft"
             try:
                 _fill(source, draft)
                 _publish(draft, root)
             finally:
                 remove(draft)
+
+
+def _state(root: str) -> int:
+    if not os.path.isdir(root):
+        return MISSING
+    return AMONG_OTHERS if len(os.listdir(os.path.dirname(root))) > 1 else ALONE
 
 
 def _publish(draft: str, root: str) -> None:
