@@ -9,6 +9,7 @@ from plugbox_bridge.lines import LineSplitter, Oversized
 Read = Callable[[], Awaitable[bytes]]
 
 _SHARE_SECONDS = 0.0005
+_RATION, _BURST_SECONDS = 0.1, 0.1
 _SLICE_BYTES = 4096
 _SLICE_LINES = 256
 
@@ -26,6 +27,18 @@ class Share:
     async def renew(self) -> None:
         await asyncio.sleep(0)
         self._ends = perf_counter() + _SHARE_SECONDS
+
+
+class Ration:
+    """For work that nobody asked for. Past a burst it gets a tenth of the time, and so its source blocks as well."""
+
+    def __init__(self) -> None:
+        self._paid_until = 0.0
+
+    async def charge(self, seconds: float) -> None:
+        now = perf_counter()
+        self._paid_until = max(self._paid_until, now - _BURST_SECONDS) + max(seconds, _SHARE_SECONDS) / _RATION
+        await asyncio.sleep(self._paid_until - now)
 
 
 class Lines:

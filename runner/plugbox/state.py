@@ -1,11 +1,11 @@
 """Writing to the state folder."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from plugbox.errors import PlugboxError
 
@@ -55,6 +55,22 @@ def replacing(path: Path, *, synced: bool = True) -> Iterator[BinaryIO]:
     if synced:
         with opened_folder(path.parent) as folder:
             os.fsync(folder)
+
+
+@asynccontextmanager
+async def nameless_file(folder: Path) -> AsyncIterator[IO[bytes]]:
+    """Scratch space that is never left behind. Freeing gigabytes takes the disk a while, so it closes on a thread."""
+    import tempfile
+
+    from plugbox.tasks import in_spare_thread, uninterrupted
+
+    with using_state():
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # What could not be written is of no more use.
+            await uninterrupted(in_spare_thread(file.close))
 
 
 @contextmanager

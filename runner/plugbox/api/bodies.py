@@ -2,9 +2,7 @@
 
 import asyncio
 import ctypes
-import tempfile
 from collections.abc import AsyncGenerator, Callable
-from contextlib import ExitStack
 from typing import IO, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,7 +12,7 @@ from plugbox.api.problems import RequestStalled
 from plugbox.api.shelving import Shelver
 from plugbox.errors import AtCapacity, FileTooLarge
 from plugbox.settings import Settings
-from plugbox.state import using_state
+from plugbox.state import nameless_file, using_state
 
 T = TypeVar("T")
 STALL_SECONDS = 120
@@ -97,9 +95,7 @@ class Bodies:
     async def _load_large(self, data: bytes, rest: Body, parse: Callable[[bytes], T], *, shelve: bool) -> T:
         """The body waits on the disk until it is whole, so that a slow sender keeps nobody from a place in memory."""
         size = 0
-        with ExitStack() as stack:
-            with using_state():
-                spool = stack.enter_context(tempfile.TemporaryFile(dir=self._home))
+        async with nameless_file(self._home) as spool:
             try:
                 while data:
                     if self._spooled + len(data) > _SPOOLED * self._limit:

@@ -28,6 +28,8 @@ from plugbox.settings import BackendName, Settings
 _POOL_SIZE = 4
 _OPEN_FILES = 1 << 16
 _THREADS = 64
+#: Each collection stops every session. At the threshold that suits a command's start, that is for 20 ms and more.
+_YOUNG_OBJECTS = 1000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +86,7 @@ async def _serve(settings: Settings, token: str, listener: socket.socket, as_jso
         else:
             print(f"Listening on {url}; the token is in {kept or 'PLUGBOX_TOKEN'}", flush=True)
         gc.freeze()  # What has been imported stays, and each full collection would walk it again.
+        gc.set_threshold(_YOUNG_OBJECTS)
 
     # The default is a handful of threads, which a few large packages would keep from every other session.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 
-class File(Struct, frozen=True):
+class File(Struct, frozen=True, gc=False):
     """One regular file. `path` is relative to the package's root, with `/` between its parts."""
 
     path: str

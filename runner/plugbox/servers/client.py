@@ -120,7 +120,7 @@ class Client:
     def close(self) -> None:
         """Leave, cancelling what is in flight."""
         if not self.closed:
-            self.closed = True
+            self.closed, self.on_answer = True, None
             self._relay.disconnect(self)
             self.end_input()
             self._outbox.clear()
@@ -213,7 +213,7 @@ class Client:
         if batch:
             batch.answers.append(line)
             self._batched += len(line)
-        elif self.on_answer and not self._outbox and not self.closed:
+        elif self.on_answer and not self._outbox:
             self.on_answer(request, line)
         else:
             self._queue(line)

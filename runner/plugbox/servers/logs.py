@@ -7,9 +7,11 @@ import os
 import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from time import thread_time
 
 from plugbox.errors import ServerNotFound
 from plugbox.log import Log
+from plugbox.pacing import Ration
 from plugbox.state import private_folder
 from plugbox.text import printable
 
@@ -55,6 +57,7 @@ class ServerLog:
         self._redact = redact
         self._log = log
         self._unwritable = False
+        self._ration = Ration()
         self._unwritten = bytearray()
         self._writer: asyncio.Task[None] | None = None
         #: The end of what the present run has written.
@@ -65,7 +68,7 @@ class ServerLog:
         return self._redact(printable(text.replace("\r\n", "\n").replace("\r", "\n")))
 
     async def write(self, lines: bytes) -> None:
-        """A server that floods is slowed to the pace of the disk."""
+        """A server that floods is slowed down."""
         if len(lines) > 4 * LINE_BYTES:
             lines = b"[plugbox] Left out %d bytes.\n" % len(lines)
         self._unwritten += lines
@@ -80,8 +83,10 @@ class ServerLog:
 
     async def _write_all(self) -> None:
         while True:
+            began = thread_time()
             text, self._unwritten = self.clean(self._unwritten.decode(errors="replace")), bytearray()
             self.tail = (self.tail + text)[-TAIL_CHARACTERS:]
+            await self._ration.charge(thread_time() - began)
             try:
                 await asyncio.to_thread(_append, self._path, text.encode())
             except OSError as error:

@@ -3,20 +3,18 @@
 import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
-from time import perf_counter
+from time import thread_time
 from typing import Any
 
 from msgspec import UNSET, Raw
 
-from plugbox.pacing import Share
+from plugbox.pacing import Ration, Share
 from plugbox.servers import wire
 from plugbox.servers.link import Link
 from plugbox.servers.wire import Malformed, Message
 from plugbox_bridge.lines import Oversized
 
 OnAnswer = Callable[[Message], None]
-
-_COSTLY_SECONDS = 0.005
 
 
 class Peer:
@@ -31,6 +29,8 @@ class Peer:
         self._pending: dict[wire.Id, OnAnswer] = {}
         self._last_id = 0
         self._answered_bytes = 0
+        #: Whether the server has answered a request during the reader's present share of the loop.
+        self._has_answered = False
 
     def is_deaf(self, awaited: Callable[[], int]) -> bool:
         """Whether more than a message's worth lies unread, beyond the bytes of the calls that are still `awaited`."""
@@ -65,16 +65,18 @@ class Peer:
 
     async def run(self, room: Callable[[], Awaitable[None] | None]) -> None:
         """Read until the link ends. `room` gives something to wait for while nobody can take more."""
-        share = Share()
+        share, ration = Share(), Ration()
         while (line := await self.link.receive()) is not None:
             for part in self._parts(line):
-                began = perf_counter()
-                if text := self._take(part):
-                    spent = perf_counter() - began
+                began = thread_time()
+                text = self._take(part)
+                took = thread_time() - began
+                if text:
                     await self._stray(text + b"\n")
-                    if spent > _COSTLY_SECONDS:  # Garbage that is slow to judge gets a fifth of the loop at most.
-                        await asyncio.sleep(4 * spent)
                 if share.spent:
+                    if not self._has_answered:
+                        await ration.charge(took)
+                    self._has_answered = False
                     await share.renew()
             if self._answered_bytes > wire.SMALL_BYTES:
                 # A server that asks without reading must not pile answers up here.
@@ -109,6 +111,7 @@ class Peer:
         if message.method is None and message.id is not UNSET and message.id is not None:
             # A banner without a line ending runs into the next answer.
             if on_answer := self._pending.pop(message.id, None):
+                self._has_answered = True
                 on_answer(message)
             return banner
         if banner:  # A server that prints what it has received is not asking the same.

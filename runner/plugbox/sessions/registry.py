@@ -1,5 +1,6 @@
 """Which sessions there are, and on which storage each keeps its data."""
 
+import asyncio
 import os
 import re
 import time
@@ -114,7 +115,7 @@ class Registry:
     async def forget(self, record: Record) -> None:
         import shutil
 
-        shutil.rmtree(self._trash / record.storage, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, self._trash / record.storage, ignore_errors=True)
 
 
 def new_record(session_id: str, storage: str, backend: str) -> Record:

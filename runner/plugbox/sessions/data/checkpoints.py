@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import errno
 import signal
-import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,7 @@ from plugbox.sessions.data.compression import BadCheckpoint, Checkpoint, Deflate
 from plugbox.sessions.data.files import ACKNOWLEDGED, StorageFull
 from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
 from plugbox.settings import Limits
-from plugbox.state import using_state
+from plugbox.state import nameless_file
 from plugbox.tasks import uninterrupted, within
 
 if TYPE_CHECKING:
@@ -49,12 +48,11 @@ class Restored(Struct, frozen=True):
 @asynccontextmanager
 async def checkpoint(session: Session) -> AsyncIterator[Checkpoint]:
     """The session is frozen while the archive is made, and runs again before the block begins."""
-    with ExitStack() as spool:
+    async with AsyncExitStack() as spool:
         async with session.using() as live, live.sandbox.stillness:
             if live.sandbox.restoring:
                 raise SessionBusy(f"Session `{session.id}` is being restored; try again when that ends.")
-            with using_state():
-                file = spool.enter_context(tempfile.TemporaryFile(dir=session.folder))
+            file = await spool.enter_async_context(nameless_file(session.folder))
             deflater = Deflater(file, session.settings.limits.disk_reserve_bytes)
             async with live.tenancy.alone():
                 await _pack(live.sandbox, deflater)
