@@ -35,7 +35,7 @@ def main() -> int:
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
 
     print("| Case | Plugbox | Beside | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
-    results: list[Result] = []
+    by_name: dict[str, list[Result]] = {}
     complete = True
     for name in options.names or known:
         try:
@@ -44,10 +44,11 @@ def main() -> int:
             print(f"skipped {name}: {lack}", file=sys.stderr)
             complete = False
             continue
-        results += measured
+        by_name[name] = measured
         print("\n".join(map(row, measured)), flush=True)
+    results = [result for measured in by_name.values() for result in measured]
     if options.json:
-        options.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
+        options.json.write_text(json.dumps(by_name, default=asdict, indent=1))
     if options.chart:
         options.chart.write_text(chart(results))
     return 0 if complete and all(r.target is None or r.ratio >= r.target for r in results) else 1

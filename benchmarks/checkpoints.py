@@ -55,7 +55,7 @@ async def _shell(script: str, cwd: Path) -> None:
         raise RuntimeError(f"`{script}` failed")
 
 
-async def _pieces(path: Path) -> AsyncIterator[bytes]:
+async def pieces(path: Path) -> AsyncIterator[bytes]:
     with path.open("rb") as file:
         while data := file.read(MIB):
             yield data
@@ -79,7 +79,7 @@ async def compare(name: str, rounds: int, scratch: Path) -> list[Result]:
     await _shell(pack, scratch)
     async with Runner(Settings(home=scratch / "home")) as runner:
         session = runner.session("measured")
-        await session.restore(_pieces(theirs))
+        await session.restore(pieces(theirs))
 
         async def checkpoint() -> None:
             async with session.checkpoint() as archive:
@@ -88,7 +88,7 @@ async def compare(name: str, rounds: int, scratch: Path) -> list[Result]:
                         file.write(data)
 
         async def restore() -> None:
-            if (await session.restore(_pieces(ours))).files != count:
+            if (await session.restore(pieces(ours))).files != count:
                 raise RuntimeError("files were lost")
 
         out = await interleaved(rounds, {"ours": _timed(checkpoint), "tar": _timed(lambda: _shell(pack, scratch))})

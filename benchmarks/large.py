@@ -33,9 +33,13 @@ def measure(rounds: int) -> list[Result]:
         return asyncio.run(_servers(rounds, scratch)) + asyncio.run(_turns(scratch / "home", model))
 
 
+def many_tools(folder: Path) -> Path:
+    (relay.text_plugin(folder) / "server.py").write_text(relay.SERVER.replace(ONE_TOOL, MANY_TOOLS))
+    return folder
+
+
 async def _servers(rounds: int, scratch: Path) -> list[Result]:
-    plugin, env = relay._plugin(scratch / "text"), os.environ | {"PLUGBOX_HOME": str(scratch / "home")}
-    (plugin / "server.py").write_text(relay.SERVER.replace(ONE_TOOL, MANY_TOOLS))
+    plugin, env = many_tools(scratch / "text"), os.environ | {"PLUGBOX_HOME": str(scratch / "home")}
     server, ours = [PYTHON, str(plugin / "server.py")], [str(BIN / "plugbox"), "mcp", "text", "-p", str(plugin)]
 
     async def listing(command: Sequence[str]) -> float:
@@ -45,9 +49,7 @@ async def _servers(rounds: int, scratch: Path) -> list[Result]:
     listed = await interleaved(rounds, {name: partial(listing, command) for name, command in starts.items()})
     with ExitStack() as stack:
         commands = {"ours": ours, "bare": server}
-        callers = {
-            name: relay.Caller(stack.enter_context(relay._running(it, env=env))) for name, it in commands.items()
-        }
+        callers = {name: relay.Caller(stack.enter_context(relay.running(it, env=env))) for name, it in commands.items()}
         ms = await interleaved(rounds, {name: partial(it.latency, RESULT_BYTES) for name, it in callers.items()})
     return [
         Result(f"Start to a list of {TOOLS:,} tools, `plugbox mcp`", "ms", listed["ours"], "srt", listed["srt"], 2),
@@ -80,7 +82,7 @@ async def _turns(home: Path, model: MockModel) -> list[Result]:
             if (characters := await turn(session, "codex")) != 5 * EVENTS:
                 raise RuntimeError(f"the turn gave {characters} characters")
             ours = perf_counter() - began
-            command, _, files = turns._codex("/dev/null", model.url)
+            command, _, files = turns.bare_codex("/dev/null", model.url)
             for path, text in files.items():
                 config = text.partition("[mcp_servers")[0].encode()
                 await session.exec(["install", "-D", "/dev/stdin", f"{turns.HOME}/{path}"], stdin=config)

@@ -2,14 +2,16 @@
 
 import asyncio
 import itertools
+import json
+import subprocess
 from contextlib import aclosing
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from time import perf_counter
 
 from msgspec.structs import replace
 
-from benchmarks.harness import Result, Unavailable, interleaved
+from benchmarks.harness import ROOT, Result, Unavailable, interleaved
 from benchmarks.sessions import time_new_session
 from plugbox import Runner, Settings
 from plugbox.sandbox.kubernetes import objects, reasons
@@ -19,12 +21,22 @@ from tests.support.kubernetes import named_cluster
 
 def measure(rounds: int) -> list[Result]:
     if not (administrator := named_cluster()):
-        raise Unavailable("no cluster is named; run scripts/test-kubernetes --benchmark")
+        return _in_a_throwaway_cluster(rounds)
     with TemporaryDirectory() as scratch:
         table = administrator.set_up(Path(scratch, "kubeconfig"))
         administrator.stock_volumes()
         settings = Settings(home=Path(scratch, "home"), sandbox="kubernetes", kubernetes=table)
         return asyncio.run(_measure(min(rounds, 7), settings))
+
+
+def _in_a_throwaway_cluster(rounds: int) -> list[Result]:
+    """The script starts one, and runs this benchmark in its network namespace."""
+    with NamedTemporaryFile() as results:
+        command = [ROOT / "scripts/test-kubernetes", "--benchmark", f"--rounds={rounds}", f"--json={results.name}"]
+        subprocess.run(command, stdout=subprocess.DEVNULL)
+        if not (text := results.read()):
+            raise Unavailable("no throwaway cluster started; run scripts/test-kubernetes --kubeconfig FILE --benchmark")
+    return [Result(**fields) for fields in json.loads(text)["pods"]]
 
 
 async def _bare_pod(cluster: Cluster, settings: Settings, name: str) -> float:

@@ -91,7 +91,7 @@ class Caller:
 
 
 @contextmanager
-def _running(command: Sequence[object], **options: object) -> Iterator[subprocess.Popen[bytes]]:
+def running(command: Sequence[object], **options: object) -> Iterator[subprocess.Popen[bytes]]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "bufsize": 1 << 20}
     with subprocess.Popen([str(word) for word in command], **pipes, **options) as process:
         try:
@@ -104,7 +104,7 @@ def _shared_by_peers(stack: ExitStack, server: Sequence[str]) -> list[object]:
     """Start the serving half, and return the command of the other."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    stack.enter_context(_running([tool("peers/python/bin/mcp-proxy"), "--port", port, "--log-level", "ERROR", *server]))
+    stack.enter_context(running([tool("peers/python/bin/mcp-proxy"), "--port", port, "--log-level", "ERROR", *server]))
     for _ in range(600):
         with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
             break
@@ -113,7 +113,7 @@ def _shared_by_peers(stack: ExitStack, server: Sequence[str]) -> list[object]:
     return [*gateway, "--sse", f"http://127.0.0.1:{port}/sse"]
 
 
-def _plugin(folder: Path) -> Path:
+def text_plugin(folder: Path) -> Path:
     folder.mkdir()
     servers = {"text": {"type": "stdio", "command": "python3", "args": ["server.py"]}}
     (folder / "plugin.json").write_text(json.dumps({"$schema": f"{SCHEMAS}/plugin.schema.json", "name": "text"}))
@@ -124,7 +124,7 @@ def _plugin(folder: Path) -> Path:
 
 def measure(rounds: int) -> list[Result]:
     with TemporaryDirectory() as scratch, ExitStack() as stack:
-        plugin, home = _plugin(Path(scratch, "text")), Path(scratch, "home")
+        plugin, home = text_plugin(Path(scratch, "text")), Path(scratch, "home")
         server = [PYTHON, str(plugin / "server.py")]
         commands = {
             "ours": [BIN / "plugbox", "mcp", "text", "-p", plugin, "--disable", "other"],
@@ -132,7 +132,7 @@ def measure(rounds: int) -> list[Result]:
             PEER: _shared_by_peers(stack, server),
         }
         env = os.environ | {"PLUGBOX_HOME": str(home)}
-        callers = {name: Caller(stack.enter_context(_running(words, env=env))) for name, words in commands.items()}
+        callers = {name: Caller(stack.enter_context(running(words, env=env))) for name, words in commands.items()}
         results = asyncio.run(_command(rounds, callers))
         return results + asyncio.run(_library(rounds, Settings(home=home), plugin, commands[PEER]))
 
@@ -174,7 +174,7 @@ async def _library(rounds: int, settings: Settings, plugin: Path, peer: Sequence
 
     async def through_peer() -> float:
         began = perf_counter()
-        with _running(peer) as process:
+        with running(peer) as process:
             Caller(process)
             return (perf_counter() - began) * 1000
 

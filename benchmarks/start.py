@@ -18,7 +18,7 @@ def measure(rounds: int) -> list[Result]:
         return asyncio.run(_measure(3 * rounds, Path(scratch)))
 
 
-def _many_plugins(scratch: Path, count: int) -> list[Path]:
+def many_plugins(scratch: Path, count: int) -> list[Path]:
     folders = []
     for name in (f"notes{number}" for number in range(count)):
         folders.append(folder := shutil.copytree(NOTES, scratch / name, ignore=shutil.ignore_patterns("skills")))
@@ -31,7 +31,7 @@ async def _measure(rounds: int, scratch: Path) -> list[Result]:
     tool("peers")
     settings, names = Settings(home=scratch / "home"), map(str, itertools.count())
     env = os.environ | {"PLUGBOX_HOME": str(settings.home)}
-    many = _many_plugins(scratch, 50)
+    many = many_plugins(scratch, 50)
 
     async def peer() -> float:
         return time_to_tools([*srt(scratch), *notes_server(scratch)], scratch)

@@ -25,7 +25,7 @@ HOME = "/plugbox/home/bare"
 
 
 def measure(rounds: int) -> list[Result]:
-    return compare(rounds, "agents", {"codex": _codex, "goose": _goose, "pi": _pi})
+    return compare(rounds, "agents", {"codex": bare_codex, "goose": _goose, "pi": _pi})
 
 
 def compare(rounds: int, group: str, clients: dict) -> list[Result]:
@@ -103,7 +103,7 @@ async def _bare(session: Session, model: MockModel, command: str) -> float:
     return _elapsed(model, started)
 
 
-def _codex(server: str, url: str) -> tuple[str, str, dict[str, str]]:
+def bare_codex(server: str, url: str) -> tuple[str, str, dict[str, str]]:
     config = {
         "model": "mock",
         "model_provider": "mock",
