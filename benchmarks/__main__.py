@@ -30,9 +30,13 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios here, as SVG")
+    parser.add_argument("--list", action="store_true", help="only name the benchmarks that would run")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
+    if options.list:
+        print(*options.names or known, sep="\n")
+        return 0
 
     print("| Case | Plugbox | Beside | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
     by_name: dict[str, list[Result]] = {}

@@ -36,7 +36,7 @@ def test_the_quick_start_prints_what_it_shows(cli):
 
 def test_the_demo_prints_what_the_readme_shows(cli):
     done = run(cli, "scripts/demo")
-    assert (done.returncode, done.stdout.removeprefix("Setting up .venv\n")) == (0, blocks("README.md", "console")[0])
+    assert (done.returncode, done.stdout) == (0, blocks("README.md", "console")[0])
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])

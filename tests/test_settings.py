@@ -31,6 +31,7 @@ def test_a_file_saved_on_windows_reads_the_same(home):
 @pytest.mark.parametrize(
     ("text", "variables", "cause"),
     [
+        ('home = "/srv/plugbox"', {}, "home cannot be set there. Set PLUGBOX_HOME"),
         ("[limits]\nmemory = 1", {}, "settings.toml: limits: .*unknown field `memory`.*memory_bytes"),
         ("[limits]\nmemory_bytes = 2048", {}, "limits.memory_bytes.*>= 33554432"),
         ("[limits]\nprocesses = 0", {}, "limits.processes"),

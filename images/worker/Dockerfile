@@ -9,15 +9,13 @@ RUN apt-get update \
  && python3 -m venv /opt/plugbox \
  && useradd --uid 10001 --user-group --home-dir /var/lib/plugbox --no-create-home plugbox \
  && install --directory --owner plugbox --group plugbox --mode 700 /var/lib/plugbox
-ENV PATH=/opt/plugbox/bin:$PATH PLUGBOX_HOME=/var/lib/plugbox PLUGBOX_SANDBOX=docker
+ENV PATH=/opt/plugbox/bin:$PATH PLUGBOX_HOME=/var/lib/plugbox PLUGBOX_SANDBOX=docker PLUGBOX_WORKER__HOST=0.0.0.0
 
 # The dependencies come first, so that a change to the source does not install them again.
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
-COPY pyproject.toml requirements-dev.txt /usr/src/plugbox/
-RUN cd /usr/src/plugbox \
- && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-  | pip install --no-cache-dir --constraint requirements-dev.txt --requirement /dev/stdin
+COPY requirements.txt /usr/src/plugbox/
+RUN pip install --no-cache-dir --requirement /usr/src/plugbox/requirements.txt
 COPY . /usr/src/plugbox
 RUN pip install --no-cache-dir --no-deps /usr/src/plugbox
 
@@ -26,4 +24,4 @@ WORKDIR /var/lib/plugbox
 VOLUME /var/lib/plugbox
 EXPOSE 8080
 ENTRYPOINT ["plugbox"]
-CMD ["serve", "--host", "0.0.0.0", "--port", "8080"]
+CMD ["serve"]
