@@ -20,7 +20,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=3),
 )
 every_api = pytest.mark.parametrize("api", get_args(Api))
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
+seeded = settings(max_examples=40)
 
 
 def hear(*pieces, calls=None):

@@ -26,6 +26,7 @@ from plugbox.agents.events import (
 from plugbox.agents.model import PROVIDERS, Model
 from plugbox.errors import SessionBusy
 from tests.agents.conftest import skill, stdio
+from tests.sessions.archives import saved
 from tests.support.agents import MORE, USUAL, Events, take_turn
 from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, SHELLS, Call, Code, Fail, Say, Shell
 from tests.support.sandboxes import eventually, host_processes
@@ -307,8 +308,7 @@ async def test_a_stream_that_breaks_adds_no_tokens_and_is_never_a_whole_answer(t
 
 async def test_a_conversation_moves_with_its_checkpoint(turn, session, runner, agent, model):
     first = (await turn(prompt="Remember the walrus.")).one(Conversation)
-    async with session.checkpoint() as archive:
-        data = b"".join([piece async for piece in archive])
+    data = await saved(session)
     await turn(prompt="Remember the carpenter.")
     for target in await runner.open("elsewhere", Configuration()), session:
         await target.restore(data)

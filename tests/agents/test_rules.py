@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from plugbox.agents.events import Finished, Text, ToolCall
@@ -17,10 +17,8 @@ from plugbox.sessions.turns.secrets import Redaction
 ALL = ("chat", "responses", "anthropic", "gemini")
 OPERATOR = {"OPENAI_API_KEY": "operator-key", "OPENAI_BASE_URL": "https://operator.example/v1"}
 NAMES = st.sets(st.text("ab-_. Aé検", max_size=4) | st.text(max_size=80), max_size=12)
-seeded = settings(derandomize=True, deadline=None, database=None)
 
 
-@seeded
 @given(NAMES, NAMES)
 def test_full_tool_names_are_distinct_and_fit_every_api(servers, tools):
     shown = server_names(servers, reserved={"a"})
@@ -31,7 +29,6 @@ def test_full_tool_names_are_distinct_and_fit_every_api(servers, tools):
     assert shown == server_names(sorted(servers, reverse=True), reserved={"a"})
 
 
-@seeded
 @given(NAMES, NAMES | st.sets(st.text("aA_", max_size=5)))
 def test_folded_names_survive_a_client_that_joins_lowers_and_shortens_them(servers, tools):
     shown = server_names(servers, folded=True).values()
@@ -114,7 +111,6 @@ def redaction(secret):
     return Redaction(secrets.redact, [secret])
 
 
-@seeded
 @given(st.lists(st.sampled_from(["ab", "abab", "c", "abc", "a", "b", " "])))
 def test_a_secret_is_hidden_however_the_text_is_cut(pieces):
     rule = redaction("abababc")

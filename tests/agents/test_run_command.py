@@ -23,7 +23,7 @@ def test_the_answer_goes_to_stdout_and_the_next_command_continues(cli, run, mode
     done = cli(
         *run, "-p", NOTES, "--file", tmp_path / "todo.txt", "Remember the walrus.", env={"PYTHONIOENCODING": "ascii"}
     )
-    assert done.stdout == "Noted[2J, café.\n"
+    assert done.stdout == "Noted, café.\n"
     assert done.stderr.startswith('> notes/add {"text":"hello"}\n')
     assert done.stderr.endswith("\n  milk\n")
 

@@ -5,20 +5,16 @@ import pytest
 
 from plugbox.settings import Network
 from tests.support.agents import client_path
+from tests.support.messages import tool_call
 from tests.support.sessions import NOTES, text_of
-from tests.support.worker import inline, ok
+from tests.support.worker import SESSIONS, inline, ok
 
-SESSIONS = "/runner/v1/sessions"
 S = f"{SESSIONS}/s"
 WITH_NOTES = {"plugins": [inline(NOTES)]}
 
 
-def rpc(method, id=1, **params):
-    return {"jsonrpc": "2.0", "method": method, "params": params} | ({} if id is None else {"id": id})
-
-
 def call(worker, server, tool, session=S, **arguments):
-    answer = ok(worker.http.post(f"{session}/mcp/{server}", json=rpc("tools/call", name=tool, arguments=arguments)))
+    answer = ok(worker.http.post(f"{session}/mcp/{server}", json=tool_call(tool, **arguments)))
     return text_of(answer["result"])
 
 

@@ -19,7 +19,7 @@ def marks(value):
     return 0
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
+@settings(max_examples=200)
 @given(VALUES, st.integers(1, 9))
 def test_only_what_lies_outside_strings_counts_wherever_the_text_is_cut(value, step):
     text = json.dumps(value).encode()

@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from plugbox.sandbox.docker import recipes
-from tests.api.conftest import S, rpc
+from tests.api.conftest import S
 from tests.support.docker import containers, volumes
+from tests.support.messages import rpc
 from tests.support.needs import ROOT, lacking, tool
 from tests.support.sessions import text_of
 

@@ -13,12 +13,11 @@ from plugbox.sandbox.guest.trees import remove
 from plugbox.settings import Settings
 from tests.api.conftest import WITH_NOTES, S, call, data_of
 from tests.support.model import Call, Say
+from tests.support.packages import MANIFEST_SCHEMA, mcp
 from tests.support.remote_mcp import RemoteServer
-from tests.support.sessions import SCHEMAS
 from tests.support.worker import RunningWorker, ok, refusal
 
 HARNESSES = "/v1/harnesses"
-MANIFEST = f"{SCHEMAS}/plugin.schema.json"
 SERVERS = {
     "conformance-http": {"type": "streamable-http", "url": "https://mcp.example.invalid/mcp"},
     "conformance-stdio": {"type": "stdio", "command": "./bin/tool.bin", "args": ["--data", "${PLUGIN_DATA}"]},
@@ -35,10 +34,10 @@ VAULT = {
 }
 
 
-def package(servers=SERVERS, schema=MANIFEST, skill=SKILL, **fields):
+def package(servers=SERVERS, schema=MANIFEST_SCHEMA, skill=SKILL, **fields):
     documents = {
         "plugin.json": {"$schema": schema, "name": "uhp-conformance-plugin"},
-        "mcp.json": {"$schema": f"{SCHEMAS}/mcp.schema.json", "mcpServers": servers},
+        "mcp.json": mcp(**servers),
     }
     files = [{"path": path, "content": json.dumps(value)} for path, value in documents.items()]
     files += [file | {"path": f"skills/conformance-skill/{file['path']}"} for file in skill]
@@ -69,7 +68,7 @@ def files_of(worker, harness, name="uhp-conformance-plugin"):
 def test_p01_discovery_lists_the_plugin_schemas_and_claims_no_class(shared):
     answer = httpx.get(f"{shared.url}/v1/uhp", trust_env=False, verify=False)
     document = ok(answer)
-    assert document["capabilities"]["plugins"] is True and document["plugin_schemas"] == [MANIFEST]
+    assert document["capabilities"]["plugins"] is True and document["plugin_schemas"] == [MANIFEST_SCHEMA]
     assert "conformance_class" not in document and answer.headers["uhp-version"] == document["default_version"]
     assert shared.http.get(HARNESSES, headers={"UHP-Version": "2026-08-11"}).headers["uhp-version"] == "2026-08-11"
     unknown = refusal(shared.http.get(HARNESSES, headers={"UHP-Version": "1"}), 400, "unsupported_protocol_version")
@@ -115,7 +114,7 @@ def test_p06_an_export_has_no_credential_and_installs_again(shared):
     answer = shared.http.get(f"{HARNESSES}/{harness['id']}/plugin")
     exported = ok(answer)
     files = {file["path"]: file["content"] for file in exported["files"]}
-    assert json.loads(files["plugin.json"]) == {"$schema": MANIFEST, "name": "my-vault"}
+    assert json.loads(files["plugin.json"]) == {"$schema": MANIFEST_SCHEMA, "name": "my-vault"}
     assert json.loads(files["mcp.json"])["mcpServers"] == {"vault": {"type": "streamable-http", "url": VAULT["url"]}}
     assert "secret-" not in answer.text and len(exported["skipped"]) == 2
     assert all(files[f"skills/conformance-skill/{file['path']}"] == file["content"] for file in SKILL)
@@ -139,9 +138,9 @@ def test_p08_a_disabled_plugin_stays_installed(shared):
 
 def test_p09_an_unknown_schema_is_refused_with_those_supported(shared):
     error = refusal(
-        create(shared, package(schema=MANIFEST.replace("1.0.0", "9.0.0"))), 422, "unsupported_plugin_schema"
+        create(shared, package(schema=MANIFEST_SCHEMA.replace("1.0.0", "9.0.0"))), 422, "unsupported_plugin_schema"
     )
-    assert error["detail"]["supported"] == [MANIFEST]
+    assert error["detail"]["supported"] == [MANIFEST_SCHEMA]
 
 
 def test_p10_two_plugins_with_one_name_conflict(shared):

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import httpx2
-import pytest
 from mcp import Client, types
 from mcp.client.streamable_http import streamable_http_client
 
 from plugbox.api.mcp.connections import PER_SESSION
 from plugbox.settings import Limits
-from tests.api.conftest import SESSIONS, S, call, data_of, rpc
+from tests.api.conftest import S, call, data_of
+from tests.support.messages import rpc
 from tests.support.sandboxes import eventually
 from tests.support.sessions import text_of
-from tests.support.worker import ok, refusal
+from tests.support.worker import SESSIONS, ok, refusal
 
 URL = f"{S}/mcp/talk"
 BOTH = {"Accept": "application/json, text/event-stream"}
@@ -37,6 +37,16 @@ def connect(worker, revision="2025-11-25", **capabilities):
 
 def state(worker):
     return json.loads(call(worker, "talk", "state"))
+
+
+async def hang_up(worker, request, headers):
+    """Closes the request's connection once the server has the call."""
+    before = state(worker)["hanging"]
+    async with httpx.AsyncClient(headers=worker.headers, trust_env=False, verify=False, timeout=60) as http:
+        asking = asyncio.create_task(http.post(worker.url + URL, json=request, headers=headers))
+        await eventually(lambda: state(worker)["hanging"] > before)
+        asking.cancel()
+        await asyncio.wait([asking])
 
 
 async def test_the_official_client_calls_gets_progress_and_is_asked_for_a_sample_in_both_eras(worker, talkative):
@@ -90,9 +100,7 @@ async def test_sessions_streams_batches_and_cancellation(worker, talkative):
     assert list(data_of(await hanging)) == []
     assert state(worker)["cancelled"] == 1
 
-    with pytest.raises(httpx.ReadTimeout):
-        worker.http.post(URL, json=rpc("tools/call", name="hang"), headers=first, timeout=0.3)
-    await eventually(lambda: state(worker)["hanging"] == 2)
+    await hang_up(worker, rpc("tools/call", name="hang"), first)
     assert state(worker)["cancelled"] == 1, "in a session, hanging up is no cancellation"
     assert worker.http.delete(URL, headers=first).status_code == 204
     assert state(worker)["cancelled"] == 2
@@ -110,10 +118,10 @@ async def test_sessions_streams_batches_and_cancellation(worker, talkative):
 async def test_stateless_requests_must_mirror_their_body_and_end_with_their_connection(worker, talkative):
     ok(worker.http.put(S, json=talkative))
 
-    def post(method, headers=None, timeout=60, **params):
+    def post(method, headers=None, **params):
         mirrored = {"MCP-Protocol-Version": STATELESS, "Mcp-Method": method, "Mcp-Name": params.get("name", "")}
         body = rpc(method, **{"_meta": META} | params)
-        return worker.http.post(URL, json=body, headers=BOTH | mirrored | (headers or {}), timeout=timeout)
+        return worker.http.post(URL, json=body, headers=BOTH | mirrored | (headers or {}))
 
     answer = post("tools/call", {"Mcp-Name": "=?base64?ZWNobw==?="}, name="echo")
     assert ok(answer)["result"]["resultType"] == "complete" and "mcp-session-id" not in answer.headers
@@ -130,8 +138,8 @@ async def test_stateless_requests_must_mirror_their_body_and_end_with_their_conn
     refused = ok(post("tools/list", {"MCP-Protocol-Version": "2099-01-01"}, _meta=future), 400)["error"]
     assert refused["code"] == -32022 and STATELESS in refused["data"]["supported"]
 
-    with pytest.raises(httpx.ReadTimeout):
-        post("tools/call", timeout=0.5, name="hang")
+    mirror = {"MCP-Protocol-Version": STATELESS, "Mcp-Method": "tools/call", "Mcp-Name": "hang"}
+    await hang_up(worker, rpc("tools/call", name="hang", _meta=META), BOTH | mirror)
     await eventually(lambda: state(worker)["cancelled"] == 1)
 
     listen = rpc("subscriptions/listen", _meta=META, notifications={"toolsListChanged": True})

@@ -4,9 +4,7 @@ import base64
 import os
 
 from tests.support.sessions import NOTES
-from tests.support.worker import inline, ok, refusal
-
-SESSIONS = "/runner/v1/sessions"
+from tests.support.worker import SESSIONS, inline, ok, refusal
 
 
 def test_a_large_package_is_stored_as_a_small_one_is(worker):

@@ -14,12 +14,12 @@ import httpx
 from jsonschema import Draft202012Validator
 
 from plugbox.settings import Network, Worker
-from tests.api.conftest import SESSIONS, WITH_NOTES, S, call
+from tests.api.conftest import WITH_NOTES, S, call
 from tests.support.needs import ROOT
 from tests.support.remote_mcp import RemoteServer
 from tests.support.sandboxes import eventually, every_backend, host_processes
 from tests.support.sessions import NOTES
-from tests.support.worker import TOKEN, inline, ok, refusal
+from tests.support.worker import SESSIONS, TOKEN, inline, ok, refusal
 
 
 def shell(worker, script, session=S, **fields):

@@ -36,7 +36,7 @@ async def test_memory_stays_flat_over_many_events(tmp_path):
     assert await read_from(Transcript.load(tmp_path, "t"), 99_999) == [Text("word 99999 "), Finished("completed")]
 
 
-@settings(derandomize=True, max_examples=25, deadline=None)
+@settings(max_examples=25)
 @given(st.lists(st.sampled_from([0, 1, 30_000, 70_000, 600_000]), max_size=8), st.integers(0, 10), st.integers(0, 60))
 async def test_any_event_can_be_read_from_whatever_a_crash_left(tmp_path_factory, sizes, since, lost):
     folder = tmp_path_factory.mktemp("turns")

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from plugbox.settings import Worker
-from tests.api.conftest import SESSIONS, WITH_NOTES, S, call, data_of
+from tests.api.conftest import WITH_NOTES, S, call, data_of
 from tests.support.model import Call, Say, Shell
 from tests.support.sandboxes import eventually
-from tests.support.worker import ok, refusal
+from tests.support.worker import SESSIONS, ok, refusal
 
 TURN = {"prompt": "Go.", "agent": "codex", "model": "mock"}
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from plugbox_bridge.lines import LineSplitter, Oversized
 
-quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+quick = settings(max_examples=150)
 tricky = st.text(alphabet='"\\{}[],:id é', max_size=12)
 values = st.recursive(
     st.integers() | tricky,

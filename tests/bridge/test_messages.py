@@ -30,7 +30,7 @@ keys = st.sampled_from([0, -1, 10**30, 1.5, "", "é😀"])
 exchanges = st.tuples(keys, methods, params, st.sampled_from([200, 200, 400, 404]), replies)
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
 @given(st.lists(exchanges, min_size=1, max_size=3))
 def test_odd_values_in_any_member_still_bring_one_answer(server, script):
     async def play():

@@ -31,7 +31,7 @@ def by_the_standard(stream):
     return events, last_id, retry
 
 
-@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@settings(max_examples=500)
 @given(streams, st.lists(st.integers(0, 150)) | st.just(range(300)))
 def test_a_stream_is_read_as_the_standard_says_however_it_is_cut(stream, cuts):
     parser = EventParser(1000)

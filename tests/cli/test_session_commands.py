@@ -146,7 +146,7 @@ def on_terminal(cli, *arguments):
 
 def test_on_a_terminal_exec_gives_one_and_slow_servers_show_progress(cli, make_plugin):
     assert "/dev/pts/" in on_terminal(cli, "exec", "--", "tty")
-    slow = make_plugin("p", {"slow": {"command": "sh", "args": ["-c", "sleep 2"]}})
+    slow = make_plugin("p", {"slow": {"command": "sh", "args": ["-c", "sleep 5"]}})
     assert "starting" in on_terminal(cli, "tools", "-p", slow)
 
 
@@ -196,7 +196,8 @@ def test_a_kill_at_any_moment_leaves_no_half_written_package(cli, home, make_plu
         before = set(home.glob("storage/*/state/plugins/big"))
         with cli.start("exec", "-p", plugin, "--session", f"s{attempt}", "--", "cat") as process:
             deadline = time.monotonic() + 60
-            while set(home.glob("storage/*/state/plugins/big")) == before and time.monotonic() < deadline:
+            while set(home.glob("storage/*/state/plugins/big")) == before:
+                assert time.monotonic() < deadline
                 time.sleep(0.002)
             time.sleep(rng.uniform(0, 0.03 * attempt))
             process.kill()

@@ -6,18 +6,9 @@ import msgspec
 import pytest
 
 from plugbox.gate.gate import Gate
-from plugbox.log import Log
 from plugbox.settings import Grants, Network
 from tests.gate.servers import Web
-
-
-class Recorded(Log):
-    def __init__(self):
-        super().__init__()
-        self.lines = []
-
-    def several(self, level, event, rows):
-        self.lines += [{"level": level, "event": event, **fields} for fields in rows]
+from tests.support.logs import Recorded
 
 
 class Names(dict):

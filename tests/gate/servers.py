@@ -5,10 +5,12 @@ import socket
 import ssl
 import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 
 import trustme
+
+from tests.support.loopback import LoopbackServer
 
 
 class Seen(NamedTuple):
@@ -50,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Web(ThreadingHTTPServer):
+class Web(LoopbackServer):
     """Answers `hello`, or as the function in `pages` for that path does."""
 
     request_queue_size = 512
@@ -59,10 +61,6 @@ class Web(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.port, self.tls = self.server_address[1], tls
         self.seen, self.pages, self.default, self.connections = [], {}, Handler.answer, 0
-
-    def server_bind(self):
-        self.socket.bind(self.server_address)  # The base class would look the machine's name up.
-        self.server_address = self.socket.getsockname()
 
     def finish_request(self, request, address):
         self.connections += 1

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from plugbox.errors import EgressRefused, InvalidInput
 from plugbox.gate.endpoints import recognise, upstream_target
 from tests.gate.servers import Web, company_tls
-from tests.gate.test_policy import seeded
 from tests.support.sandboxes import eventually, every_backend, python, run
 
 KEY = "sk-real-0123456789abcdef"
@@ -100,7 +99,6 @@ def test_other_requests_are_not_recognised(request_line):
     assert [recognise(api, *request_line.split()) for api in ("openai", "anthropic", "gemini")] == [None] * 3
 
 
-@seeded
 @given(st.lists(st.sampled_from(["/", ".", "..", "a", "%2f", "\\", "?", "&", "key=x", "#", ":", "alt=sse"])))
 def test_no_target_leaves_the_model_list(pieces):
     if call := recognise("openai", "GET", "/v1/models" + "".join(pieces)):

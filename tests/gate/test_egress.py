@@ -146,8 +146,7 @@ async def test_a_port_in_a_servers_settings_works_without_a_proxy(open_gate, san
     assert (await run(sandbox, "curl", "-sS", "--noproxy", "*", url)).stdout == "hello"
 
 
-async def test_a_database_port_is_lent_only_for_a_moment(open_gate, sandbox, monkeypatch):
-    monkeypatch.setattr("plugbox.gate.stand_ins._LEASE_SECONDS", 1)
+async def test_a_database_port_is_lent_only_for_a_moment(open_gate, sandbox):
     gate = await open_gate("db.test:1")
     await python(sandbox, "import socket; assert socket.create_connection(('db.test', 5432)).recv(1) == b''")
     assert [finding.fix for finding in gate.findings()] == ["Add --allow-host db.test:5432."]

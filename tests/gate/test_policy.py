@@ -3,7 +3,7 @@
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from plugbox.errors import InvalidInput
@@ -14,7 +14,6 @@ from plugbox.gate.upstream import choose_upstream
 from plugbox.plugins.composition import NetworkRequest
 from plugbox.settings import Network
 
-seeded = settings(derandomize=True, deadline=None, database=None)
 PUBLIC = "93.184.216.34"
 KINDS = {
     "public": f"{PUBLIC} 1.0.0.0 100.63.255.255 100.128.0.0 172.15.255.255 172.32.0.0 223.255.255.255 2606:4700::1 "
@@ -43,7 +42,6 @@ def test_addresses_are_classified(kind):
     )
 
 
-@seeded
 @given(st.ip_addresses(v=4))
 def test_an_ipv4_address_is_the_same_in_every_spelling_and_wrapping(address):
     number, (a, b, c, d) = int(address), address.packed
@@ -53,7 +51,6 @@ def test_an_ipv4_address_is_the_same_in_every_spelling_and_wrapping(address):
     assert {classify(IPv6Address(each)) for each in wrapped} == {classify(address)}
 
 
-@seeded
 @given(st.ip_addresses())
 def test_nothing_is_public_that_python_calls_private(address):
     if classify(address) == "public" and (isinstance(address, IPv4Address) or address.exploded[0] in "23"):
@@ -89,7 +86,6 @@ def test_names_have_one_spelling():
     assert str(origin_of("HTTPS://user@Example.com:443/x")) == "https://example.com"
 
 
-@seeded
 @given(st.text("0123456789abx.:[]/*%@ ü\n-", max_size=20))
 def test_any_text_is_an_entry_or_a_clear_error(text):
     try:
@@ -168,7 +164,6 @@ POLICIES = st.sampled_from(["public", "allowlist", "none"])
 HOSTS = st.sampled_from(["a.example", "b.example", "localhost", "10.0.0.1"])
 
 
-@seeded
 @given(POLICIES, ENTRIES, POLICIES, ENTRIES, HOSTS, st.sampled_from([PUBLIC, "10.0.0.1", "127.0.0.1"]))
 def test_a_configuration_never_widens_the_policy(policy, allow, narrowed, requested, host, address):
     if verdict(host, 80, address, allow=allow, policy=policy, request=NetworkRequest(narrowed, requested)) == "allowed":

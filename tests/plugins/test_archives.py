@@ -141,7 +141,7 @@ def test_a_download_that_was_cut_off_is_refused(tmp_path, settings, pack, kept):
 
 
 @pytest.mark.parametrize("pack", [zipped, tarred, partial(tarred, compression="")])
-@examples(derandomize=True, max_examples=100, deadline=None, database=None)
+@examples(max_examples=100)
 @given(st.integers(0, 3000), st.integers(0, 255))
 def test_a_damaged_archive_loads_or_gets_a_clear_error(tmp_path_factory, pack, place, byte):
     archive = pack(tmp_path_factory.mktemp("damaged") / "p", whole())

@@ -15,7 +15,7 @@ from plugbox.plugins.objects import plugin_object, skill_object
 from plugbox.plugins.store import Store
 from tests.support.packages import HTTP, contents, listed, manifest, mcp, names, paths, skill, whole, write, zipped
 
-quick = examples(derandomize=True, max_examples=150, deadline=None, database=None)
+quick = examples(max_examples=150)
 URL = "https://example.com/mcp"
 PLUGIN = {"files": listed(whole())}
 OTHER = {"files": listed(whole({"plugin.json": manifest(name="other")}))}

@@ -146,7 +146,7 @@ def test_the_digest_follows_bytes_paths_and_modes(tmp_path, settings):
 TARGETS = st.lists(st.sampled_from(["..", ".", "d", "f", "l", "m"]), min_size=1, max_size=4).map("/".join)
 
 
-@examples(derandomize=True, max_examples=60, deadline=None, database=None)
+@examples(max_examples=60)
 @given(st.fixed_dictionaries(dict.fromkeys(["l", "d/l", "d/m"], TARGETS.map(Link))))
 def test_a_link_never_shows_a_file_from_outside(tmp_path_factory, links):
     folder = write(tmp_path_factory.mktemp("links"), {"f": "outside", "d/f": "outside"})

@@ -2,13 +2,14 @@ import base64
 import os
 import threading
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
 from plugbox.errors import FileTooLarge, InvalidInput, PluginNotFound
 from plugbox.plugins.git import FetchFailed
 from plugbox.plugins.loading import canonical_source, load
+from tests.support.loopback import LoopbackServer
 from tests.support.packages import Link, committed, contents, git, manifest, paths, whole, write
 from tests.support.sandboxes import with_limits
 
@@ -86,7 +87,7 @@ def test_a_password_in_the_url_reaches_the_server_and_nothing_else(tmp_path, set
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     committed(tmp_path, whole())
     git(tmp_path, "update-server-info")
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Guarded, directory=tmp_path)) as server:
+    with LoopbackServer(("127.0.0.1", 0), partial(Guarded, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever).start()
         address = f"127.0.0.1:{server.server_port}/.git"
         try:

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -15,7 +15,6 @@ PARTS = {"${PLUGIN_ROOT}": ROOT, "${PLUGIN_DATA}": DATA}
 PARTS |= {text: text for text in ("${OTHER}", "$PLUGIN_ROOT", "${PLUGIN_ROOT_SUFFIX}", "${", "$", "}", " ")}
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(list(PARTS))))
 def test_each_placeholder_expands_once_and_all_else_stays(parts):
     assert expand("".join(parts), root=ROOT, data=DATA) == "".join(PARTS[part] for part in parts)

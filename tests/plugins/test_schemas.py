@@ -14,7 +14,7 @@ from plugbox.plugins.manifest import METADATA_FIELDS
 from tests.support.needs import shared
 from tests.support.packages import HTTP, STDIO, listed, manifest, mcp, whole
 
-quick = settings(derandomize=True, max_examples=300, deadline=None, database=None)
+quick = settings(max_examples=300)
 KEYS = st.sampled_from(["name", "url", "PLUGIN_ROOT", "other"])
 ODD = st.sampled_from([None, 1, True, [], [1], ["a"], {}]) | st.dictionaries(KEYS, st.sampled_from(["a", 1, {}]))
 

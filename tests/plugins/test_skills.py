@@ -112,7 +112,7 @@ def test_a_linked_skill_inside_the_root_loads(loaded):
 VALUES = st.text(st.sampled_from("ab1 :#-'\"[]{},&*!|>%@`?\t\u00a0\u0085\u2028\ufeffé_~.\\"), max_size=6)
 
 
-@settings(derandomize=True, max_examples=600, deadline=None, database=None)
+@settings(max_examples=600)
 @given(st.lists(st.builds("{}: a{}".format, st.sampled_from(["name", "b-c", "null"]), VALUES) | VALUES, max_size=2))
 def test_the_quick_reading_of_frontmatter_agrees_with_yaml(lines):
     if (fields := plain_fields(lines)) is not None:

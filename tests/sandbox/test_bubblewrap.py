@@ -18,6 +18,8 @@ from plugbox.sandbox.bubblewrap import cgroups, toolchains
 from plugbox.sandbox.bubblewrap.diagnosis import namespace_fix
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Limits
+from tests.soak import census
+from tests.support.needs import lacking
 from tests.support.sandboxes import eventually, host_processes, python, run, with_limits
 
 
@@ -182,10 +184,12 @@ async def test_a_workspace_that_holds_the_state_folder_does_not_show_it(settings
 
 
 @pytest.mark.parametrize("with_cgroups", [True, False])
-async def test_processes_are_limited(settings, with_cgroups):
+async def test_processes_and_cpu_are_limited(settings, with_cgroups):
     backend = open_backend(with_limits(settings, processes=20, cpus=1))
     if not with_cgroups:
         backend.hierarchy.parents.clear()
+    elif "cpu" not in backend.hierarchy.parents:
+        lacking("a cgroup of its own, which needs root or a delegation")
     sandbox = await Sandbox.start(backend, "s")
     code = """
 import os, time
@@ -199,10 +203,12 @@ print(made, len(os.sched_getaffinity(0)))
 """
     try:
         made, cores = map(int, (await python(sandbox, code)).split())
+        files = [group / name for group in census.cgroups(os.getpid()) for name in ("cpu.max", "cpu.cfs_quota_us")]
+        quotas = [file.read_text().split()[0] for file in files if file.exists()]
     finally:
         await sandbox.aclose()
     assert 10 < made < 20
-    assert cores == 1 or "cpu" in backend.hierarchy.parents
+    assert (quotas == ["100000"]) if with_cgroups else (cores == 1)
 
 
 async def test_a_sandbox_leaves_no_descriptor_or_cgroup(settings):

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from plugbox.errors import SandboxError
@@ -14,7 +14,6 @@ from plugbox.sandbox.listener import StreamListener
 from plugbox.sandbox.process import Process
 from plugbox.tasks import Tasks
 
-seeded = settings(derandomize=True, deadline=None, database=None)
 PROCESS, LISTENER = 2, 4
 
 
@@ -80,14 +79,12 @@ payloads = st.binary(max_size=12) | numbers.map(number) | st.integers(-300, 300)
 frames = st.lists(st.tuples(st.integers(0, 11), numbers, payloads), max_size=20)
 
 
-@seeded
 @given(frames)
 def test_any_frames_end_in_a_cause_and_no_other_error(frames):
     cause = asyncio.run(play([wire.frame(*each) for each in frames]))
     assert cause == "the recording ended" or "broke the protocol" in cause
 
 
-@seeded
 @given(frames, st.lists(st.integers(0, 500)))
 def test_frames_are_the_same_however_the_stream_is_cut(frames, cuts):
     stream, reader = b"".join(wire.frame(*each) for each in frames), wire.Frames(wire.CHUNK)

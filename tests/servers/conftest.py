@@ -7,12 +7,13 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox.gate.gate import Gate
-from plugbox.log import Log
 from plugbox.plugins.composition import Configuration, compose
 from plugbox.plugins.loading import load
 from plugbox.sandbox import layout
 from plugbox.sandbox.packages import write_packages
 from plugbox.servers.set import ServerSet
+from tests.support.logs import Recorded
+from tests.support.sandboxes import with_limits
 from tests.support.sessions import text_of
 
 MOCK = Path(__file__).with_name("mock_server.py").read_text()
@@ -89,23 +90,6 @@ class Host:
         return self.begin("initialize", hello)
 
 
-class Recorded(Log):
-    """Keeps the audit lines."""
-
-    def __init__(self, lines, **fields):
-        super().__init__(**fields)
-        self.lines = lines
-
-    def bind(self, **fields):
-        return Recorded(self.lines, **self._fields | fields)
-
-    def enabled(self, level):
-        return True
-
-    def several(self, level, event, rows):
-        self.lines += [{"level": level, "event": event} | self._fields | fields for fields in rows]
-
-
 class Bench:
     """A real sandbox with its gate and servers."""
 
@@ -147,7 +131,7 @@ async def open_bench(start_sandbox, settings, make_plugin, tmp_path):
     opened = []
 
     async def open_one(network=None, grants=None, **limits):
-        changed = replace(settings, limits=replace(settings.limits, **limits))
+        changed = with_limits(settings, **limits)
         changed = replace(changed, network=network or settings.network, grants=grants or settings.grants)
         opened.append(Bench(await start_sandbox(), changed, make_plugin, tmp_path / "logs"))
         return opened[-1]

@@ -3,12 +3,11 @@
 import json
 import os
 import signal
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from tests.servers.conftest import MOCK, mock, shell
+from tests.soak.census import children
 
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {"sampling": {}}, "clientInfo": {"name": "t", "version": "1"}}
 
@@ -19,15 +18,6 @@ def lines(*messages, ending="\n"):
 
 def call(request, tool, **arguments):
     return {"id": request, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
-
-
-def children(parent):
-    found = []
-    for status in Path("/proc").glob("[0-9]*/status"):
-        with suppress(OSError):
-            if f"\nPPid:\t{parent}\n" in status.read_text():
-                found.append(int(status.parent.name))
-    return found
 
 
 @pytest.fixture

@@ -161,7 +161,9 @@ async def test_only_a_changed_plugins_servers_restart_and_their_clients_stay(ben
     assert (await about(bench, "steady"))["pid"] == pid
 
 
-async def test_a_stop_closes_stdin_then_terminates_then_kills_the_whole_tree(bench):
+async def test_a_stop_closes_stdin_then_terminates_then_kills_the_whole_tree(bench, monkeypatch):
+    for grace in ("STDIN_SECONDS", "SIGTERM_SECONDS"):
+        monkeypatch.setattr(f"plugbox.servers.process.{grace}", 2)
     begin = "trap 'echo term >&2' TERM; setsid sleep 600.456 & echo up >&2"
     stubborn = f"{begin}; while read x; do :; done; echo eof >&2; while :; do wait; done"
     await bench.apply(bench.plugin({"mock": shell(stubborn)}))

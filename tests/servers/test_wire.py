@@ -4,15 +4,17 @@ import asyncio
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from plugbox.servers import wire
+from plugbox.servers.audit import Audit
 from plugbox.servers.peer import Peer
 from plugbox.servers.relay import Relay
 from tests.servers.conftest import LATEST, META, STATELESS
+from tests.support.logs import Recorded
 
-quick = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+quick = settings(max_examples=200)
 
 KEYS = "name uri level cursor requestId requestState inputResponses inputRequests notifications progressToken task"
 KEYS += " capabilities protocolVersion tools content messages structuredContent resultType _meta method params"
@@ -25,7 +27,9 @@ keys = st.sampled_from(KEYS.split())
 leaves = st.sampled_from([None, True, 1, 2, 1.5, "", "echo", "off", "info", "input_required", "audio", "plugbox:1"])
 values = st.recursive(leaves, lambda it: st.lists(it, max_size=2) | st.dictionaries(keys, it, max_size=3), max_leaves=5)
 objects = st.dictionaries(keys, values, max_size=3)
+calls = st.builds(lambda more, name: more | {"name": name}, objects, st.sampled_from(["echo", "off"]))
 requests = st.tuples(st.sampled_from(METHODS.split()), objects, st.booleans())
+requests |= st.tuples(st.just("tools/call"), calls, st.booleans())
 
 
 @quick
@@ -49,14 +53,15 @@ class Babbler:
 
     def __init__(self, revision, results, asides):
         self.lines, self.revision, self.results, self.asides = asyncio.Queue(), revision, results, asides
-        self.receive = self.lines.get
+        self.receive, self.called = self.lines.get, []
 
     def say(self, **message):
         self.lines.put_nowait(json.dumps({"jsonrpc": "2.0"} | message).encode())
 
     def send(self, line):
         message = json.loads(line)
-        assert (message.get("method"), message.get("params", {}).get("name")) != ("tools/call", "off")
+        if message.get("method") == "tools/call":
+            self.called.append(message.get("params", {}).get("name"))
         if "id" not in message or "method" not in message:
             return
         if message["method"] == "initialize" and self.revision == STATELESS:
@@ -82,12 +87,15 @@ class Babbler:
     st.lists(values.filter(lambda it: it is not None), max_size=6),
     st.lists(requests, max_size=6),
 )
+@example(LATEST, [("tools/call", {"name": "off"}, False), ("tools/call", {"name": "off"}, True)], [], [])
 def test_whatever_both_sides_say_each_request_gets_one_answer(revision, sent, results, asides):
+    server = Babbler(revision, results, asides)
+
     async def ignore(_):
         pass
 
     async def converse():
-        relay = Relay("fuzz", 1 << 20, lambda *_: None, lambda: None)
+        relay = Relay("fuzz", 1 << 20, Audit(Recorded(), str), lambda: None)
         relay.disable(frozenset({"off"}))
         client = relay.connect(agent=True)
         client.send(b'{"jsonrpc":"2.0","id":"hello","method":"initialize","params":{"protocolVersion":"2024-11-05"}}')
@@ -96,7 +104,7 @@ def test_whatever_both_sides_say_each_request_gets_one_answer(revision, sent, re
             params = params | ({"_meta": meta} if stateless else {})
             client.send(json.dumps({"jsonrpc": "2.0", "id": number, "method": method, "params": params}).encode())
         client.end_input()
-        peer = Peer(Babbler(revision, results, asides), 1 << 20, ignore)
+        peer = Peer(server, 1 << 20, ignore)
         async with asyncio.timeout(30), asyncio.TaskGroup() as group:
             reading = group.create_task(peer.run(relay.room))
             serving = group.create_task(relay.serve(await relay.open(peer)))
@@ -108,3 +116,4 @@ def test_whatever_both_sides_say_each_request_gets_one_answer(revision, sent, re
         return [message["id"] for message in messages if "method" not in message]
 
     assert sorted(asyncio.run(converse()), key=str) == [*range(len(sent)), "hello"]
+    assert "off" not in server.called

@@ -296,7 +296,7 @@ async def test_a_sandbox_that_dies_in_a_restore_starts_again_without_leftovers(s
 names = st.binary(min_size=1, max_size=600).filter(lambda name: b"\0" not in name and not name.endswith(b"/"))
 
 
-@hypothesis_settings(derandomize=True, max_examples=200, deadline=None)
+@hypothesis_settings(max_examples=200)
 @given(names, names, st.integers(-(1 << 40), 1 << 40), st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT]))
 def test_headers_agree_with_the_standard_library(name, link, mtime, format):
     fields = (name, tar.SYMLINK, 0o755, mtime, 0, link)
@@ -310,7 +310,7 @@ def test_a_file_of_over_8_gib_has_its_size():
     assert tarfile.TarInfo.frombuf(tar.header(b"a", tar.REGULAR, 0, 0, 9 << 30), "utf-8", "strict").size == 9 << 30
 
 
-@hypothesis_settings(derandomize=True, max_examples=40, deadline=None)
+@hypothesis_settings(max_examples=40)
 @given(st.lists(st.sampled_from([0, 1, 1 << 20, (2 << 20) + 1]), min_size=1, max_size=3), st.integers(1, 5000))
 def test_gzip_members_inflate_however_they_arrive(sizes, step):
     members = [bytes([index + 1]) * size for index, size in enumerate(sizes)]

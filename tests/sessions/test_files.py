@@ -147,7 +147,7 @@ async def test_produced_lists_what_changed_since_the_last_acknowledgement(sessio
     assert [(it.path, it.new) for it in await files.produced()] == [("a/report", True), ("edited", False)]
 
 
-@hypothesis_settings(derandomize=True, max_examples=300)
+@hypothesis_settings(max_examples=300)
 @given(st.lists(st.sampled_from(["/", ".", "..", "a", "é", "\0", "\udc80", "\\", " "])).map("".join))
 def test_a_checked_path_is_normal_and_below_the_workspace(path):
     try:

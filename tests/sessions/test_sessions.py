@@ -14,6 +14,7 @@ from plugbox import Configuration, Runner, load
 from plugbox.errors import AtCapacity, InvalidInput, PlugboxError, ServerNotFound, SessionBusy, SessionNotFound
 from plugbox.plugins.loading import load_skill
 from plugbox.sandbox import layout
+from tests.sessions.archives import shell
 from tests.support.sandboxes import eventually, every_backend, with_limits
 from tests.support.sessions import NOTES, text_of
 
@@ -27,12 +28,6 @@ def notes(settings):
 def updated_notes(settings, tmp_path):
     (shutil.copytree(NOTES, tmp_path / "notes") / "new-file").write_text("new")
     return Configuration(plugins=[load(tmp_path / "notes", settings=settings)])
-
-
-async def shell(session, command):
-    done = await session.exec(["sh", "-c", command])
-    assert done.status == 0, done.stderr
-    return done.stdout.decode().strip()
 
 
 async def noted(session):

@@ -8,7 +8,6 @@ import pytest
 
 FULL = bool(os.environ.get("SOAK_FULL"))
 SEED = os.environ.get("SOAK_SEED", "1")
-SESSIONS = "/runner/v1/sessions"
 
 
 def times(short, full):

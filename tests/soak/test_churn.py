@@ -6,13 +6,14 @@ import re
 import httpx
 
 from tests.soak.census import census, resident_kib
-from tests.soak.conftest import SESSIONS, times
+from tests.soak.conftest import times
+from tests.support.messages import tool_call
 from tests.support.sandboxes import eventually
 from tests.support.sessions import NOTES
-from tests.support.worker import inline, ok
+from tests.support.worker import SESSIONS, inline, ok
 
 AT_ONCE = 4
-CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "add", "arguments": {"text": "hello"}}}
+CALL = tool_call("add", text="hello")
 #: In the full form this is about 500 bytes a session.
 SLACK_KIB = 4 << 10
 

@@ -10,11 +10,11 @@ import pytest
 
 from plugbox.settings import Limits
 from plugbox.settings.section import MIB
-from tests.soak.conftest import SESSIONS
+from tests.support.messages import tool_call
 from tests.support.sessions import NOTES, PLUGBOX
-from tests.support.worker import inline, ok
+from tests.support.worker import SESSIONS, inline, ok
 
-LIST = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "list"}}
+LIST = tool_call("list")
 
 
 @pytest.fixture

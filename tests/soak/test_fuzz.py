@@ -14,7 +14,7 @@ from plugbox.plugins.paths import checked_path
 from plugbox.sandbox.docker.instance import Frames
 from plugbox.sandbox.guest import tar
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+seeded = settings(max_examples=150)
 FIELDS = [b"\0", b"\x80", b"\xff", b"-1", b"L", b"K", b"x", b"g", b"7", b"77777777777", b" ", b"nan", b"=", b"\n"]
 
 

@@ -1,6 +1,7 @@
 """A plugin or a guest that misbehaves harms only its own session."""
 
 import asyncio
+import gc
 import os
 from pathlib import Path
 
@@ -155,6 +156,8 @@ async def test_a_guest_that_sends_nonsense(runner, chance, counts, monkeypatch, 
         async with session.checkpoint() as archive:
             await session.restore(archive)
 
+    unhandled = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: unhandled.append(context))
     for number in range(times(8, 300)):
         liar = LIAR % (chance.randrange(45), nonsense(chance))
         monkeypatch.setattr(shipping, "program", lambda liar=liar: shipping.counted(liar.encode()) + program)
@@ -165,4 +168,6 @@ async def test_a_guest_that_sends_nonsense(runner, chance, counts, monkeypatch, 
         except PlugboxError as error:
             counts[error.code] += 1
         await runner.remove(f"liar{number}")
-    assert "Traceback" not in capsys.readouterr().err
+    gc.collect()
+    assert set(counts) - {"did no harm"}, "no lie was noticed"
+    assert not unhandled and "Traceback" not in capsys.readouterr().err

@@ -2,10 +2,8 @@
 
 import asyncio
 import hashlib
-import io
 import os
 import signal
-import tarfile
 import threading
 from contextlib import suppress
 from itertools import count
@@ -14,11 +12,13 @@ from time import monotonic
 import httpx
 import pytest
 
+from tests.sessions.archives import entries_of
 from tests.soak.census import census, cgroups, children, command_line, descendants, is_alive
-from tests.soak.conftest import SESSIONS, times
+from tests.soak.conftest import times
+from tests.support.messages import tool_call
 from tests.support.sandboxes import eventually
 from tests.support.sessions import NOTES, text_of
-from tests.support.worker import inline, ok
+from tests.support.worker import SESSIONS, inline, ok
 
 URL = f"{SESSIONS}/s"
 HANG_SECONDS = 60
@@ -29,15 +29,6 @@ LEFTOVERS = ["find", "/plugbox", "-name", "*.draft"]
 
 def content(version, size):
     return b"%08d" % version * (size // 8)
-
-
-def tool_call(tool, **arguments):
-    return {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
-
-
-def unpacked(archive):
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        return {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
 
 
 class Client:
@@ -81,7 +72,7 @@ class Client:
     def checkpoint(self):
         response = self.request("GET", "/checkpoint")
         assert response.headers["etag"].strip('"') == hashlib.sha256(response.content).hexdigest()
-        [big] = [data for name, data in unpacked(response.content).items() if name.endswith("big")]
+        [big] = [data for name, (_, data) in entries_of(response.content).items() if name.endswith("big")]
         assert big in [content(version, 2 << 20) for version in self.file]
 
     def restore(self):

@@ -11,10 +11,10 @@ import pytest
 from plugbox import Runner
 from plugbox.errors import PlugboxError
 from plugbox.gate.trust import Trust, bundle_file
-from tests.api.conftest import SESSIONS, S, call, data_of
+from tests.api.conftest import S, call, data_of
 from tests.stored.make import EVENTS, TURN
 from tests.support.sessions import PLUGBOX
-from tests.support.worker import ok
+from tests.support.worker import SESSIONS, ok
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*.tar.gz")), ids=lambda path: path.name)

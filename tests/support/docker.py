@@ -1,13 +1,13 @@
 """Fixtures for the Docker back end. They use the engine that the `docker` command would."""
 
 import asyncio
-import fcntl
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 
 import pytest
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import new_storage, open_backend
+from plugbox.sandbox.docker import recipes
 from plugbox.sandbox.docker.container import HOME_LABEL
 from plugbox.sandbox.docker.engine import Engine
 from plugbox.sandbox.sandbox import Sandbox
@@ -16,13 +16,6 @@ from tests.support.needs import lacking
 
 #: The image with the agents is the sandbox image and more, so it serves every test.
 DOCKER = Docker(agents=True)
-
-
-async def _start_once(home):
-    storage = new_storage()
-    async with aclosing(open_backend(Settings(home=home, sandbox="docker", docker=DOCKER))) as backend:
-        await (await Sandbox.start(backend, storage)).aclose()
-        await backend.remove(storage)
 
 
 def containers(client, home):
@@ -40,16 +33,16 @@ def _in_a_loop(work):
 
 
 @pytest.fixture(scope="session")
-def docker_client(tmp_path_factory):
+def docker_client():
     """The SDK's client, on an engine that has the images."""
     with closing(Engine()) as engine:
         try:
             client = _in_a_loop(engine.client())
         except SandboxError as error:
             lacking(f"a Docker engine (scripts/prepare-docker starts one): {error}")
-        with open(tmp_path_factory.getbasetemp().parent / "docker-images.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            _in_a_loop(_start_once(tmp_path_factory.mktemp("home")))
+        # A first sandbox would build them, from the internet.
+        if not all(client.images(recipe.tag) for recipe in (recipes.sandbox(), recipes.agents())):
+            lacking("the images (scripts/prepare-docker builds them)")
         yield client
 
 
@@ -81,3 +74,11 @@ async def started(settings, storage=None, workspace=None):
         sandbox = await Sandbox.start(backend, storage or new_storage(), workspace)
         async with aclosing(sandbox):
             yield sandbox
+
+
+async def refusal(settings):
+    """Why a sandbox with these settings does not start."""
+    with pytest.raises(SandboxError) as raised:
+        async with started(settings):
+            pass
+    return raised.value.message

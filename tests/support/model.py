@@ -9,12 +9,13 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from itertools import count
 
 import pytest
 
 from plugbox.agents.model import PROVIDERS
+from tests.support.loopback import LoopbackServer
 
 KEY = "sk-mock-3f9a1c7e5b2d8046"
 #: What every answer reports. The input excludes the cached tokens.
@@ -146,10 +147,8 @@ def _strings(value):
 def _pieces(say):
     first, space, rest = say.text.partition(" ")
     yield first
-    if say.broken:
+    if say.broken or (say.pause and not say.pause.wait(120)):
         raise ConnectionAbortedError
-    if say.pause:
-        say.pause.wait(120)
     if space:
         yield space + rest
 
@@ -313,7 +312,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-class MockModel(ThreadingHTTPServer):
+class MockModel(LoopbackServer):
     """Serves while it is used with `with`."""
 
     def __init__(self):

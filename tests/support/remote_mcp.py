@@ -15,8 +15,10 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
+
+from tests.support.loopback import LoopbackServer
 
 TOOLS = [{"name": n, "inputSchema": {"type": "object"}} for n in ("echo", "blob", "progress", "ask", "wait", "die")]
 PATIENCE_S = 60
@@ -127,7 +129,7 @@ class RemoteServer:
         return arguments.get("text", "done")
 
 
-class _Listener(ThreadingHTTPServer):
+class _Listener(LoopbackServer):
     request_queue_size = 1024
 
     def finish_request(self, request, client_address):

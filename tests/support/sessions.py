@@ -10,10 +10,10 @@ import pytest
 
 from plugbox import Runner
 from tests.support.needs import ROOT
+from tests.support.packages import manifest, mcp, write
 
 NOTES = ROOT / "examples" / "notes"
 PLUGBOX = str(Path(sys.executable).parent / "plugbox")
-SCHEMAS = "https://agent-plugins.org/schemas/1.0.0"
 
 
 def text_of(result):
@@ -33,15 +33,10 @@ def make_plugin(tmp_path):
     """Writes a package, and returns its folder. `servers` is `mcp.json`'s; an entry's type defaults to stdio."""
 
     def make(name, servers=None, files=None, folder=None):
-        documents = {"plugin.json": {"$schema": f"{SCHEMAS}/plugin.schema.json", "name": name}}
+        documents = {"plugin.json": manifest(name=name)}
         if servers:
-            entries = {server: {"type": "stdio"} | entry for server, entry in servers.items()}
-            documents["mcp.json"] = {"$schema": f"{SCHEMAS}/mcp.schema.json", "mcpServers": entries}
-        root = tmp_path / (folder or name)
-        for path, content in ({path: json.dumps(value) for path, value in documents.items()} | (files or {})).items():
-            (root / path).parent.mkdir(parents=True, exist_ok=True)
-            (root / path).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return root
+            documents["mcp.json"] = mcp(**{server: {"type": "stdio"} | entry for server, entry in servers.items()})
+        return write(tmp_path / (folder or name), documents | (files or {}))
 
     return make
 

@@ -15,6 +15,7 @@ import pytest
 from plugbox.sandbox.guest.trees import remove
 from tests.support.sessions import PLUGBOX
 
+SESSIONS = "/runner/v1/sessions"
 TOKEN = "test-token-4f9c"
 
 

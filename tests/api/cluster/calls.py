@@ -1,5 +1,6 @@
 """Requests that the tests of several workers share."""
 
+from tests.support.messages import tool_call
 from tests.support.sessions import NOTES, text_of
 from tests.support.worker import inline, ok
 
@@ -11,8 +12,9 @@ def path(session, rest=""):
 
 
 def call(http, session, tool, **arguments):
-    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
-    return http.post(path(session, "/mcp/notes"), json=message, headers={"Accept": "application/json"})
+    return http.post(
+        path(session, "/mcp/notes"), json=tool_call(tool, **arguments), headers={"Accept": "application/json"}
+    )
 
 
 def notes(http, session):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from plugbox.settings import Network
 from tests.api.cluster.calls import CONFIGURATION, begin, call, notes, path
 from tests.support.kubernetes import until, with_kubernetes
 from tests.support.model import Say
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.kubernetes
 def pair(start_worker, settings, model):
     table = with_kubernetes(settings, address="127.0.0.1", lease_seconds=10).kubernetes
     env = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key}
-    return start_worker(env, kubernetes=table), start_worker(env, kubernetes=table)
+    return [start_worker(env, kubernetes=table, network=Network(policy="none")) for _ in range(2)]
 
 
 def test_any_worker_answers_for_any_session(pair, cluster):

@@ -190,14 +190,19 @@ def test_a_worker_that_is_killed_in_a_swap_comes_back_wholly_new(gateway):
         names = [f"{number}" for number in range(3000)] + [".harness/home/h", ".harness/plugin-data/p/d"]
         return archive_of(*(entry(name, text) for name in names), format=tarfile.GNU_FORMAT)
 
-    ok(gateway("POST", "/hydrate", content=(old := version(b"old"))))
-    [state] = [folder.parent for folder in gateway.worker.home.rglob("restore.lock")]
-    with ThreadPoolExecutor() as pool:
-        restoring = pool.submit(gateway, "POST", "/hydrate", content=version(b"new"))
-        while not (state / "restore/committed.1").exists() and not restoring.done():
-            time.sleep(0.001)
-        gateway.worker.stop(signal.SIGKILL)
-    gateway.worker.start()
+    for _ in range(10):  # On a busy machine the kill may come too late.
+        ok(gateway("POST", "/hydrate", content=(old := version(b"old"))))
+        [state] = [folder.parent for folder in gateway.worker.home.rglob("restore.lock")]
+        with ThreadPoolExecutor() as pool:
+            restoring = pool.submit(gateway, "POST", "/hydrate", content=version(b"new"))
+            while not (state / "restore/committed.1").exists() and not restoring.done():
+                time.sleep(0.001)
+            gateway.worker.stop(signal.SIGKILL)
+        interrupted = (state / "restore").exists()
+        gateway.worker.start()
+        if interrupted:
+            break
+    assert interrupted
     assert not gateway.holds(old)
     entries = entries_of(gateway("GET", "/checkpoint").content)
     assert [content for name, (it, content) in entries.items() if it.isreg() and "plugbox/" not in name] == [

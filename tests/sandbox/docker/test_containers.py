@@ -179,7 +179,7 @@ async def test_the_runtime_setting_reaches_the_engine(settings, docker_client):
         assert [check.name for check in await backend.diagnose() if not check.ok] == ["runtime"]
 
 
-@hypothesis_settings(derandomize=True, deadline=None, max_examples=100)
+@hypothesis_settings(max_examples=100)
 @given(
     strategies.lists(strategies.tuples(strategies.sampled_from([1, 2]), strategies.binary(max_size=40))),
     strategies.integers(1, 50),

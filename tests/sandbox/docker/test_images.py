@@ -6,12 +6,11 @@ from contextlib import aclosing
 
 import pytest
 
-from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import open_backend
 from plugbox.sandbox.docker import recipes
 from plugbox.sandbox.docker.recipes import Recipe
 from tests.sandbox.docker.conftest import build, with_docker
-from tests.support.docker import containers, started
+from tests.support.docker import containers, refusal, started
 from tests.support.sandboxes import eventually, python, run
 
 WRITES = """
@@ -23,7 +22,7 @@ print(os.listdir("/workspace"), pwd.getpwuid(os.getuid()).pw_name, os.environ["H
 
 # Serves an image of one empty file on the loopback of the engine's host, and prints its port.
 REGISTRY = """
-import gzip, hashlib, http.server, io, json, sys, tarfile
+import gzip, hashlib, http.server, io, json, socketserver, sys, tarfile
 digest = lambda data: "sha256:" + hashlib.sha256(data).hexdigest()
 part = lambda kind, data: {"mediaType": "application/vnd.docker." + kind, "size": len(data), "digest": digest(data)}
 with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
@@ -46,17 +45,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(body)
     do_HEAD = do_GET
 
-server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-print(server.server_port, flush=True)
+server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+print(server.server_address[1], flush=True)
 server.serve_forever()
 """
-
-
-async def refusal(settings):
-    with pytest.raises(SandboxError) as raised:
-        async with started(settings):
-            pass
-    return raised.value.message
 
 
 @pytest.fixture

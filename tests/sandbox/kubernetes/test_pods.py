@@ -8,22 +8,15 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox import Runner
-from plugbox.errors import SandboxError, SessionBusy
+from plugbox.errors import SessionBusy
 from plugbox.sandbox.checkup import check_up
 from plugbox.settings.section import GIB, MIB
-from tests.support.docker import started
+from tests.support.docker import refusal, started
 from tests.support.kubernetes import SESSIONS, until, with_kubernetes
 from tests.support.sandboxes import python, run, with_limits
 
 pytestmark = pytest.mark.kubernetes
 SANDBOXES = "plugbox/role=sandbox"
-
-
-async def refusal(settings):
-    with pytest.raises(SandboxError) as failure:
-        async with started(settings):
-            pass
-    return failure.value.message
 
 
 async def test_a_pod_that_is_not_cut_off_runs_nothing(settings, own_cluster):
