@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import traceback
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -40,16 +41,17 @@ def main() -> int:
 
     print("| Case | Plugbox | Beside | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
     by_name: dict[str, list[Result]] = {}
-    complete = True
     for name in options.names or known:
         try:
             measured = import_module(f"benchmarks.{name}").measure(options.rounds)
         except Unavailable as lack:
             print(f"skipped {name}: {lack}", file=sys.stderr)
-            complete = False
-            continue
-        by_name[name] = measured
-        print("\n".join(map(row, measured)), flush=True)
+        except Exception:
+            traceback.print_exc()
+        else:
+            by_name[name] = measured
+            print("\n".join(map(row, measured)), flush=True)
+    complete = by_name.keys() == set(options.names or known)
     results = [result for measured in by_name.values() for result in measured]
     if options.json:
         options.json.write_text(json.dumps(by_name, default=asdict, indent=1))

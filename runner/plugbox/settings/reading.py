@@ -17,8 +17,9 @@ _PREFIX = "PLUGBOX_"
 def read_settings(defaults: S, file: Path, environ: Mapping[str, str], **fixed: object) -> S:
     """Each source is checked as it is added, so that an error names the one at fault."""
     values = _read_file(file)
-    for key in values.keys() & fixed:
-        raise InvalidInput(f"Bad setting in {file}: {key} cannot be set there. Set {_PREFIX}{key.upper()}.")
+    for key, value in fixed.items():
+        if values.get(key, str(value)) != str(value):
+            raise InvalidInput(f"Bad setting in {file}: {key} cannot be set there. Set {_PREFIX}{key.upper()}.")
     values |= fixed
     settings = _checked(values, type(defaults), str(file))
     for name in sorted(name for name in environ if name.startswith(_PREFIX) and environ[name]):
