@@ -19,7 +19,7 @@ from types import MappingProxyType
 from msgspec import Struct
 
 from plugbox.sandbox.guest.wire import WINDOW
-from plugbox.settings import Settings
+from plugbox.settings import Limits, Settings
 
 #: The guest's command line, after the name of a Python 3.9 or later. It reads its program from stdin.
 GUEST_ARGUMENTS = (
@@ -139,6 +139,10 @@ class Backend(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Release connections to the engine."""
+
+
+def out_of_memory(limits: Limits) -> str:
+    return f"ran out of memory ({limits.memory_bytes >> 20} MiB, limits.memory_bytes)"
 
 
 def new_storage() -> str:

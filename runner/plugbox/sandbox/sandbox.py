@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox import layout, shipping
-from plugbox.sandbox.backend import Backend, Instance, Workspace
+from plugbox.sandbox.backend import Backend, Instance, Workspace, out_of_memory
 from plugbox.sandbox.connection import Connection, Refused
 from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
 from plugbox.sandbox.process import JobFailed, Process, SpawnFailed
@@ -216,8 +216,7 @@ class Sandbox:
         if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
             seen, self._memory_kills = self._memory_kills, await self.instance.memory_kills()
             if self._memory_kills > seen:
-                limit = self.limits.memory_bytes >> 20
-                return f"was killed (SIGKILL) when the sandbox ran out of memory ({limit} MiB, limits.memory_bytes)"
+                return f"was killed (SIGKILL) when the sandbox {out_of_memory(self.limits)}"
         if status >= 0:
             return f"exited with status {status}"
         names = {each.value: each.name for each in signal.Signals}

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox import layout
+from plugbox.sandbox.backend import out_of_memory
 from plugbox.sandbox.guest import trees
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
@@ -95,7 +96,7 @@ class Watchdog:
             step = min(limit // 8, max(64, len(self._memory)) * MIB)
             suspects = list(islice(self._memory, None if free.has_fallen(_free_memory(), step) else 2))
             for sandbox in await in_spare_thread(_over_memory, suspects, limit):
-                sandbox.abort(f"it ran out of memory ({limit >> 20} MiB, limits.memory_bytes)")
+                sandbox.abort(f"it {out_of_memory(self._limits)}")
 
     def _free_disk(self) -> int:
         with suppress(OSError):

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import cached_property
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import Backend, Check, Instance, SocketInstance, Workspace
+from plugbox.sandbox.backend import Backend, Check, Instance, SocketInstance, Workspace, out_of_memory
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
 from plugbox.sandbox.bubblewrap.launch import Launch
@@ -93,7 +93,7 @@ class _Instance(SocketInstance):
         if words := self._launch.last_words():
             return words
         if await self.memory_kills():
-            return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB, limits.memory_bytes)"
+            return f"it {out_of_memory(self._limits)}"
         return "it was killed" if status in (None, -9, 128 + 9) else f"its guest ended with status {status}"
 
     async def stop(self) -> None:

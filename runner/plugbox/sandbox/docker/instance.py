@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import SocketInstance
+from plugbox.sandbox.backend import SocketInstance, out_of_memory
 from plugbox.sandbox.docker.container import PYTHON
 from plugbox.sandbox.docker.engine import Engine, EngineUnreachable, Stream
 from plugbox.settings import Limits
@@ -81,7 +81,7 @@ class Container(SocketInstance):
         if (status := events["die"].get("exitCode")) != "137":
             return f"its guest ended with status {status}"
         if len(self._memory_events) > kills:
-            return f"it ran out of memory ({self._limits.memory_bytes >> 20} MiB, limits.memory_bytes)"
+            return f"it {out_of_memory(self._limits)}"
         return "it was killed"
 
     async def stop(self) -> None:
