@@ -35,13 +35,14 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
+    names = options.names or known
     if options.list:
-        print(*options.names or known, sep="\n")
+        print(*names, sep="\n")
         return 0
 
     print("| Case | Plugbox | Beside | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
     by_name: dict[str, list[Result]] = {}
-    for name in options.names or known:
+    for name in names:
         try:
             measured = import_module(f"benchmarks.{name}").measure(options.rounds)
         except Unavailable as lack:
@@ -51,7 +52,7 @@ def main() -> int:
         else:
             by_name[name] = measured
             print("\n".join(map(row, measured)), flush=True)
-    complete = by_name.keys() == set(options.names or known)
+    complete = by_name.keys() == set(names)
     results = [result for measured in by_name.values() for result in measured]
     if options.json:
         options.json.write_text(json.dumps(by_name, default=asdict, indent=1))

@@ -44,6 +44,10 @@ def tool(path: str) -> Path:
     return found
 
 
+def put_clients_on_path(group: str = "agents") -> None:
+    os.environ["PATH"] = f"{tool('node/bin')}:{tool(f'{group}/node_modules/.bin')}:{os.environ['PATH']}"
+
+
 async def interleaved(rounds: int, trials: Mapping[str, Callable[[], Awaitable[float]]]) -> dict[str, float]:
     """Each trial's median. Rounds rotate the order, so that drift hits all alike; a first round warms up."""
     figures: dict[str, list[float]] = {name: [] for name in trials}

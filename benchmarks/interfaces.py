@@ -4,7 +4,6 @@ beside its peers. The command's figures include its own start and its sandbox's.
 import asyncio
 import itertools
 import json
-import os
 import subprocess
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -16,19 +15,19 @@ import msgspec
 
 from benchmarks import large, packages, start
 from benchmarks.checkpoints import pieces
-from benchmarks.harness import BIN, Result, interleaved, tool
-from benchmarks.worker import SESSIONS
+from benchmarks.harness import BIN, Result, interleaved, put_clients_on_path
 from plugbox import Configuration, Model, Network, Runner, Settings, load
 from plugbox.agents.events import Text
+from tests.support.messages import tool_call
 from tests.support.model import MockModel
-from tests.support.worker import RunningWorker, inline, ok
+from tests.support.worker import SESSIONS, RunningWorker, inline, ok
 
 PLUGINS, FILES, CHECKPOINT_MIB = 50, 19_000, 2048
 FILL = f"head -c {CHECKPOINT_MIB // 2}M /dev/urandom > noise; yes 'Some text.' | head -c {CHECKPOINT_MIB // 2}M > text"
 
 
 def measure(rounds: int) -> list[Result]:
-    os.environ["PATH"] = f"{tool('node/bin')}:{tool('agents/node_modules/.bin')}:{os.environ['PATH']}"
+    put_clients_on_path()
     with TemporaryDirectory() as folder, MockModel() as model:
         # Under this policy, the agent reaches nothing but the mock model.
         settings = Settings(home=Path(folder, "home"), network=Network(policy="allowlist"))
@@ -101,20 +100,20 @@ class Ways:
     async def result(self, rounds: int, plugin: Path) -> list[Result]:
         session = await self._runner.open("result", Configuration(plugins=[load(plugin)]))
         ok(self._http.put(url := f"{SESSIONS}/http-result", json={"plugins": [inline(plugin)]}))
-        params = {"name": "text", "arguments": {"size": large.RESULT_BYTES}}
+        arguments = {"size": large.RESULT_BYTES}
 
         def size_of(result: dict) -> int:
             return len(result["content"][0]["text"])
 
         async def library() -> int:
-            return size_of(await session.call("text", "text", params["arguments"]))
+            return size_of(await session.call("text", "text", arguments))
 
         async def http() -> int:
-            call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+            call = tool_call("text", **arguments)
             return size_of(msgspec.json.decode(self._http.post(f"{url}/mcp/text", json=call).content)["result"])
 
         async def command() -> int:
-            output = self._command("call", "-p", plugin, "text", "text", json.dumps(params["arguments"]))
+            output = self._command("call", "-p", plugin, "text", "text", json.dumps(arguments))
             return size_of(msgspec.json.decode(output))
 
         return await _compare("50 MB result", rounds, large.RESULT_BYTES, library=library, HTTP=http, command=command)

@@ -12,7 +12,7 @@ from time import perf_counter
 from unittest.mock import patch
 
 from benchmarks import relay, turns
-from benchmarks.harness import BIN, Result, interleaved, tool
+from benchmarks.harness import BIN, Result, interleaved, put_clients_on_path
 from benchmarks.load import pss_mb
 from benchmarks.stdio import PYTHON, srt, time_to_tools
 from plugbox import Configuration, Model, Network, Runner, Session, Settings
@@ -58,7 +58,7 @@ async def _servers(rounds: int, scratch: Path) -> list[Result]:
 
 
 async def _turns(home: Path, model: MockModel) -> list[Result]:
-    os.environ["PATH"] = f"{tool('node/bin')}:{tool('agents/node_modules/.bin')}:{os.environ['PATH']}"
+    put_clients_on_path()
     network = Network(policy="allowlist", allow_hosts=(f"127.0.0.1:{model.server_port}",))
 
     async def turn(session: Session, agent: str) -> int:

@@ -26,6 +26,7 @@ from benchmarks.harness import BIN, ROOT, Result, interleaved
 from benchmarks.stdio import notes_server, srt
 from benchmarks.worker import ANSWER, CALL, SESSIONS, TOKEN, connect, serving
 from tests.soak.census import children, command_line, descendants
+from tests.support.messages import tool_call
 
 LIVE, PEERS = 500, 10
 IDLE_SECONDS, TRIAL_SECONDS, PACE_SECONDS = 5, 1.5, 0.004
@@ -143,8 +144,7 @@ async def _disturbed(rounds: int, port: int, scratch: Path) -> list[Result]:
     (scratch / "many").write_bytes(_package({f"data/{n // 100}/{n}": os.urandom(2000) for n in range(10_000)}))
 
     async def flood(tool: str) -> None:
-        params = {"name": tool, "arguments": {"seconds": TRIAL_SECONDS}}
-        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        call = tool_call(tool, seconds=TRIAL_SECONDS)
         await neighbour.ask("POST", f"{SESSIONS}/flood/mcp/notes", json.dumps(call).encode(), expect=b'"content"')
 
     async def p99(disturb: Callable[[], Awaitable[object]]) -> float:

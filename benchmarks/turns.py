@@ -6,7 +6,6 @@ in a sandbox that is already up, so that it can reach nothing but the mock model
 
 import asyncio
 import json
-import os
 import time
 from functools import partial
 from itertools import count
@@ -15,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import tomli_w
 
-from benchmarks.harness import Result, interleaved, tool
+from benchmarks.harness import Result, interleaved, put_clients_on_path, tool
 from plugbox import Configuration, Model, Network, Runner, Session, Settings, load_files
 from plugbox.agents.events import Finished
 from plugbox.plugins.manifest import PLUGIN_SCHEMAS
@@ -37,7 +36,7 @@ def compare(rounds: int, group: str, clients: dict) -> list[Result]:
 async def _measure(rounds: int, home: Path, model: MockModel, group: str, clients: dict) -> list[Result]:
     modules = tool("servers/node_modules").resolve()
     server = f"{modules}/@modelcontextprotocol/server-everything/dist/index.js"
-    os.environ["PATH"] = f"{tool('node/bin')}:{tool(f'{group}/node_modules/.bin')}:{os.environ['PATH']}"
+    put_clients_on_path(group)
     network = Network(policy="allowlist", allow_hosts=(f"127.0.0.1:{model.server_port}",))
     results = []
     async with Runner(Settings(home=home, network=network, toolchains=(str(modules),))) as runner:

@@ -9,16 +9,13 @@ from subprocess import PIPE
 import pytest
 
 from tests.bridge.host import COMMAND, HELLO, text
+from tests.support.messages import tool_call
 
 OPENING = [{"id": 0, "method": "initialize", "params": HELLO}, {"method": "notifications/initialized"}]
 
 
 def lines(*messages):
     return b"".join(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n" for message in messages)
-
-
-def call(key, tool, **arguments):
-    return {"id": key, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
 
 
 def run(*arguments, env=None, **options):
@@ -30,7 +27,7 @@ def run(*arguments, env=None, **options):
 def running(server, transport="http"):
     with subprocess.Popen([COMMAND, "--transport", transport, server.url(transport)], stdin=PIPE, stdout=PIPE) as child:
         try:
-            child.stdin.write(lines(*OPENING, call(1, "wait")))
+            child.stdin.write(lines(*OPENING, tool_call("wait", 1)))
             child.stdin.flush()
             server.wait_until(lambda: server.received("tools/call"))
             yield child
@@ -40,14 +37,14 @@ def running(server, transport="http"):
 
 def test_piped_requests_are_answered_with_url_and_headers_from_the_environment(server, transport):
     env = {"PLUGBOX_BRIDGE_URL": server.url(transport), "PLUGBOX_BRIDGE_HEADERS": '{"X-Key": "k"}'}
-    done = run("--transport", transport, env=env, input=lines(*OPENING, call(1, "blob", size=5_000_000)))
+    done = run("--transport", transport, env=env, input=lines(*OPENING, tool_call("blob", 1, size=5_000_000)))
     assert (done.returncode, done.stderr) == (0, b"")
     assert text(json.loads(done.stdout.splitlines()[1])) == "x" * 5_000_000
     assert {request.headers["X-Key"] for request in server.requests} == {"k"}
 
 
 def test_files_serve_as_stdin_and_stdout_with_a_bom_crlf_and_no_last_newline(server, tmp_path):
-    saved = b"\xef\xbb\xbf" + lines(*OPENING, call(1, "echo", text="hi")).replace(b"\n", b"\r\n\r\n").rstrip()
+    saved = b"\xef\xbb\xbf" + lines(*OPENING, tool_call("echo", 1, text="hi")).replace(b"\n", b"\r\n\r\n").rstrip()
     (tmp_path / "in").write_bytes(saved)
     with (tmp_path / "in").open() as source, (tmp_path / "out").open("w") as sink:
         assert run(server.url(), stdin=source, stdout=sink).returncode == 0
@@ -56,7 +53,7 @@ def test_files_serve_as_stdin_and_stdout_with_a_bom_crlf_and_no_last_newline(ser
 
 def test_a_client_may_write_much_before_it_reads(server, transport):
     with running(server, transport) as child:
-        child.stdin.write(lines(*(call(n, "echo", text="x" * 2_000_000) for n in range(2, 8))))
+        child.stdin.write(lines(*(tool_call("echo", n, text="x" * 2_000_000) for n in range(2, 8))))
         child.stdin.flush()
         assert {json.loads(child.stdout.readline())["id"] for _ in range(7)} == {0, *range(2, 8)}
 
@@ -78,7 +75,7 @@ def test_it_ends_when_stdin_closes_behind_messages_that_have_no_room(server):
 
 def test_output_that_nobody_reads_does_not_keep_it_alive_and_is_a_failure(server):
     with running(server) as child:
-        child.stdin.write(lines(call(2, "blob", size=5_000_000)))
+        child.stdin.write(lines(tool_call("blob", 2, size=5_000_000)))
         child.stdin.flush()
         child.stdout.read(10_000)
         child.stdin.close()

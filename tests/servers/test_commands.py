@@ -8,16 +8,13 @@ import pytest
 
 from tests.servers.conftest import MOCK, mock, shell
 from tests.soak.census import children
+from tests.support.messages import tool_call
 
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {"sampling": {}}, "clientInfo": {"name": "t", "version": "1"}}
 
 
 def lines(*messages, ending="\n"):
     return "".join(json.dumps({"jsonrpc": "2.0"} | message) + ending for message in messages)
-
-
-def call(request, tool, **arguments):
-    return {"id": request, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
 
 
 @pytest.fixture
@@ -28,7 +25,10 @@ def kit(make_plugin):
 
 def test_mcp_answers_all_that_came_before_the_end_of_its_input(cli, kit):
     hello = {"id": 0, "method": "initialize", "params": HELLO}
-    script = "\ufeff" + lines(hello, call(1, "wait"), call(2, "about"), call(3, "release"), ending="\r\n").rstrip()
+    script = (
+        "\ufeff"
+        + lines(hello, tool_call("wait", 1), tool_call("about", 2), tool_call("release", 3), ending="\r\n").rstrip()
+    )
     done = cli("mcp", "-p", kit, "mock", input=script)
     answers = {answer["id"]: answer["result"] for answer in map(json.loads, done.stdout.splitlines())}
     assert (sorted(answers), done.stderr) == ([0, 1, 2, 3], "")
@@ -50,14 +50,14 @@ def test_mcp_tells_its_client_and_its_user_why_the_server_failed_and_ends(cli, k
 def test_mcp_ends_when_its_client_stops_listening(cli, kit):
     with cli.start("mcp", "-p", kit, "mock") as process:
         process.stdout.close()
-        process.stdin.write(lines(call(1, "wait"), call(2, "echo")))
+        process.stdin.write(lines(tool_call("wait", 1), tool_call("echo", 2)))
         process.stdin.flush()
         assert process.wait(60) == 0
 
 
 def test_mcp_does_not_outlive_a_client_that_dies_during_a_call(cli, kit):
     with cli.start("mcp", "-p", kit, "mock") as process:
-        process.stdin.write(lines(call(1, "wait"), call(2, "echo")))
+        process.stdin.write(lines(tool_call("wait", 1), tool_call("echo", 2)))
         process.stdin.close()
         process.stdout.readline()
         process.stdout.close()
@@ -66,7 +66,7 @@ def test_mcp_does_not_outlive_a_client_that_dies_during_a_call(cli, kit):
 
 def test_mcp_ends_with_the_cause_when_its_sandbox_does(cli, kit):
     with cli.start("mcp", "-p", kit, "mock", stderr=-1) as process:
-        process.stdin.write(lines(call(1, "wait"), call(2, "echo")))
+        process.stdin.write(lines(tool_call("wait", 1), tool_call("echo", 2)))
         process.stdin.flush()
         process.stdout.readline()
         (guest,) = [pid for child in children(process.pid) for pid in children(child)]

@@ -84,8 +84,8 @@ class RunningWorker:
         if self.settings.sandbox != "bubblewrap":  # Its storage lies outside the state folder.
             if self.process.poll() is not None:
                 self.start()
-            for session in ok(self.http.get("/runner/v1/sessions"))["sessions"]:
-                self.http.delete(f"/runner/v1/sessions/{session['id']}")
+            for session in ok(self.http.get(SESSIONS))["sessions"]:
+                self.http.delete(f"{SESSIONS}/{session['id']}")
         self.stop()
         print(self.log[-20_000:])
         self._log.close()
