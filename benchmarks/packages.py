@@ -13,9 +13,9 @@ from pathlib import Path
 
 from benchmarks.harness import Result, interleaved
 from plugbox import Settings, load, parse_configuration
-from plugbox.plugins.manifest import MANIFEST_SCHEMA
-from plugbox.plugins.objects import plugin_object
-from plugbox.plugins.store import Store
+from plugbox.plugins.configuration.objects import plugin_object
+from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA
+from plugbox.plugins.packages.store import Store
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import new_storage, open_backend
 from plugbox.sandbox.packages import write_packages

@@ -17,7 +17,7 @@ import tomli_w
 from benchmarks.harness import Result, interleaved, put_clients_on_path, tool
 from plugbox import Configuration, Model, Network, Runner, Session, Settings, load_files
 from plugbox.agents.events import Finished
-from plugbox.plugins.manifest import PLUGIN_SCHEMAS
+from plugbox.plugins.formats.manifest import PLUGIN_SCHEMAS
 from tests.support.model import Call, MockModel
 
 HOME = "/plugbox/home/bare"

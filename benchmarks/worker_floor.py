@@ -13,7 +13,7 @@ from subprocess import PIPE, Popen
 import uvicorn
 import uvloop
 
-from plugbox.api.protocol import Protocol
+from plugbox.api.http.protocol import Protocol
 
 COPIER = """
 import os, select, subprocess, sys

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from plugbox.agents.model import Model as Model
     from plugbox.errors import PlugboxError as PlugboxError
-    from plugbox.plugins.composition import Composition as Composition
-    from plugbox.plugins.composition import Configuration as Configuration
-    from plugbox.plugins.composition import NetworkRequest as NetworkRequest
-    from plugbox.plugins.composition import compose as compose
-    from plugbox.plugins.configuration import parse_configuration as parse_configuration
-    from plugbox.plugins.configuration import read_configuration as read_configuration
+    from plugbox.plugins.configuration.composition import Composition as Composition
+    from plugbox.plugins.configuration.composition import Configuration as Configuration
+    from plugbox.plugins.configuration.composition import NetworkRequest as NetworkRequest
+    from plugbox.plugins.configuration.composition import compose as compose
+    from plugbox.plugins.configuration.parsing import parse_configuration as parse_configuration
+    from plugbox.plugins.configuration.parsing import read_configuration as read_configuration
+    from plugbox.plugins.configuration.precomposed import compose_lists as compose_lists
     from plugbox.plugins.loading import load as load
     from plugbox.plugins.loading import load_files as load_files
     from plugbox.plugins.loading import load_skill as load_skill
     from plugbox.plugins.model import Plugin as Plugin
     from plugbox.plugins.model import RemoteServer as RemoteServer
     from plugbox.plugins.model import Skill as Skill
-    from plugbox.plugins.precomposed import compose_lists as compose_lists
     from plugbox.sandbox.backend import Workspace as Workspace
     from plugbox.sessions.report import Report as Report
     from plugbox.sessions.runner import Runner as Runner
@@ -30,11 +30,11 @@ else:
     _MODULES = {
         "agents.model": ["Model"],
         "errors": ["PlugboxError"],
-        "plugins.composition": ["Composition", "Configuration", "NetworkRequest", "compose"],
-        "plugins.configuration": ["parse_configuration", "read_configuration"],
+        "plugins.configuration.composition": ["Composition", "Configuration", "NetworkRequest", "compose"],
+        "plugins.configuration.parsing": ["parse_configuration", "read_configuration"],
         "plugins.loading": ["load", "load_files", "load_skill"],
         "plugins.model": ["Plugin", "RemoteServer", "Skill"],
-        "plugins.precomposed": ["compose_lists"],
+        "plugins.configuration.precomposed": ["compose_lists"],
         "sandbox.backend": ["Workspace"],
         "sessions.report": ["Report"],
         "sessions.runner": ["Runner"],

@@ -10,7 +10,7 @@ from plugbox.agents.events import Finished, Text, ToolCall
 from plugbox.agents.model import Model, resolve
 from plugbox.agents.names import server_names, tool_names
 from plugbox.errors import InvalidInput, UnsupportedBase
-from plugbox.gate.secrets import Secrets
+from plugbox.gate.credentials.secrets import Secrets
 from plugbox.sessions.turns.options import check
 from plugbox.sessions.turns.secrets import Redaction
 

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from plugbox.api.problems import public
-from plugbox.api.protocol import HEAD_BYTES
+from plugbox.api.http.problems import public
+from plugbox.api.http.protocol import HEAD_BYTES
 from plugbox.errors import SandboxError
 from plugbox.log import log
 from tests.support.worker import TOKEN, ok, refusal

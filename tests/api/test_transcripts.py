@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from plugbox.agents.events import Finished, Text
 from plugbox.errors import PlugboxError, SessionBusy
-from plugbox.sessions.hosting.transcript import Transcript, TurnSummary
+from plugbox.worker.transcript import Transcript, TurnSummary
 
 
 def begin(folder):

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from plugbox.errors import EgressRefused, InvalidInput
-from plugbox.gate.route import Route
+from plugbox.gate.policy.route import Route
 from tests.gate.servers import Web, act_as_proxy, company_tls
 from tests.gate.test_egress import FETCH
 from tests.support.sandboxes import every_backend, python, run

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plugbox.errors import EgressRefused, InvalidInput
-from plugbox.gate.endpoints import recognise, upstream_target
+from plugbox.gate.model.endpoints import recognise, upstream_target
 from tests.gate.servers import Web, company_tls
 from tests.support.sandboxes import eventually, every_backend, python, run
 

@@ -15,8 +15,8 @@ import pytest
 
 from plugbox.errors import EgressRefused
 from plugbox.gate.gate import Gate
-from plugbox.gate.route import Route, Unreachable
-from plugbox.plugins.composition import Composition, EffectiveServer, NetworkRequest
+from plugbox.gate.policy.route import Route, Unreachable
+from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
 from plugbox.plugins.model import StdioServer
 from tests.support.needs import lacking
 from tests.support.sandboxes import eventually, every_backend, python, run
@@ -58,7 +58,7 @@ async def test_by_default_the_hosts_loopback_sees_no_connection(open_gate, sandb
 
 
 async def test_by_default_a_public_host_needs_no_entry(open_gate, sandbox, web, monkeypatch):
-    monkeypatch.setattr("plugbox.gate.router.locate", lambda address: "public")
+    monkeypatch.setattr("plugbox.gate.policy.router.locate", lambda address: "public")
     gate = await open_gate()
     assert await run(sandbox, "curl", "-sS", f"http://web.test:{web.port}/") == (0, "hello", "")
     assert gate.findings() == []
@@ -278,7 +278,7 @@ def test_the_machines_own_public_addresses_are_not_public():
         "ip addr add 11.0.0.1/24 dev near; ip addr add 11.0.0.2/24 dev near; ip addr add 2a00::1/64 dev near nodad"
     )
     code = (
-        "import ipaddress, sys; from plugbox.gate.machine import locate; "
+        "import ipaddress, sys; from plugbox.gate.policy.machine import locate; "
         "print(*(locate(ipaddress.ip_address(each)) for each in sys.argv[1:]))"
     )
     kinds = {"11.0.0.1": "loopback", "11.0.0.2": "loopback", "64:ff9b::11.0.0.1": "loopback", "11.0.0.3": "public"}

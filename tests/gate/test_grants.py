@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from plugbox.cli.network import add_flags, apply_flags
 from plugbox.errors import InvalidInput
-from plugbox.plugins.composition import Composition, Configuration, EffectiveServer, compose
+from plugbox.plugins.configuration.composition import Composition, Configuration, EffectiveServer, compose
 from plugbox.plugins.loading import load
 from plugbox.plugins.model import RemoteServer
 from plugbox.settings import Grants, Settings

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plugbox.errors import InvalidInput
-from plugbox.gate.addresses import classify
-from plugbox.gate.hosts import canonical_host, literal, origin_of, parse_entry
-from plugbox.gate.policy import Policy
-from plugbox.gate.upstream import choose_upstream
-from plugbox.plugins.composition import NetworkRequest
+from plugbox.gate.policy.addresses import classify
+from plugbox.gate.policy.hosts import canonical_host, literal, origin_of, parse_entry
+from plugbox.gate.policy.rules import Policy
+from plugbox.gate.proxy.upstream import choose_upstream
+from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.settings import Network
 
 PUBLIC = "93.184.216.34"

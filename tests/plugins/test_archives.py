@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from plugbox import Settings
 from plugbox.errors import FileTooLarge, PlugboxError, PluginInvalid
+from plugbox.plugins.configuration.objects import plugin_object
 from plugbox.plugins.loading import load
-from plugbox.plugins.objects import plugin_object
-from plugbox.plugins.spool import Spool
+from plugbox.plugins.packages.spool import Spool
 from tests.support.packages import Link, committed, contents, listed, manifest, paths, tarred, whole, write, zipped
 from tests.support.sandboxes import with_limits
 

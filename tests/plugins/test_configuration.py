@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from plugbox import Configuration, Limits, compose, compose_lists, parse_configuration, read_configuration
 from plugbox.errors import FileTooLarge, InvalidInput, PlugboxError, PluginConflict, PluginInvalid
-from plugbox.plugins.export import export_plugin
-from plugbox.plugins.filelist import file_list, read_file_list
-from plugbox.plugins.manifest import derived_name, is_plugin_name
-from plugbox.plugins.objects import plugin_object, skill_object
-from plugbox.plugins.store import Store
+from plugbox.plugins.configuration.export import export_plugin
+from plugbox.plugins.configuration.objects import plugin_object, skill_object
+from plugbox.plugins.formats.manifest import derived_name, is_plugin_name
+from plugbox.plugins.packages.filelist import file_list, read_file_list
+from plugbox.plugins.packages.store import Store
 from tests.support.packages import HTTP, contents, listed, manifest, mcp, names, paths, skill, whole, write, zipped
 
 quick = examples(max_examples=150)

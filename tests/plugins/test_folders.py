@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from plugbox import Settings
 from plugbox.errors import FileTooLarge, PluginInvalid, PluginNotFound
 from plugbox.plugins.loading import canonical_source, load
-from plugbox.plugins.tree import PIECE_BYTES
+from plugbox.plugins.packages.tree import PIECE_BYTES
 from tests.support.packages import Link, contents, paths, tarred, whole, write
 from tests.support.sandboxes import with_limits
 

@@ -1,7 +1,7 @@
 import pytest
 
 from plugbox.errors import FileTooLarge, PluginInvalid, UnsupportedPluginSchema
-from plugbox.plugins.manifest import MANIFEST_SCHEMA
+from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA
 from tests.support.packages import STDIO, Link, as_bytes, manifest, names, paths, skill, whole, write
 
 BAD_NAMES = ["", 7, None, "a" * 65, "Demo", "my_demo", "-a", "a-", ".a", "a.", "a--b", "a..b", "a\n", "é"]

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from plugbox.plugins.formats.placeholders import expand, expand_server, fill, fill_headers
 from plugbox.plugins.loading import load_files
 from plugbox.plugins.model import RemoteServer, StdioServer
-from plugbox.plugins.placeholders import expand, expand_server, fill, fill_headers
 from tests.support.packages import listed, whole
 
 PLUGIN = load_files(listed(whole()))

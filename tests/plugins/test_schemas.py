@@ -9,8 +9,8 @@ from jsonschema import Draft202012Validator
 
 from plugbox import Settings
 from plugbox.errors import PluginInvalid, UnsupportedPluginSchema
+from plugbox.plugins.formats.manifest import METADATA_FIELDS
 from plugbox.plugins.loading import load, load_files
-from plugbox.plugins.manifest import METADATA_FIELDS
 from tests.support.needs import shared
 from tests.support.packages import HTTP, STDIO, listed, manifest, mcp, whole
 

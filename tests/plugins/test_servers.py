@@ -1,7 +1,7 @@
 import pytest
 
-from plugbox.plugins.mcp_json import MCP_SCHEMA
-from plugbox.plugins.objects import plugin_object
+from plugbox.plugins.configuration.objects import plugin_object
+from plugbox.plugins.formats.mcp_json import MCP_SCHEMA
 from tests.support.packages import HTTP, STDIO, Link, manifest, mcp, names, paths, whole, write
 
 BAD_COMMANDS = ["", "/bin/sh", "../bin/server", "bin/server", "./../x", "node server.js", "${PLUGIN_ROOT}/x", "..", 1]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plugbox.plugins.frontmatter import plain_fields, yaml_fields
+from plugbox.plugins.formats.frontmatter import plain_fields, yaml_fields
 from tests.support.packages import Link, names, paths, skill, whole, write
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50))

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox.plugins.loading import load_files
-from plugbox.plugins.store import PackageNotStored, Store
+from plugbox.plugins.packages.store import PackageNotStored, Store
 from tests.support.packages import Link, contents, listed, whole, write
 
 
@@ -37,7 +37,7 @@ def test_a_killed_writer_leaves_no_package(settings, tmp_path):
     code = """
 import os, sys
 from plugbox import Settings, load
-from plugbox.plugins.store import Store
+from plugbox.plugins.packages.store import Store
 package = load(sys.argv[1]).package
 print(package.digest, flush=True)
 read = package.read

@@ -10,7 +10,7 @@ import socket
 import pytest
 
 from plugbox.errors import PluginInvalid, SandboxError
-from plugbox.plugins.package import File, Package
+from plugbox.plugins.packages.package import File, Package
 from plugbox.sandbox import layout
 from plugbox.sandbox.connection import Refused
 from plugbox.sandbox.guest import trees

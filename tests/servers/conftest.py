@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox.gate.gate import Gate
-from plugbox.plugins.composition import Configuration, compose
+from plugbox.plugins.configuration.composition import Configuration, compose
 from plugbox.plugins.loading import load
 from plugbox.sandbox import layout
 from plugbox.sandbox.packages import write_packages

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from plugbox.errors import InvalidInput, ServerFailed, ServerNotFound
-from plugbox.servers import relay
-from plugbox.servers.client import BACKLOG_BYTES
+from plugbox.relay import relay
+from plugbox.relay.client import BACKLOG_BYTES
 from tests.servers.conftest import mock
 from tests.support.sandboxes import eventually
 from tests.support.sessions import text_of
@@ -163,7 +163,7 @@ async def test_a_changed_list_reaches_clients_and_the_status(bench):
 
 
 async def test_a_change_that_the_server_keeps_quiet_about_is_found(bench, monkeypatch):
-    monkeypatch.setattr("plugbox.servers.tools.FRESH_SECONDS", 0)
+    monkeypatch.setattr("plugbox.relay.tools.FRESH_SECONDS", 0)
     await bench.run()
     await bench.servers.call("mock", "add_tool", {"name": "quiet", "announce": False})
     host = await bench.host()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from plugbox.plugins.composition import NetworkRequest
+from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import RemoteServer as Entry
 from plugbox.settings.network import Grants, HeaderGrant, Network
 from tests.servers.conftest import LATEST, STATELESS, mock

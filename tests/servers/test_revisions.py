@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from plugbox.servers import relay, rounds
-from plugbox.servers.revisions import HANDSHAKE_REVISIONS
+from plugbox.relay import relay, rounds
+from plugbox.relay.revisions import HANDSHAKE_REVISIONS
 from tests.servers.conftest import LATEST, META, STATELESS, mock, shell
 from tests.support.sandboxes import eventually
 from tests.support.sessions import text_of

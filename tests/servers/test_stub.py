@@ -43,7 +43,7 @@ async def test_an_agent_uses_the_warm_server_whatever_it_declares(bench):
 
 
 async def test_its_probe_is_refused_while_the_server_is_still_starting(bench, monkeypatch):
-    monkeypatch.setattr("plugbox.servers.relay.PATIENCE_SECONDS", 600)
+    monkeypatch.setattr("plugbox.relay.relay.PATIENCE_SECONDS", 600)
     await bench.apply(bench.plugin({"mock": shell("cat >/dev/null")}))
     assert (await (await agent(bench, STATELESS)).request("server/discover"))["error"]["code"] == -32601
 

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from plugbox.errors import ServerFailed, ServerNotFound
-from plugbox.plugins.composition import Composition
+from plugbox.plugins.configuration.composition import Composition
 from plugbox.servers import logs, supervisor
 from plugbox.servers.logs import read_log
 from plugbox.settings.network import EnvGrant, Grants
@@ -163,7 +163,7 @@ async def test_only_a_changed_plugins_servers_restart_and_their_clients_stay(ben
 
 async def test_a_stop_closes_stdin_then_terminates_then_kills_the_whole_tree(bench, monkeypatch):
     for grace in ("STDIN_SECONDS", "SIGTERM_SECONDS"):
-        monkeypatch.setattr(f"plugbox.servers.process.{grace}", 2)
+        monkeypatch.setattr(f"plugbox.servers.stdio.{grace}", 2)
     begin = "trap 'echo term >&2' TERM; setsid sleep 600.456 & echo up >&2"
     stubborn = f"{begin}; while read x; do :; done; echo eof >&2; while :; do wait; done"
     await bench.apply(bench.plugin({"mock": shell(stubborn)}))

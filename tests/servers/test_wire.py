@@ -7,10 +7,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from plugbox.servers import wire
-from plugbox.servers.audit import Audit
-from plugbox.servers.peer import Peer
-from plugbox.servers.relay import Relay
+from plugbox.relay import wire
+from plugbox.relay.audit import Audit
+from plugbox.relay.peer import Peer
+from plugbox.relay.relay import Relay
 from tests.servers.conftest import LATEST, META, STATELESS
 from tests.support.logs import Recorded
 

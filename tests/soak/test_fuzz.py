@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plugbox.errors import PluginInvalid
-from plugbox.plugins.paths import checked_path
+from plugbox.plugins.packages.paths import checked_path
 from plugbox.sandbox.docker.instance import Frames
 from plugbox.sandbox.guest import tar
 

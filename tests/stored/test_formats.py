@@ -10,7 +10,7 @@ import pytest
 
 from plugbox import Runner
 from plugbox.errors import PlugboxError
-from plugbox.gate.trust import Trust, bundle_file
+from plugbox.gate.credentials.trust import Trust, bundle_file
 from tests.api.conftest import S, call, data_of
 from tests.stored.make import EVENTS, TURN
 from tests.support.sessions import PLUGBOX

@@ -11,9 +11,9 @@ import zipfile
 
 import pytest
 
+from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA
+from plugbox.plugins.formats.mcp_json import MCP_SCHEMA
 from plugbox.plugins.loading import load
-from plugbox.plugins.manifest import MANIFEST_SCHEMA
-from plugbox.plugins.mcp_json import MCP_SCHEMA
 
 STDIO = {"type": "stdio", "command": "node"}
 HTTP = {"type": "streamable-http", "url": "https://example.com/mcp"}

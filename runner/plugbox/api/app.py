@@ -11,13 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 from starlette.types import ASGIApp
 
-from plugbox.api import files, openapi, operation, sessions, turns
-from plugbox.api import harnesses as uhp
-from plugbox.api.access import Access
-from plugbox.api.answers import json_response
-from plugbox.api.front import Front
 from plugbox.api.gateway import routes as gateway
+from plugbox.api.http import openapi
+from plugbox.api.http.access import Access
+from plugbox.api.http.answers import json_response
+from plugbox.api.http.front import Front
 from plugbox.api.mcp import route as mcp
+from plugbox.api.routes import files, operation, sessions, turns
+from plugbox.api.routes import harnesses as uhp
 from plugbox.api.worker import Worker
 from plugbox.errors import InvalidInput
 
@@ -33,7 +34,9 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
         openapi_url=None,
         redirect_slashes=False,
         default_response_class=Response,
-        generate_unique_id_function=lambda route: f"{route.endpoint.__module__.split('.')[2]}_{route.name}",
+        generate_unique_id_function=lambda route: (
+            f"{route.endpoint.__module__.replace('.routes.', '.', 1).split('.')[2]}_{route.name}"
+        ),
     )
     document = cache(lambda: json_response(openapi.document(api)).body)
     api.add_route("/openapi.json", lambda _: Response(document(), media_type=openapi.JSON), include_in_schema=False)

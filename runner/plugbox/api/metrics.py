@@ -6,7 +6,7 @@ from http import HTTPMethod
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from plugbox.sessions.hosting.transcript import TurnSummary
+from plugbox.worker.transcript import TurnSummary
 
 _REQUEST_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 _TURN_SECONDS = (1, 5, 15, 60, 300, 1800, 7200)

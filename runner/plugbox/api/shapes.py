@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Required, TypedDict
 from msgspec import Meta, Struct
 
 from plugbox.agents.model import Model
-from plugbox.plugins.composition import NetworkRequest
+from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import Finding, RemoteServer
 from plugbox.sandbox import layout
 from plugbox.sessions.data.files import Entry
-from plugbox.sessions.hosting.stored import Blob
-from plugbox.sessions.hosting.transcript import TurnSummary
 from plugbox.sessions.report import Report
+from plugbox.worker.configurations import Blob
+from plugbox.worker.transcript import TurnSummary
 
 Seconds = Annotated[float, Meta(gt=0, lt=1 << 31)]
 

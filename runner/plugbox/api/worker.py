@@ -4,18 +4,18 @@ from typing import Self
 
 from starlette.requests import Request
 
-from plugbox.api.bodies import Bodies
+from plugbox.api.http.bodies import Bodies
 from plugbox.api.mcp.connections import Connections
 from plugbox.api.metrics import Metrics
 from plugbox.errors import InvalidInput, SessionNotFound
-from plugbox.plugins.store import Store
-from plugbox.sessions.hosting.harnesses import Harnesses
-from plugbox.sessions.hosting.recorder import Recorder
-from plugbox.sessions.hosting.retention import Retention
-from plugbox.sessions.hosting.stored import Configurations, Effective
+from plugbox.plugins.packages.store import Store
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
 from plugbox.tasks import Tasks
+from plugbox.worker.configurations import Configurations, Effective
+from plugbox.worker.harnesses import Harnesses
+from plugbox.worker.recorder import Recorder
+from plugbox.worker.retention import Retention
 
 
 class Worker:

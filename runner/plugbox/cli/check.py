@@ -10,10 +10,10 @@ import msgspec
 from plugbox.cli.describing import component_lines, finding_lines, one_line, plugin_findings, title
 from plugbox.cli.output import print_json
 from plugbox.errors import PlugboxError
+from plugbox.plugins.configuration.objects import plugin_object
 from plugbox.plugins.loading import load
 from plugbox.plugins.model import Finding, Plugin
-from plugbox.plugins.objects import plugin_object
-from plugbox.plugins.sources import shown_source
+from plugbox.plugins.packages.sources import shown_source
 from plugbox.settings import Settings
 
 

@@ -7,7 +7,7 @@ from plugbox.cli.opening import add_session_flags
 from plugbox.cli.output import print_json
 from plugbox.errors import SessionNotFound
 from plugbox.servers.logs import read_log
-from plugbox.sessions.registry import LOGS, Registry
+from plugbox.sessions.records import LOGS, Registry
 from plugbox.settings import Settings
 
 

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
 
 async def _serve(options: argparse.Namespace) -> int:
     async with open_session(options, start=[options.server]) as session, session.using() as live:
-        from plugbox.servers.pump import pump
+        from plugbox.relay.pump import pump
 
         caller, client = _Caller(), live.servers.connect(options.server)
 

@@ -69,7 +69,7 @@ def apply_flags(options: Namespace, settings: Settings, sources: list[str]) -> S
 
 
 def _host(text: str) -> str:
-    from plugbox.gate.hosts import parse_entry
+    from plugbox.gate.policy.hosts import parse_entry
 
     try:
         parse_entry(text)

@@ -19,7 +19,7 @@ from plugbox.sessions.session import Session
 from plugbox.settings import BackendName, Settings
 
 if TYPE_CHECKING:
-    from plugbox.plugins.composition import Configuration
+    from plugbox.plugins.configuration.composition import Configuration
 
 
 def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
@@ -54,16 +54,16 @@ def settings_for(options: argparse.Namespace) -> Settings:
 
 
 def _configuration(options: argparse.Namespace, settings: Settings) -> Configuration:
-    from plugbox.plugins.composition import Configuration
+    from plugbox.plugins.configuration.composition import Configuration
     from plugbox.plugins.loading import load
 
     base = Configuration()
     if options.config:
-        from plugbox.plugins.configuration import read_configuration
+        from plugbox.plugins.configuration.parsing import read_configuration
 
         base = read_configuration(options.config, settings, strict=options.strict)
     elif not options.plugin:
-        from plugbox.plugins.installed import enabled_plugins
+        from plugbox.plugins.installed.plugins import enabled_plugins
 
         base = Configuration(plugins=enabled_plugins(settings))
     named = [load(source, strict=options.strict, settings=settings) for source in options.plugin]

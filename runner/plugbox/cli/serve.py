@@ -14,14 +14,14 @@ import uvloop
 from msgspec.structs import replace
 
 from plugbox import log
-from plugbox.api.access import find_token, token_file
 from plugbox.api.app import build_app
-from plugbox.api.server import listen, serve
+from plugbox.api.http.access import find_token, token_file
+from plugbox.api.http.server import listen, serve
 from plugbox.api.worker import Worker
 from plugbox.cli import network
 from plugbox.cli.output import print_json
 from plugbox.errors import InvalidInput
-from plugbox.gate.hosts import authority
+from plugbox.gate.policy.hosts import authority
 from plugbox.sessions.runner import Runner
 from plugbox.settings import BackendName, Settings
 

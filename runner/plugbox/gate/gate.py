@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from plugbox.gate import environment
-from plugbox.gate.findings import Findings
-from plugbox.gate.secrets import Secrets, is_credential_header
-from plugbox.gate.trust import bundle_file, operator_trust
+from plugbox.gate.credentials.secrets import Secrets, is_credential_header
+from plugbox.gate.credentials.trust import bundle_file, operator_trust
+from plugbox.gate.policy.findings import Findings
 from plugbox.log import Log
-from plugbox.plugins.composition import Composition, EffectiveServer, NetworkRequest
+from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
 from plugbox.plugins.model import Finding, RemoteServer, StdioServer
 from plugbox.sandbox import layout
 from plugbox.sandbox.channel import Channel
@@ -26,13 +26,13 @@ from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
-    from plugbox.gate.credentials import CredentialRoute, Watcher
-    from plugbox.gate.endpoints import Api
-    from plugbox.gate.grants import GrantBook
-    from plugbox.gate.resolver import Lookup
-    from plugbox.gate.route import Route
-    from plugbox.gate.router import Router
-    from plugbox.gate.stand_ins import StandIns
+    from plugbox.gate.credentials.grants import GrantBook
+    from plugbox.gate.dns.stand_ins import StandIns
+    from plugbox.gate.model.endpoints import Api
+    from plugbox.gate.model.route import CredentialRoute, Watcher
+    from plugbox.gate.policy.resolver import Lookup
+    from plugbox.gate.policy.route import Route
+    from plugbox.gate.policy.router import Router
 
 
 class Gate:
@@ -51,7 +51,7 @@ class Gate:
         self._network = replace(settings.network, allow_hosts=(*settings.network.allow_hosts, *index_hosts))
         self._grants: GrantBook | None = None
         if settings.grants.env or settings.grants.headers:
-            from plugbox.gate import grants
+            from plugbox.gate.credentials import grants
 
             self._grants = grants.GrantBook(settings.grants, settings.home, os.environ)
 
@@ -142,7 +142,7 @@ class Gate:
         the model list gets 404 at once. `reuse` is a closed route whose placeholder, and port if it is free, to take
         over, for a client that is still running.
         """
-        from plugbox.gate.credentials import CredentialRoute
+        from plugbox.gate.model.route import CredentialRoute
 
         self.add_secret(key := key.strip())
         route = CredentialRoute(
@@ -156,12 +156,12 @@ class Gate:
 
     @cached_property
     def _router(self) -> Router:
-        from plugbox.gate.router import Router
+        from plugbox.gate.policy.router import Router
 
         return Router(self._network, self._refusals, self._log, self.redact, self._lookup)
 
     def _stand_ins_of(self, sandbox: Sandbox) -> StandIns:
-        from plugbox.gate.stand_ins import StandIns
+        from plugbox.gate.dns.stand_ins import StandIns
 
         self._stand_ins = self._stand_ins or StandIns(sandbox, self._router, self._trust, self._server_texts)
         return self._stand_ins
@@ -181,11 +181,11 @@ class Gate:
             await self._stand_ins_of(sandbox).mirror_loopback()
 
     async def _serve_proxy(self, channel: Channel) -> None:
-        from plugbox.gate.proxy import ProxyConnection
+        from plugbox.gate.proxy.connection import ProxyConnection
 
         await ProxyConnection(channel, self._router, self._trust).serve()
 
     async def _answer_query(self, sandbox: Sandbox, datagram: bytes) -> bytes | None:
-        from plugbox.gate.nameserver import answer
+        from plugbox.gate.dns.nameserver import answer
 
         return await answer(datagram, self._stand_ins_of(sandbox).address_for)

@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput, PluginNotFound
 from plugbox.log import log
-from plugbox.plugins.documents import read_json_file
 from plugbox.plugins.findings import Violation
-from plugbox.plugins.folder import read_folder
-from plugbox.plugins.formats import omission_warnings, read_plugin
-from plugbox.plugins.manifest import is_plugin_name
+from plugbox.plugins.formats.detection import omission_warnings, read_plugin
+from plugbox.plugins.formats.documents import read_json_file
+from plugbox.plugins.formats.manifest import is_plugin_name
+from plugbox.plugins.formats.skills import own_skill
+from plugbox.plugins.installed.records import read_records
 from plugbox.plugins.model import Finding, Plugin, Skill
-from plugbox.plugins.paths import readable
-from plugbox.plugins.records import read_records
-from plugbox.plugins.skills import own_skill
-from plugbox.plugins.sources import canonical_source, git_source, real_path
+from plugbox.plugins.packages.folder import read_folder
+from plugbox.plugins.packages.paths import readable
+from plugbox.plugins.packages.sources import canonical_source, git_source, real_path
 from plugbox.settings import Limits, Settings
 
 __all__ = ["canonical_source", "load", "load_files", "load_skill"]
@@ -31,7 +31,7 @@ def load(
     """
     settings = settings or Settings.load()
     if isinstance(source, str) and (git := git_source(source)):
-        from plugbox.plugins.git import read_commit
+        from plugbox.plugins.packages.git import read_commit
 
         return replace(read_plugin(read_commit(git, settings), settings.limits, strict=strict), source=str(git))
     path = real_path(source, base)
@@ -39,7 +39,7 @@ def load(
         # A sandbox may have made a folder of this name, so only the one it was installed from takes its place.
         exists = os.path.exists(path)
         if not (exists and record.source == str(path)):
-            from plugbox.plugins.installed import load_installed
+            from plugbox.plugins.installed.plugins import load_installed
 
             if exists:
                 log.warning(f"Using the installed plugin {source}; write ./{source} for the one in this folder.")
@@ -57,7 +57,7 @@ def load(
 
 def load_files(files: object, *, strict: bool = True, limits: Limits | None = None) -> Plugin:
     """Load a UHP file list. This blocks."""
-    from plugbox.plugins.filelist import read_file_list
+    from plugbox.plugins.packages.filelist import read_file_list
 
     limits = limits or Limits()
     return read_plugin(read_file_list(files, limits), limits, strict=strict)
@@ -76,9 +76,9 @@ def load_skill(folder: str | os.PathLike[str], *, settings: Settings | None = No
 
 
 def _load_file(path: Path, strict: bool, settings: Settings) -> Plugin:
-    from plugbox.plugins.archives.reading import read_archive
-    from plugbox.plugins.objects import parse_plugin
-    from plugbox.plugins.store import Store
+    from plugbox.plugins.configuration.objects import parse_plugin
+    from plugbox.plugins.packages.archives.reading import read_archive
+    from plugbox.plugins.packages.store import Store
 
     if tree := read_archive(path, settings):
         return read_plugin(tree, settings.limits, strict=strict)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from plugbox.plugins.package import Package
+from plugbox.plugins.packages.package import Package
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):

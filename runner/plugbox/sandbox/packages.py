@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 
-from plugbox.plugins.package import Package
+from plugbox.plugins.packages.package import Package
 from plugbox.sandbox import shipping
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.guest import packages

@@ -1,1 +1,1 @@
-"""MCP servers: launch plans, supervision and the relay."""
+"""Starts a session's MCP servers, and keeps them running."""

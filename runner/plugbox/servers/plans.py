@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from plugbox.gate.gate import Gate
-from plugbox.plugins.composition import EffectiveServer, NetworkRequest
+from plugbox.plugins.configuration.composition import EffectiveServer, NetworkRequest
+from plugbox.plugins.formats.placeholders import RESERVED, expand_server, fill_headers
 from plugbox.plugins.model import RemoteServer, StdioServer
-from plugbox.plugins.placeholders import RESERVED, expand_server, fill_headers
 from plugbox.sandbox import layout
 
 

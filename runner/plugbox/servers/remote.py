@@ -5,7 +5,7 @@ from typing import Any
 
 from plugbox.errors import ServerFailed
 from plugbox.gate.gate import Gate
-from plugbox.servers import wire
+from plugbox.relay import wire
 from plugbox.servers.plans import Dial
 from plugbox_bridge.bridge import Bridge
 from plugbox_bridge.remote import Remote

@@ -13,22 +13,23 @@ from msgspec import Raw
 from plugbox.errors import InvalidInput, ServerFailed, ServerNotFound
 from plugbox.gate.gate import Gate
 from plugbox.log import Log
-from plugbox.plugins.composition import Composition, EffectiveServer
+from plugbox.plugins.configuration.composition import Composition, EffectiveServer
+from plugbox.relay import wire
+from plugbox.relay.audit import Audit
+from plugbox.relay.client import Client
+from plugbox.relay.link import Link
+from plugbox.relay.pump import pump
+from plugbox.relay.relay import Relay
+from plugbox.relay.tools import Rename, disabled_for
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.servers import stub, wire
-from plugbox.servers.audit import Audit
-from plugbox.servers.client import Client
-from plugbox.servers.link import Link
+from plugbox.servers import stub
 from plugbox.servers.logs import ServerLog
 from plugbox.servers.plans import Dial, Launch, plan
-from plugbox.servers.process import ProcessLink
-from plugbox.servers.pump import pump
-from plugbox.servers.relay import Relay
 from plugbox.servers.status import ServerStatus
+from plugbox.servers.stdio import ProcessLink
 from plugbox.servers.supervisor import Supervisor
-from plugbox.servers.tools import Rename, disabled_for
 from plugbox.settings import Limits
 from plugbox.tasks import uninterrupted
 

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 
 from plugbox.errors import PlugboxError
 from plugbox.log import Log
-from plugbox.servers.link import Link
+from plugbox.relay.link import Link
+from plugbox.relay.peer import Peer
+from plugbox.relay.relay import Relay
+from plugbox.relay.wire import Malformed
 from plugbox.servers.logs import ServerLog
-from plugbox.servers.peer import Peer
-from plugbox.servers.relay import Relay
 from plugbox.servers.status import State
-from plugbox.servers.wire import Malformed
 from plugbox.tasks import Tasks, uninterrupted
 
 Opener = Callable[[], Awaitable[Link]]

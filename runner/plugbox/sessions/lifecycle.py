@@ -18,7 +18,7 @@ from plugbox.sessions.supply import Lease, Supply
 from plugbox.tasks import in_spare_thread, uninterrupted, within
 
 if TYPE_CHECKING:
-    from plugbox.plugins.composition import Composition
+    from plugbox.plugins.configuration.composition import Composition
     from plugbox.sessions.live import Live
 
 
@@ -147,7 +147,7 @@ class Lifecycle:
             self._lease = lease = await self._supply.lease(self._id, self._workspace)
             self._check_not_retired()  # `retire` had no sandbox to end until now.
             # These imports take as long as the guest's own start, so they come after its launch.
-            from plugbox.plugins.composition import Composition
+            from plugbox.plugins.configuration.composition import Composition
             from plugbox.sessions.live import Live
 
             self.live = live = Live(lease, self._supply.settings, self._folder, self._log)

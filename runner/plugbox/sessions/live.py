@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from plugbox.errors import SandboxError, ServerNotFound
 from plugbox.gate.gate import Gate
 from plugbox.log import Log
-from plugbox.plugins.composition import Composition
+from plugbox.plugins.configuration.composition import Composition
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import packages
 from plugbox.sandbox.packages import write_packages
 from plugbox.servers.set import ServerSet
 from plugbox.sessions import placement
-from plugbox.sessions.registry import LOGS
+from plugbox.sessions.records import LOGS
 from plugbox.sessions.supply import Lease
 from plugbox.settings import Settings
 

@@ -2,9 +2,9 @@
 
 from posixpath import dirname
 
-from plugbox.plugins.composition import Composition
+from plugbox.plugins.configuration.composition import Composition
 from plugbox.plugins.model import Skill
-from plugbox.plugins.package import Package
+from plugbox.plugins.packages.package import Package
 from plugbox.sandbox import layout
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from plugbox.plugins.composition import Composition
+from plugbox.plugins.configuration.composition import Composition
 from plugbox.plugins.model import Finding
 from plugbox.servers.status import ServerStatus
 from plugbox.sessions.live import Live

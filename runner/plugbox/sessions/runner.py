@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from plugbox.errors import InvalidInput, PlugboxError, SessionBusy, SessionNotFound
 from plugbox.log import configure
 from plugbox.sandbox.backend import Backend, Workspace, open_backend
-from plugbox.sessions.registry import Record, Registry
+from plugbox.sessions.records import Record, Registry
 from plugbox.sessions.roster import Roster
 from plugbox.sessions.session import Session
 from plugbox.sessions.supply import Supply
@@ -86,7 +86,7 @@ class Runner:
         `start` names the only servers to start. With `wait`, each is ready or has failed on return.
         """
         if configuration is None:
-            from plugbox.plugins.composition import Composition
+            from plugbox.plugins.configuration.composition import Composition
 
             configuration = Composition()
         session = self.session(session_id, workspace=workspace)

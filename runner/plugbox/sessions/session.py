@@ -18,7 +18,7 @@ from plugbox.sessions.supply import Supply
 from plugbox.state import private_folder
 
 if TYPE_CHECKING:
-    from plugbox.plugins.composition import Composition, Configuration
+    from plugbox.plugins.configuration.composition import Composition, Configuration
     from plugbox.sessions.commands import Completed
     from plugbox.sessions.data.checkpoints import Restored
     from plugbox.sessions.data.compression import Checkpoint
@@ -59,7 +59,7 @@ class Session:
     @property
     def composition(self) -> Composition:
         """The effective configuration."""
-        from plugbox.plugins.composition import Composition
+        from plugbox.plugins.configuration.composition import Composition
 
         return self.lifecycle.composition or Composition()
 
@@ -159,7 +159,7 @@ class Session:
 
     async def remove_plugin_data(self, name: str) -> None:
         """Delete one plugin's PLUGIN_DATA, and the session's copies of its package."""
-        from plugbox.plugins.manifest import is_plugin_name
+        from plugbox.plugins.formats.manifest import is_plugin_name
 
         if not is_plugin_name(name):
             raise InvalidInput(f"`{name}` is not a plugin's name.")
@@ -177,7 +177,7 @@ class Session:
 
 
 def composed(configuration: Configuration | Composition) -> Composition:
-    from plugbox.plugins.composition import Composition, Configuration, compose
+    from plugbox.plugins.configuration.composition import Composition, Configuration, compose
 
     if not isinstance(configuration, Configuration | Composition):
         raise InvalidInput(

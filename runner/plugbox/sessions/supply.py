@@ -10,7 +10,7 @@ from plugbox.sandbox.backend import Backend, Workspace, new_storage, open_backen
 from plugbox.sandbox.pool import Pool
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
-from plugbox.sessions.registry import DamagedRecord, Record, Registry, new_record
+from plugbox.sessions.records import DamagedRecord, Record, Registry, new_record
 from plugbox.sessions.tenancy import Tenancy
 
 

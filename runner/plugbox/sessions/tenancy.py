@@ -8,7 +8,7 @@ from typing import Self
 
 from plugbox.errors import SessionBusy
 from plugbox.locks import FileLock
-from plugbox.sessions.registry import USE_LOCK, Registry
+from plugbox.sessions.records import USE_LOCK, Registry
 
 _DOOR_SECONDS = 120
 

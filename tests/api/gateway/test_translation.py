@@ -5,7 +5,7 @@ from plugbox.agents.events import Finished, Text
 from plugbox.agents.model import resolve
 from plugbox.api.gateway.poll import poll
 from plugbox.api.gateway.request import Auth, TurnRequest, model_of
-from plugbox.sessions.hosting.transcript import Transcript, TurnSummary
+from plugbox.worker.transcript import Transcript, TurnSummary
 
 URL = "https://models.example/api/v1"
 

@@ -11,14 +11,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered, hops_of
 from plugbox.api.cluster.peers import Peers
-from plugbox.api.front import session_of
+from plugbox.api.http.front import session_of
 from plugbox.api.worker import Worker
 from plugbox.errors import AtCapacity, SandboxError, SessionBusy
-from plugbox.gate.hosts import authority
+from plugbox.gate.policy.hosts import authority
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.presence import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
-from plugbox.sessions.registry import check_id
+from plugbox.sessions.records import check_id
 from plugbox.tasks import Tasks
 
 #: The first worker may go by an owner that it remembers. The second asks the cluster.

@@ -15,7 +15,7 @@ from plugbox.agents.events import (
     ToolCall,
     ToolResult,
 )
-from plugbox.sessions.hosting.transcript import Transcript, TurnSummary
+from plugbox.worker.transcript import Transcript, TurnSummary
 
 Json = dict[str, Any]
 

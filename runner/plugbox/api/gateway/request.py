@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from plugbox.agents import catalogue
 from plugbox.agents.model import Api, Model
 from plugbox.errors import InvalidInput, UnsupportedBase
-from plugbox.plugins.precomposed import compose_lists
-from plugbox.plugins.store import Store
+from plugbox.plugins.configuration.precomposed import compose_lists
+from plugbox.plugins.packages.store import Store
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.settings import Limits
 

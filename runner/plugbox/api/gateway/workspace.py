@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack, aclosing
 
 from fastapi import APIRouter, Request, Response
 
-from plugbox.api.answers import Streamed, download_headers, json_response, while_connected
-from plugbox.api.bodies import stream
-from plugbox.api.files import GZIP
-from plugbox.api.openapi import BYTES, described
+from plugbox.api.http.answers import Streamed, download_headers, json_response, while_connected
+from plugbox.api.http.bodies import stream
+from plugbox.api.http.openapi import BYTES, described
+from plugbox.api.routes.files import GZIP
 from plugbox.api.worker import worker_of
 from plugbox.errors import FileNotFound, PlugboxError, SessionNotFound
 from plugbox.sandbox import layout

@@ -9,10 +9,10 @@ from msgspec import UNSET
 from plugbox.api.mcp.messages import Posted, progress_token, read_head
 from plugbox.api.mcp.streams import Stream
 from plugbox.errors import InvalidInput, PlugboxError
-from plugbox.servers import revisions, wire
-from plugbox.servers.client import Client
+from plugbox.relay import revisions, wire
+from plugbox.relay.client import Client
+from plugbox.relay.wire import Id, Message
 from plugbox.servers.set import ServerSet
-from plugbox.servers.wire import Id, Message
 from plugbox.sessions.live import Live
 from plugbox.sessions.session import Session
 from plugbox.tasks import Tasks

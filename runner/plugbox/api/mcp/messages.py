@@ -8,8 +8,8 @@ import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType, field
 
 from plugbox.errors import InvalidInput
-from plugbox.servers import revisions, wire
-from plugbox.servers.wire import Id, Malformed, Message
+from plugbox.relay import revisions, wire
+from plugbox.relay.wire import Id, Malformed, Message
 from plugbox_bridge.metadata import HEADER_MISMATCH, Marks, headers_for, marks_of
 
 VERSION_HEADER = b"mcp-protocol-version"

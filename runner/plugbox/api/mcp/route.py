@@ -8,8 +8,10 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Raw
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from plugbox.api.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
-from plugbox.api.front import SESSIONS
+from plugbox.api.http.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
+from plugbox.api.http.front import SESSIONS
+from plugbox.api.http.openapi import described
+from plugbox.api.http.problems import MethodNotAllowed
 from plugbox.api.mcp.connection import Connection, answering
 from plugbox.api.mcp.messages import (
     VERSION_HEADER,
@@ -21,11 +23,9 @@ from plugbox.api.mcp.messages import (
     stateless_status,
 )
 from plugbox.api.mcp.streams import Stream
-from plugbox.api.openapi import described
-from plugbox.api.problems import MethodNotAllowed
 from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import InvalidInput
-from plugbox.servers.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
+from plugbox.relay.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
 from plugbox.sessions.session import Session
 
 SESSION_HEADER = b"mcp-session-id"

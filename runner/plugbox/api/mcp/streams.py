@@ -4,9 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 
-from plugbox.api.answers import KEEP_ALIVE, KEEP_ALIVE_SECONDS
-from plugbox.servers.client import BACKLOG_BYTES
-from plugbox.servers.wire import Id
+from plugbox.api.http.answers import KEEP_ALIVE, KEEP_ALIVE_SECONDS
+from plugbox.relay.client import BACKLOG_BYTES
+from plugbox.relay.wire import Id
 
 
 class Stream:

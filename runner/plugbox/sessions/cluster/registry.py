@@ -14,7 +14,7 @@ from plugbox.sandbox.kubernetes.backend import KubernetesBackend
 from plugbox.sandbox.kubernetes.cluster import CLAIMS, PODS, Object, tolerating
 from plugbox.sandbox.kubernetes.objects import RUNNER
 from plugbox.sessions.cluster.ownership import Ownership, key_of
-from plugbox.sessions.registry import FORMAT, Record, Registry, check_id
+from plugbox.sessions.records import FORMAT, Record, Registry, check_id
 
 SESSION = "plugbox/session"
 _RECORD, _USED = "plugbox/record", "plugbox/used"

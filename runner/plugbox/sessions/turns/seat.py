@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 from plugbox.agents.adapter import Adapter, Setup
 from plugbox.agents.process import ClientProcess
 from plugbox.errors import UnsupportedBase
-from plugbox.gate.credentials import CredentialRoute
-from plugbox.plugins.composition import Composition
+from plugbox.gate.model.route import CredentialRoute
+from plugbox.plugins.configuration.composition import Composition
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import clients
 from plugbox.sessions.commands import run_command

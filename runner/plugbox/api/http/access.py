@@ -1,0 +1,81 @@
+"""Who may ask: the token, and the checks on `Host` and `Origin` that keep a web page out."""
+
+import hmac
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from plugbox.api.http.problems import ForeignOrigin, InvalidCredential, MissingCredential
+from plugbox.errors import InvalidInput
+from plugbox.settings import Settings
+from plugbox.state import private_folder, using_state
+
+OPEN_PATHS = frozenset({"/healthz", "/v1/uhp"})
+
+
+def token_file(settings: Settings) -> Path:
+    return settings.home / "token"
+
+
+def find_token(settings: Settings, environ: Mapping[str, str] = os.environ) -> str:
+    """`PLUGBOX_TOKEN`, or else the token in the state folder, which is made if there is none."""
+    if not (token := environ.get("PLUGBOX_TOKEN", "").strip()):
+        path = token_file(settings)
+        with using_state():
+            private_folder(settings.home)
+            path.touch(0o600)
+            path.chmod(0o600)
+            if not (token := path.read_text("utf-8-sig", "replace").strip()):
+                path.write_text(f"{(token := secrets.token_urlsafe(32))}\n")
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidInput("The token must be one line of ASCII, since it travels in a header.")
+    return token
+
+
+class Access:
+    def __init__(self, settings: Settings, token: str) -> None:
+        self._token = token.encode()
+        names = {_name(host) for host in settings.worker.allowed_hosts}
+        # On a network the worker cannot know its own names, unless the operator lists them.
+        self._naming = (b"origin", b"host") if names or is_loopback(settings.worker.host) else (b"origin",)
+
+        @lru_cache(64)
+        def is_own(authority: bytes) -> bool:
+            return is_loopback(name := _name(authority.decode("latin-1"))) or name in names
+
+        self._is_own = is_own
+
+    def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+        for header in self._naming:
+            if header in headers and not self._is_own(headers[header]) and path != "/healthz":
+                raise ForeignOrigin(
+                    f"The request's {header.decode().title()} is not this worker's; "
+                    "the operator can list it in the setting worker.allowed_hosts."
+                )
+        if path in OPEN_PATHS:
+            return
+        scheme, _, credential = headers.get(b"authorization", b"").partition(b" ")
+        bearer = credential.strip() if scheme.lower() == b"bearer" else b""
+        internal = headers.get(b"x-harness-internal", b"")
+        if not (bearer or internal):
+            raise MissingCredential("Send the worker's token, as `Authorization: Bearer TOKEN`.")
+        if not (hmac.compare_digest(bearer, self._token) or hmac.compare_digest(internal, self._token)):
+            raise InvalidCredential("The token is not this worker's.")
+
+
+def is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(name).is_loopback
+    return name == "localhost"
+
+
+def _name(authority: str) -> str:
+    """The host in a `Host` or an `Origin`. Empty if it is unreadable."""
+    with suppress(ValueError):
+        return urlsplit(authority if "://" in authority else f"//{authority}").hostname or ""
+    return ""

@@ -1,0 +1,124 @@
+"""Request bodies, bounded in size, in time, and in how many large ones are in memory at once."""
+
+import asyncio
+import ctypes
+from collections.abc import AsyncGenerator, Callable
+from typing import IO, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message
+
+from plugbox.api.http.problems import RequestStalled
+from plugbox.api.http.shelving import Shelver
+from plugbox.errors import AtCapacity, FileTooLarge
+from plugbox.settings import Settings
+from plugbox.state import nameless_file, using_state
+
+T = TypeVar("T")
+STALL_SECONDS = 120
+#: In the scope of a request that has come whole, and so cannot stall.
+ARRIVED = "plugbox.arrived"
+_LARGE_BYTES, _TRIM_BYTES = 1 << 20, 16 << 20
+#: From here on, a process for the packages costs their sender less than they would cost all others without it.
+_SHELVED_BYTES = 8 << 20
+#: How many bodies of the largest size may wait on the disk, and how many large ones are decoded at once.
+_SPOOLED, _DECODED = 4, 2
+
+
+class Body:
+    """A body as it arrives. One that is cut off, stalls or passes `limit` raises, and so never looks whole."""
+
+    def __init__(self, request: Request, limit: int) -> None:
+        self._receive, self._limit = request.receive, limit
+        self._size, self._more = 0, True
+        self._arrived = ARRIVED in request.scope
+        for name, value in request.scope["headers"]:
+            if name == b"content-length":
+                self._check(int(value))
+
+    async def take(self, enough: int) -> bytes:
+        """At least `enough` bytes, or all that are left."""
+        taken, goal = [], self._size + enough
+        while self._more and self._size < goal:
+            message = await (self._receive() if self._arrived else self._in_time())
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            taken.append(message.get("body", b""))
+            self._size, self._more = self._size + len(taken[-1]), message.get("more_body", False)
+            self._check(self._size)
+        return b"".join(taken)
+
+    async def _in_time(self) -> Message:
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                return await self._receive()
+        except TimeoutError:
+            raise RequestStalled(f"No more of the request's body came for {STALL_SECONDS} seconds.") from None
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise FileTooLarge(f"The request's body is over the limit of {self._limit} bytes.", max_bytes=self._limit)
+
+
+def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    """A length that is declared to be over the limit is refused at once, before any iterating."""
+    body = Body(request, limit)
+
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        while data := await body.take(1):
+            yield data
+
+    return pieces()
+
+
+class Bodies:
+    def __init__(self, settings: Settings) -> None:
+        self._home, self._limit = settings.home, settings.worker.body_bytes
+        self._decoding = asyncio.Semaphore(_DECODED)
+        self._spooled = 0
+        self._shelver = Shelver(settings)
+
+    async def load(self, request: Request, parse: Callable[[bytes], T]) -> T:
+        """What `parse` makes of the whole body, on a thread."""
+        body = Body(request, self._limit)
+        head = await body.take(_LARGE_BYTES)
+        if len(head) < _LARGE_BYTES:
+            return await asyncio.to_thread(parse, head)
+        return await self._load_large(head, body, parse, shelve=True)
+
+    async def read(self, request: Request, limit: int) -> bytes:
+        """The whole body as it is."""
+        body = Body(request, limit)
+        head = await body.take(_LARGE_BYTES)
+        return head if len(head) < _LARGE_BYTES else await self._load_large(head, body, bytes, shelve=False)
+
+    async def _load_large(self, data: bytes, rest: Body, parse: Callable[[bytes], T], *, shelve: bool) -> T:
+        """The body waits on the disk until it is whole, so that a slow sender keeps nobody from a place in memory."""
+        size = 0
+        async with nameless_file(self._home) as spool:
+            try:
+                while data:
+                    if self._spooled + len(data) > _SPOOLED * self._limit:
+                        raise AtCapacity("Too many large requests are arriving; try again.", retry_after_ms=2000)
+                    size, self._spooled = size + len(data), self._spooled + len(data)
+                    with using_state():
+                        await asyncio.to_thread(spool.write, data)
+                    data = await rest.take(_LARGE_BYTES)
+                with using_state():
+                    spool.seek(0)
+                async with self._decoding:
+                    if shelve and size >= _SHELVED_BYTES and (rest_of_it := await self._shelver.shelved(spool)):
+                        return await asyncio.to_thread(parse, rest_of_it)
+                    return await asyncio.to_thread(_parse_file, spool, parse)
+            finally:
+                self._spooled -= size
+
+
+def _parse_file(file: IO[bytes], parse: Callable[[bytes], T]) -> T:
+    file.seek(0)
+    try:
+        return parse(file.read())
+    finally:
+        # glibc keeps what a thread has freed, which after one large package is twice the package's size.
+        if file.tell() > _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)

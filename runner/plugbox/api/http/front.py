@@ -1,0 +1,58 @@
+"""What every request passes: the access check before its body is read, the error envelope, and the counters."""
+
+import asyncio
+import time
+from urllib.parse import parse_qsl
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from plugbox.api.http.access import Access
+from plugbox.api.http.problems import error_response, public
+from plugbox.api.metrics import Metrics
+from plugbox.log import log
+from plugbox.worker.recorder import ShuttingDown
+
+SESSIONS = "/runner/v1/sessions"
+#: The key, in a request's scope, of headers for whatever answers it, a refusal included.
+ANSWER_HEADERS = "plugbox.answer_headers"
+_NOSNIFF = b"x-content-type-options", b"nosniff"
+
+
+def session_of(scope: Scope) -> str | None:
+    """The session that a request names, in its path or as a gateway's `identifier`. It may be no valid id."""
+    path: str = scope["path"]
+    if path.startswith(SESSIONS):
+        return path[len(SESSIONS) + 1 :].partition("/")[0] or None
+    return dict(parse_qsl(scope["query_string"].decode("latin-1"))).get("identifier")
+
+
+class Front:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._metrics = app, access, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        status, waited, began = 0, 0.0, time.perf_counter()
+
+        async def answer(message: Message) -> None:
+            nonlocal status, waited
+            if not status:
+                status, waited = message["status"], time.perf_counter() - began
+                message["headers"] = [*message.get("headers", ()), *scope.get(ANSWER_HEADERS, ()), _NOSNIFF]
+            await send(message)
+
+        try:
+            self._access.check(scope["path"], dict(scope["headers"]))
+            await self._app(scope, receive, answer)
+        except asyncio.CancelledError:  # uvicorn does this to what is still running when the worker stops.
+            if not status:
+                await error_response(ShuttingDown())(scope, receive, answer)
+        except Exception as error:
+            about = log.bind(method=scope["method"], path=scope["path"][:300], session=session_of(scope))
+            shown = public(error, about)
+            about.debug("request_refused", code=shown.code)
+            # An answer that has begun is left unfinished, so that its reader cannot take it for whole.
+            if not status:
+                await error_response(shown)(scope, receive, answer)
+        self._metrics.answered(scope["method"], getattr(scope.get("route"), "path", ""), status, waited)

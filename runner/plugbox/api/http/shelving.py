@@ -1,0 +1,83 @@
+"""Stores a large request's packages in a process of its own, so that the worker reads only their digests.
+
+Decoding JSON and Base64 holds the GIL, which on a thread would stop every session for as long as it takes.
+"""
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
+from typing import IO, Any
+
+from msgspec import Struct, json, msgpack
+
+from plugbox.api.http.decoding import decode
+from plugbox.errors import PlugboxError
+from plugbox.plugins.configuration.objects import parse_plugin, parse_skill
+from plugbox.plugins.packages.store import Store
+from plugbox.settings import Limits, Settings
+from plugbox.tasks import in_spare_thread
+
+_REMEMBERED = 256
+
+
+class _Order(Struct):
+    home: str
+    limits: Limits
+    #: The digests of packages that came before, by the hash of their entries. A gateway sends them on every turn.
+    known: dict[str, str]
+
+
+class Shelver:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._known: dict[str, str] = {}
+
+    async def shelved(self, body: IO[bytes]) -> bytes | None:
+        """The request with a `blob` for each valid package's `files`. None leaves all of it to the caller."""
+        order = json.encode(_Order(str(self._settings.home), self._settings.limits, self._known))
+        command = [sys.executable, "-P", "-m", __name__, order.decode()]
+        try:
+            process = await asyncio.to_thread(lambda: Popen(command, stdin=body, stdout=PIPE, stderr=DEVNULL))
+        except OSError:
+            return None
+        try:
+            output, _ = await in_spare_thread(process.communicate)
+        finally:
+            process.kill()
+        if process.returncode:
+            return None
+        met, _, request = output.partition(b"\n")
+        self._known = dict([*(self._known | json.decode(met)).items()][-_REMEMBERED:])
+        return request
+
+
+def _shelve(request: dict[str, Any], order: _Order) -> dict[str, str]:
+    """Change the request in place, and return the digests of its packages. What is invalid stays, to be refused."""
+    store, met = Store(Settings(home=Path(order.home))), {}
+    parsers: dict[str, Callable[..., Any]] = {"plugins": parse_plugin, "skills": parse_skill}
+    for holder in request, request.get("configuration"):
+        for field, parse in parsers.items():
+            entries = holder.get(field) if isinstance(holder, dict) else None
+            for entry in entries if isinstance(entries, list) else ():
+                # A gateway's copy of a plugin's skill is compared with that plugin's, file by file.
+                if isinstance(entry, dict) and entry.get("files") and not entry.get("plugin"):
+                    key = sha256(msgpack.encode((field, entry))).hexdigest()
+                    with suppress(PlugboxError):
+                        if not store.touch(digest := order.known.get(key, "")):
+                            digest = store.put(parse(entry, limits=order.limits).package).digest
+                        entry["blob"] = met[key] = digest
+                        del entry["files"]
+    return met
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    request = decode(sys.stdin.buffer.read(), dict[str, Any])
+    if not (met := _shelve(request, json.decode(sys.argv[1], type=_Order))):
+        sys.exit(1)
+    sys.stdout.buffer.writelines([json.encode(met), b"\n", json.encode(request)])

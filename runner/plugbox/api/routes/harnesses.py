@@ -1,0 +1,144 @@
+"""The UHP routes: discovery, harnesses, their packages' files, and export."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Depends, Header, Request, Response
+
+from plugbox.api.http.answers import Streamed, json_response
+from plugbox.api.http.decoding import decode
+from plugbox.api.http.front import ANSWER_HEADERS
+from plugbox.api.http.openapi import JSON, described
+from plugbox.api.shapes import Deleted, HarnessList, HarnessObject, HarnessRequest, PackageFiles, PluginObject
+from plugbox.api.worker import worker_of
+from plugbox.errors import FileNotFound, InvalidInput, PlugboxError, PluginNotFound
+from plugbox.plugins.configuration.export import export_plugin
+from plugbox.plugins.configuration.objects import plugin_object
+from plugbox.plugins.formats.manifest import PLUGIN_SCHEMAS
+from plugbox.plugins.packages.filelist import file_entries
+from plugbox.plugins.packages.package import Package
+from plugbox.worker.configurations import Blob
+
+#: Newest first. The later one only adds to the earlier, so both get the same objects (UHP Plugins §4.1).
+VERSIONS = ("2026-09-12", "2026-08-11")
+_PIECE_BYTES = 1 << 20
+#: What UHP's task API would bring. That is the gateway's job.
+_NOT_SERVED = ("streaming", "sessions", "cancellation", "files_input", "files_output", "session_listing")
+
+
+class UnsupportedVersion(InvalidInput):
+    code = "unsupported_protocol_version"
+
+
+async def _agree_on_version(request: Request, uhp_version: Annotated[str | None, Header()] = None) -> None:
+    served = uhp_version if uhp_version and uhp_version in VERSIONS else VERSIONS[0]
+    request.scope[ANSWER_HEADERS] = [(b"uhp-version", served.encode())]
+    if uhp_version and uhp_version != served:
+        raise UnsupportedVersion(f"This worker serves UHP {' and '.join(VERSIONS)}.", supported=VERSIONS)
+
+
+discovery = APIRouter(prefix="/v1/uhp", tags=["UHP"], dependencies=[Depends(_agree_on_version)])
+router = APIRouter(prefix="/v1/harnesses", tags=["UHP"], dependencies=[Depends(_agree_on_version)])
+
+
+@discovery.get("", **described(answer=dict[str, Any]))
+async def discover(request: Request) -> Response:
+    """UHP's discovery document. It needs no token, and claims no conformance class."""
+    served = request.app.state.serves_harnesses
+    return json_response(
+        {
+            "object": "uhp.discovery",
+            "protocol": "uhp",
+            "versions": VERSIONS,
+            "default_version": VERSIONS[0],
+            "capabilities": dict.fromkeys(_NOT_SERVED, False) | {"harness_management": served, "plugins": served},
+            "plugin_schemas": PLUGIN_SCHEMAS,
+            "implementation": {"name": "plugbox", "version": request.app.version},
+        }
+    )
+
+
+@router.get("", **described(answer=HarnessList))
+async def list_harnesses(request: Request) -> Response:
+    harnesses = await asyncio.to_thread(worker_of(request).harnesses.all)
+    return json_response({"harnesses": [harness.as_object() for harness in harnesses]})
+
+
+@router.post("", **described(body=HarnessRequest, answer=HarnessObject))
+async def create_harness(request: Request) -> Response:
+    worker = worker_of(request)
+    harness = await worker.bodies.load(request, lambda body: worker.harnesses.create(decode(body, dict)))
+    return json_response(harness.as_object())
+
+
+@router.get("/{id}", **described(answer=HarnessObject))
+async def read_harness(request: Request, id: str) -> Response:
+    return json_response((await asyncio.to_thread(worker_of(request).harnesses.get, id)).as_object())
+
+
+@router.put("/{id}", **described(body=HarnessRequest, answer=HarnessObject))
+async def replace_harness(request: Request, id: str) -> Response:
+    """Replace all but `id`, `base` and `createdAt`. What was read can be written back, and loses nothing."""
+    worker = worker_of(request)
+    harness = await worker.bodies.load(request, lambda body: worker.harnesses.replace(id, decode(body, dict)))
+    return json_response(harness.as_object())
+
+
+@router.delete("/{id}", **described(answer=Deleted))
+async def delete_harness(request: Request, id: str) -> Response:
+    """The sessions that used it stay."""
+    await asyncio.to_thread(worker_of(request).harnesses.delete, id)
+    return json_response(Deleted(id))
+
+
+@router.get("/{id}/plugins/{name}/files", **described(answer=PackageFiles))
+async def read_plugin_files(request: Request, id: str, name: str) -> Response:
+    harness = await asyncio.to_thread(worker_of(request).harnesses.get, id)
+    return await _files(request, harness.configuration.plugins, name, PluginNotFound("The harness has no such plugin."))
+
+
+@router.get("/{id}/skills/{name}/files", **described(answer=PackageFiles))
+async def read_skill_files(request: Request, id: str, name: str) -> Response:
+    harness = await asyncio.to_thread(worker_of(request).harnesses.get, id)
+    return await _files(request, harness.configuration.skills, name, FileNotFound("The harness has no such skill."))
+
+
+@router.get("/{id}/plugin", **described(answer=PluginObject))
+async def export_harness(request: Request, id: str) -> Response:
+    """The harness's own servers and skills as a package, without credentials."""
+    worker = worker_of(request)
+
+    def export() -> Response:
+        harness, limits = worker.harnesses.get(id), worker.settings.limits
+        configuration = harness.configuration.load(limits, worker.store)
+        plugin = export_plugin(configuration, name=harness.profile.name, fallback_name=id, limits=limits)
+        return Streamed(_with_files(plugin_object(plugin), plugin.package), media_type=JSON)
+
+    return await asyncio.to_thread(export)
+
+
+async def _files(request: Request, blobs: Sequence[Blob], name: str, missing: PlugboxError) -> Response:
+    if not (found := max((it for it in blobs if it.name == name), key=lambda it: it.enabled, default=None)):
+        raise missing
+    package = await asyncio.to_thread(worker_of(request).store.get, found.blob)
+    return Streamed(_with_files({}, package), media_type=JSON)
+
+
+async def _with_files(fields: dict[str, Any], package: Package) -> AsyncIterator[bytes]:
+    """An object with one more field, `files`. The package is never in memory whole."""
+    entries = enumerate(file_entries(package))
+
+    def piece() -> bytes:
+        data = bytearray()
+        for index, entry in entries:
+            data += b"," * (index > 0) + msgspec.json.encode(entry)
+            if len(data) > _PIECE_BYTES:
+                break
+        return bytes(data)
+
+    yield msgspec.json.encode(fields | {"files": []}).removesuffix(b"]}")
+    while data := await asyncio.to_thread(piece):
+        yield data
+    yield b"]}"

@@ -1,0 +1,1 @@
+"""The operator's grants, secrets and certificate authorities."""

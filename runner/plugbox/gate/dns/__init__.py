@@ -1,0 +1,1 @@
+"""Answers a sandbox's DNS queries, for programs that ignore proxy variables."""

@@ -1,0 +1,122 @@
+"""For programs that ignore proxy variables: addresses on the sandbox's loopback that stand for hosts outside."""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from ipaddress import IPv4Address
+
+from plugbox.errors import PlugboxError
+from plugbox.gate.credentials.trust import Trust
+from plugbox.gate.policy.hosts import LOOPBACK, Entry, is_localhost
+from plugbox.gate.policy.machine import listening_ports
+from plugbox.gate.policy.router import Router
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.connection import Refused
+from plugbox.sandbox.listener import Listener
+from plugbox.sandbox.sandbox import Sandbox
+
+_FIRST_ADDRESS = IPv4Address("127.64.0.1")
+_ADDRESSES = 1 << 21
+_MOST_NAMES = 256
+_MOST_NAMED_PORTS = 32
+_WEB_PORTS = (80, 443)
+#: SSH, mail, databases and the like. While one is open, a server in the sandbox cannot bind that port on 0.0.0.0,
+#: so they stay open only for a moment after a lookup.
+_SERVICE_PORTS = (22, 465, 587, 993, 1433, 3306, 5432, 5671, 6379, 6380, 6443, 6543, 7687, 8080, 8443, 9200, 27017)
+_LEASE_SECONDS = 5
+
+
+class _StandIn:
+    def __init__(self, address: str, host: str) -> None:
+        self.address, self.host = address, host
+        self.listeners: dict[int, Listener] = {}
+        self.lock = asyncio.Lock()
+        self.lease: asyncio.TimerHandle | None = None
+
+    def close(self, keep: Iterable[int] = ()) -> None:
+        if self.lease:
+            self.lease.cancel()
+        for port in self.listeners.keys() - keep:
+            self.listeners.pop(port).close()
+
+
+def _loopback_places(entry: Entry) -> list[tuple[str, str]]:
+    """Each address of the sandbox's loopback that an entry opens, with the host that it stands for."""
+    if isinstance(entry.host, str):
+        is_local = is_localhost(entry.host) and "*" not in entry.host
+        return [(str(address), entry.host) for address in LOOPBACK if is_local]
+    addresses = [entry.host[0]] if entry.host.num_addresses == 1 else filter(entry.has_address, LOOPBACK)
+    return [(str(address), str(address)) for address in addresses if address.is_loopback]
+
+
+class StandIns:
+    """Those of one sandbox. `texts` yields its servers' arguments and variables, where a host may have a port."""
+
+    def __init__(
+        self, sandbox: Sandbox, router: Router, trust: Trust | None, texts: Callable[[], Iterable[str]]
+    ) -> None:
+        self._sandbox, self._router, self._trust, self._texts = sandbox, router, trust, texts
+        self._names: dict[str, _StandIn] = {}
+        self._mirrors: list[_StandIn] = []
+        self._issued = 0
+
+    async def mirror_loopback(self) -> None:
+        """Show each allowed port of the host's loopback at the same address."""
+        ports: dict[tuple[str, str], set[int]] = {}
+        for entry in self._router.policy.entries:
+            for place in _loopback_places(entry):
+                found = {entry.port} if entry.port else await asyncio.to_thread(listening_ports)
+                ports.setdefault(place, set()).update(found)
+        self._mirrors = [_StandIn(*place) for place in ports]
+        await asyncio.gather(*map(self._open, self._mirrors, ports.values()))
+
+    async def address_for(self, name: str) -> str:
+        """Raises `EgressRefused` or `Unreachable`. Each connection is judged again, with its port."""
+        await self._router.plan(name, None, "dns")
+        stand_in = self._names.pop(name, None) or self._issue(name)
+        self._names[name] = stand_in
+        if len(self._names) > _MOST_NAMES:
+            self._names.pop(next(iter(self._names))).close()
+        lasting = {*_WEB_PORTS, *self._named_ports(name)[:_MOST_NAMED_PORTS]}
+        if stand_in.lease:
+            stand_in.lease.cancel()
+        await self._open(stand_in, lasting.union(_SERVICE_PORTS))
+        if stand_in.lease:
+            stand_in.lease.cancel()
+        if self._names.get(name) is stand_in:
+            stand_in.lease = asyncio.get_running_loop().call_later(_LEASE_SECONDS, stand_in.close, lasting)
+        else:
+            stand_in.close()
+        return stand_in.address
+
+    def close(self) -> None:
+        for stand_in in (*self._names.values(), *self._mirrors):
+            stand_in.close()
+        self._names.clear()
+
+    def _named_ports(self, name: str) -> list[int]:
+        policy, mention = self._router.policy, re.compile(rf"{re.escape(name)}:([0-9]{{1,5}})", re.IGNORECASE)
+        listed = [entry.port for entry in (*policy.entries, *policy.requested) if entry.port and entry.has_name(name)]
+        mentioned = [int(port) for text in self._texts() for port in mention.findall(text)]
+        return [port for port in dict.fromkeys([*listed, *mentioned]) if 0 < port < 65536]
+
+    def _issue(self, name: str) -> _StandIn:
+        self._issued += 1
+        return _StandIn(str(_FIRST_ADDRESS + (self._issued - 1) % _ADDRESSES), name)
+
+    async def _open(self, stand_in: _StandIn, ports: set[int]) -> None:
+        async def listen(port: int) -> None:
+            with suppress(Refused):  # A server in the sandbox has the port, or there is no IPv6.
+                handler = partial(self._serve, stand_in.host, port)
+                stand_in.listeners[port] = await self._sandbox.listen((stand_in.address, port), handler)
+
+        async with stand_in.lock:
+            await asyncio.gather(*map(listen, ports - stand_in.listeners.keys()))
+
+    async def _serve(self, host: str, port: int, channel: Channel) -> None:
+        from plugbox.gate.proxy.tunnel import tunnel
+
+        with suppress(PlugboxError):  # The program sees its connection close; the log and the report say why.
+            await tunnel(channel, self._router, self._trust, host, port, "direct")

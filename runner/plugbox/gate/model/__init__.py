@@ -1,0 +1,1 @@
+"""Lends a sandbox a model's API, and keeps the key outside."""

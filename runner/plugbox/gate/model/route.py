@@ -1,0 +1,213 @@
+"""A local URL in the sandbox that stands for one model API. The gate swaps a placeholder for the real key."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from hmac import compare_digest
+from typing import Protocol
+from urllib.parse import quote, urlsplit
+
+import h11
+import msgspec
+
+from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.gate.credentials.trust import Trust
+from plugbox.gate.model.endpoints import KEY_HEADERS, PREFIX, Api, Call, recognise, upstream_target
+from plugbox.gate.policy.hosts import origin_of
+from plugbox.gate.policy.router import Router
+from plugbox.gate.proxy.messages import Client, Headers, Server, end_to_end, exchange, pass_on
+from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.connection import Refused
+from plugbox.sandbox.listener import Listener
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.tasks import Tasks
+
+#: Above the ports that the kernel hands out, and the same each turn, so that a client's config need not change.
+_PORT = 61443
+_ERROR_BYTES = 16 << 10
+_MOST_IDLE = 4
+_CARRY_KEYS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
+# With these, a request could reach another method or path behind the base URL, or bill another account.
+_STEERING = (
+    *(b"host", b"cookie", b"accept-encoding", b"forwarded", b"openai-organization", b"openai-project"),
+    *(b"x-http-method-override", b"x-http-method", b"x-method-override", b"x-original-url", b"x-rewrite-url"),
+    *(b"x-forwarded-host", b"x-forwarded-for", b"x-goog-user-project"),
+)
+_JSON = [(b"Content-Type", b"application/json")]
+
+
+class Watcher(Protocol):
+    """Sees each inference request. Token counts and model lists pass unseen."""
+
+    def admit(self) -> str | None:
+        """Called before the request is sent on. Return a reason to refuse it."""
+
+    def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
+        """`status` is None if no answer came. `error` is empty for a good one, and else the cause or the body.
+
+        What it returns gets each piece of a good answer's body before the client does, and then an empty one.
+        """
+
+
+class CredentialRoute:
+    #: `http://127.0.0.1:PORT`, and the same with `/v1`, which stands for the real base URL.
+    origin: str
+    base_url: str
+
+    def __init__(
+        self,
+        router: Router,
+        trust: Trust | None,
+        redact: Callable[[str], str],
+        base_url: str,
+        key: str,
+        api: Api,
+        trusted: bool,
+        watcher: Watcher | None,
+        list_models: bool,
+    ) -> None:
+        self._router, self._trust, self._redact = router, trust, redact
+        self._api, self._trusted, self._watcher, self._list_models = api, trusted, watcher, list_models
+        try:
+            self._remote, self._url = origin_of(base_url), urlsplit(base_url)
+        except ValueError:
+            raise InvalidInput("The model's base URL must be an http:// or https:// URL with a host.") from None
+        if self._url.username is not None:
+            raise InvalidInput("The model's base URL must not hold a login; give the key apart from it.")
+        if not (key.isascii() and key.isprintable()):
+            raise InvalidInput("The model's key has a line break, or a character that is not ASCII.")
+        self._key, self._tls = key.encode(), self._remote.scheme == "https"
+        self.placeholder = f"plugbox-{os.urandom(16).hex()}"
+        self._port = _PORT
+        self._tasks = Tasks()
+        self._idle: list[Server] = []
+        self._listener: Listener | None = None
+
+    async def open(self, sandbox: Sandbox, reuse: "CredentialRoute | None") -> None:
+        if reuse:
+            self.placeholder, self._port = reuse.placeholder, reuse._port
+        if not self._trusted:
+            await self._router.plan(self._remote.host, self._remote.port, "model", tls=self._tls)
+        try:
+            self._listener = await sandbox.listen(("127.0.0.1", self._port), self._accept)
+        except Refused:
+            self._listener = await sandbox.listen(("127.0.0.1", 0), self._accept)
+        self._port = self._listener.port
+        self.origin = f"http://127.0.0.1:{self._port}"
+        self.base_url = self.origin + PREFIX
+
+    async def aclose(self) -> None:
+        if listener := self._listener:
+            self._listener = None
+            listener.close()
+        await self._tasks.aclose()
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    async def _accept(self, channel: Channel) -> None:
+        if self._listener:
+            await asyncio.wait([self._tasks.start(self._serve(Client(channel)))])
+
+    async def _serve(self, client: Client) -> None:
+        with suppress(OSError, h11.RemoteProtocolError):
+            async for request in client.requests():
+                await self._answer(client, request)
+
+    async def _answer(self, client: Client, request: h11.Request) -> None:
+        call = recognise(self._api, request.method.decode(), request.target.decode())
+        if call is None or (call.purpose == "models" and not self._list_models):
+            return await _fail(client, 404, "Plugbox passes only inference requests on to the model's API.")
+        if self._key and not self._has_placeholder(request):
+            return await _fail(client, 401, "This is not the key that Plugbox gave to this turn.")
+        watcher = self._watcher if call.purpose == "inference" else None
+        if watcher and (reason := watcher.admit()):
+            return await _fail(client, 400, reason)  # Clients repeat a request after most other statuses.
+        try:
+            await self._forward(client, request, call, watcher)
+        except PlugboxError as error:
+            if watcher:
+                watcher.answered(None, error.message)
+            await _fail(client, error.status, error.message)
+        return None
+
+    def _has_placeholder(self, request: h11.Request) -> bool:
+        given = [value.rpartition(b" ")[2] for name, value in request.headers if name in _CARRY_KEYS]
+        given += [each[4:] for each in request.target.partition(b"?")[2].split(b"&") if each.startswith(b"key=")]
+        return any(compare_digest(each, self.placeholder.encode()) for each in given)
+
+    async def _forward(self, client: Client, request: h11.Request, call: Call, watcher: Watcher | None) -> None:
+        server = await self._server()
+        try:
+            path = quote(upstream_target(self._url.path, self._url.query, call), safe="%/:?&=@+,;$")
+            target, extra = server.target(path.encode(), self._tls)
+            headers = [
+                (b"Host", self._remote.authority.encode()),
+                *end_to_end(request, (*_CARRY_KEYS, *_STEERING)),
+                (b"Accept-Encoding", b"identity"),  # A key in a compressed error could not be redacted.
+                *self._key_headers(request),
+                *extra,
+            ]
+            request = h11.Request(method=request.method, target=target, headers=headers)
+            await exchange(client, server, request, partial(self._respond, client, server, watcher))
+        finally:
+            if server.recycle() and len(self._idle) < _MOST_IDLE:
+                self._idle.append(server)
+            else:
+                await server.aclose()
+
+    def _key_headers(self, request: h11.Request) -> Headers:
+        """Gateways and Azure want the key in another header than the API's own, and a client knows which."""
+        if not self._key:
+            return []
+        mark = self.placeholder.encode()
+        used = [
+            (name, (b"Bearer " if name == b"authorization" else b"") + self._key)
+            for name, value in dict(request.headers).items()
+            if name in _CARRY_KEYS and value.endswith(mark)
+        ]
+        name, scheme = KEY_HEADERS[self._api]
+        return used or [(name, scheme + self._key)]
+
+    async def _server(self) -> Server:
+        while self._idle:
+            if (server := self._idle.pop()).reusable:
+                return server
+            await server.aclose()
+        _, host, port = self._remote
+        permit = self._router.passage(host, port, "model", tls=self._tls, trusted=self._trusted)
+        check = (lambda: None) if self._trusted else partial(self._router.check, host, port, "model")
+        return await Server.open(permit, self._trust, tls=self._tls, check=check)
+
+    async def _respond(self, client: Client, server: Server, watcher: Watcher | None, response: h11.Response) -> None:
+        status = response.status_code
+        hidden = [b"set-cookie", b"location"]
+        hidden += [name for name, value in response.headers if self._key and self._key in value]
+        page = dict(response.headers).get(b"content-type", b"").lower().startswith(b"text/html")
+        if status < 300 and not page:
+            return await pass_on(client, server, response, hidden, watcher.answered(status, "") if watcher else None)
+        body = bytearray()
+        with suppress(OSError, h11.RemoteProtocolError):  # The status matters even if the body is cut off.
+            async for piece in server.body():
+                body += piece.data
+                if len(body) > 4 * _ERROR_BYTES:
+                    break
+        # Cut after redacting, so that the cut leaves no part of a key.
+        text = self._redact(body.decode(errors="replace"))[:_ERROR_BYTES]
+        if status < 300:
+            text = "That is a web page, and no model's answer. Check the model's base URL."
+        elif status < 400:
+            text = f"The model's base URL redirects ({status}), and Plugbox follows no redirect with a key."
+        if watcher:
+            watcher.answered(status, text)
+        if status < 400:
+            return await _fail(client, 400, text)
+        framing = (b"content-length", b"transfer-encoding", b"content-encoding")
+        return await client.reply(status, text.encode(), end_to_end(response, (*hidden, *framing)))
+
+
+async def _fail(client: Client, status: int, message: str) -> None:
+    """The three APIs all keep an error's text in `error.message`."""
+    body = {"type": "error", "error": {"type": "invalid_request_error", "code": status, "message": message}}
+    await client.reply(status, msgspec.json.encode(body), _JSON)

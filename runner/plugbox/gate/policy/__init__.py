@@ -1,0 +1,1 @@
+"""Decides which hosts a sandbox may reach."""

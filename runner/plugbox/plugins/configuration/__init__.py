@@ -1,0 +1,1 @@
+"""Reads, composes and exports configurations."""

@@ -1,0 +1,1 @@
+"""Turns a package's files into a plugin, for each layout."""

@@ -1,0 +1,116 @@
+"""The rules for `mcp.json` and its entries (Agent Plugins §7.2)."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from plugbox.plugins.findings import Findings, Violation, quoted
+from plugbox.plugins.formats.documents import Document, Pointer
+from plugbox.plugins.formats.manifest import is_text_list, is_text_map
+from plugbox.plugins.formats.placeholders import variables
+from plugbox.plugins.formats.server_rules import SERVER_RULE, BadServer, check_remote, check_stdio, contained
+from plugbox.plugins.model import RemoteServer, StdioServer
+from plugbox.plugins.packages.tree import Tree
+
+MCP_SCHEMA = "https://agent-plugins.org/schemas/1.0.0/mcp.schema.json"
+
+Server = StdioServer | RemoteServer
+#: Each type's fields. The first is required.
+FIELDS = {"stdio": ("command", "args", "env", "cwd"), "streamable-http": ("url", "headers"), "sse": ("url", "headers")}
+_SHAPES: dict[str, tuple[Callable[[object], bool], str]] = {
+    "args": (is_text_list, "a list of strings"),
+    "env": (is_text_map, "an object of strings"),
+    "headers": (is_text_map, "an object of strings"),
+}
+_TEXT = (lambda value: isinstance(value, str), "a string")
+
+
+def server_entries(document: Document) -> dict[str, Any]:
+    """The entries of an `mcp.json`. Raises if the file as a whole is invalid."""
+    value, near = document.value, ""
+    if not isinstance(value, dict):
+        reason, fix = "It must be a JSON object", "Put $schema and mcpServers between { and }."
+    elif value.get("$schema") != MCP_SCHEMA:
+        reason = "Its $schema is not that of Agent Plugins 1.0.0" if "$schema" in value else "Its $schema is missing"
+        near, fix = "$schema", f'Write "$schema": "{MCP_SCHEMA}".'
+    elif not isinstance(value.get("mcpServers"), dict):
+        reason, near, fix = "It needs an object named mcpServers", "mcpServers", "Put the servers into that object."
+    elif unknown := [field for field in value if field not in ("$schema", "mcpServers")]:
+        reason, near, fix = f"It has the unknown field {quoted(unknown[0])}", unknown[0], "Remove the field."
+    else:
+        return dict(value["mcpServers"])
+    raise Violation(document.finding((), f"{reason}, so no server is loaded.", SERVER_RULE, fix, near=(near,)))
+
+
+def read_server(
+    document: Document, at: Pointer, entry: object, tree: Tree, findings: Findings, *, fills_secrets: bool = False
+) -> Server:
+    """The server that `entry` declares. `at` is its place in `document`, and ends in its name."""
+    try:
+        server = _parse(at[-1], entry, tree)
+    except BadServer as bad:
+        raise Violation(document.finding(at, bad.reason, bad.rule, bad.fix, near=(bad.field,))) from None
+    doubts = [*_program_doubts(server, tree), *_variable_doubts(server, fills_secrets)]
+    findings.warnings += (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in doubts)
+    return server
+
+
+def bundled_program(server: Server) -> str | None:
+    """The path in the package of a `./` command."""
+    if isinstance(server, StdioServer) and server.command.startswith("./"):
+        return contained(server.command, None)
+    return None
+
+
+def _parse(name: str, entry: object, tree: Tree) -> Server:
+    if not isinstance(entry, dict):
+        raise BadServer("", "The entry must be an object.", "Give it a type, and a command or a url.")
+    kind = entry.get("type")
+    if not isinstance(kind, str) or kind not in FIELDS:
+        reason = f"The type {quoted(kind)} is unknown." if isinstance(kind, str) else "The entry has no type."
+        likely = "streamable-http" if "url" in entry else "stdio"
+        raise BadServer("type", reason, f'Write "type": "{likely}". The types are stdio, streamable-http and sse.')
+    for field, value in entry.items():
+        if field != "type" and field not in FIELDS[kind]:
+            raise BadServer(field, f"A {kind} server has no field {quoted(field)}.", "Remove the field.")
+        fits, shape = _SHAPES.get(field, _TEXT)
+        if not fits(value):
+            raise BadServer(field, f"The field {field} must be {shape}.", "Put each value in double quotes.")
+    if FIELDS[kind][0] not in entry:
+        raise BadServer("", f"A {kind} server needs a {FIELDS[kind][0]}.", "Add the field.")
+    if kind == "stdio":
+        args, env = tuple(entry.get("args", ())), entry.get("env", {})
+        local = StdioServer(name=name, command=entry["command"], args=args, env=env, cwd=entry.get("cwd"))
+        check_stdio(local, tree)
+        return local
+    headers = entry.get("headers", {})
+    remote = RemoteServer(name=name, transport="sse" if kind == "sse" else "http", url=entry["url"], headers=headers)
+    check_remote(remote, packaged=True)
+    return remote
+
+
+def _program_doubts(server: Server, tree: Tree) -> Iterator[BadServer]:
+    path = bundled_program(server)
+    if path is not None and path not in tree.by_path:
+        reason = f"The package has no file {quoted(path)}, so this server cannot start."
+        yield BadServer("command", reason, "Add the program, and keep its arguments in args.")
+    elif isinstance(server, StdioServer) and "." in server.command and server.command in tree.by_path:
+        reason = f"A bare command is looked for on PATH, so this is not the package's file {quoted(server.command)}."
+        yield BadServer("command", reason, f"Write ./{server.command}.")
+
+
+def _variable_doubts(server: Server, fills_secrets: bool) -> Iterator[BadServer]:
+    if isinstance(server, StdioServer):
+        texts = {"args": server.args, "env": server.env.values(), "cwd": [server.cwd or ""]}
+    else:
+        texts = {"url": [server.url], "headers": server.headers.values()}
+    for field, values in texts.items():
+        for name, has_default in variables("\n".join(values)).items():
+            filled = fills_secrets and field in ("env", "headers")
+            if filled and has_default:
+                continue
+            reason = f"${{{name}}} in {field} stays as written{' unless it is granted' if filled else ''}."
+            if filled or isinstance(server, StdioServer):
+                fix = f"To give the server that secret, pass --grant-env {server.name}:{name}."
+            else:
+                fix = f"To send the server a secret, pass --grant-header ORIGIN HEADER {name}."
+            yield BadServer(field, reason, fix, "Agent Plugins §9.2")

@@ -1,0 +1,1 @@
+"""The plugins that the operator has installed."""

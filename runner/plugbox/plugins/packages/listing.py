@@ -1,0 +1,142 @@
+"""From the entries of a folder, an archive or a commit to a package's files, with links resolved."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from plugbox.plugins.packages.package import File
+from plugbox.plugins.packages.paths import Budget, bad_path, parents
+from plugbox.plugins.packages.tree import Omission, Tree
+from plugbox.settings.limits import Limits
+
+_SECRETS = frozenset({".env", ".env.local"})
+_LITTER = frozenset({".git", ".venv", ".DS_Store", "__MACOSX"})
+_LEFT_OUT = _SECRETS | _LITTER
+# Both as in Linux.
+LINK_BYTES = 4096
+_MAX_HOPS = 40
+
+
+class _Denied(Struct, frozen=True):
+    why: Omission
+
+
+class Listing:
+    """Entries as a source has them. Links are followed in this table, never on a disk."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.budget = Budget(limits)
+        self.files: dict[str, File] = {}
+        self.links: dict[str, str] = {}
+        self.folders: set[str] = set()
+        self.omitted: dict[str, Omission] = {}
+        self._admitted: set[str] = set()
+        self._limits = limits
+
+    def leaves_out(self, path: str) -> bool:
+        """Whether `path` is an author's own, such as `.git` or `.env`, and no part of the package."""
+        parts = path.split("/")
+        if _LEFT_OUT.isdisjoint(parts):
+            return parts[-1].startswith("._")  # macOS keeps a file's attributes in such a twin.
+        depth = next(depth for depth, part in enumerate(parts) if part in _LEFT_OUT)
+        if parts[depth] in _SECRETS:
+            self.omitted["/".join(parts[: depth + 1])] = "secret"
+        return True
+
+    def admit(self, path: str, size: int = 0) -> None:
+        """Count a file or a link, before any of its bytes are read."""
+        if path in self._admitted:
+            raise bad_path(path, "The package has this path twice.")
+        self._admitted.add(path)
+        self.budget.add_file(path, size)
+        self.add_folder(path.rpartition("/")[0])
+
+    def add_folder(self, path: str) -> None:
+        while path and path not in self.folders:
+            self.budget.add_folder(path)
+            self.folders.add(path)
+            path = path.rpartition("/")[0]
+
+    def within(self, folder: str) -> "Listing":
+        """The same entries with `folder`, which holds them all, as the root."""
+        prefix, inner = f"{folder}/", Listing(self._limits)
+        inner.files = {
+            it.path: it for it in (replace(it, path=it.path.removeprefix(prefix)) for it in self.files.values())
+        }
+        inner.links = {path.removeprefix(prefix): target for path, target in self.links.items()}
+        inner.folders = {path.removeprefix(prefix) for path in self.folders - {folder}}
+        inner.omitted = {
+            path.removeprefix(prefix): why for path, why in self.omitted.items() if path.startswith(prefix)
+        }
+        return inner
+
+    def tree(self, contents: Callable[[File], Iterator[bytes]]) -> Tree:
+        if clash := min(self.folders & (self.files.keys() | self.links.keys()), default=None):
+            raise bad_path(clash, "The path names both a file and a folder.")
+        children: dict[str, list[str]] = defaultdict(list)
+        for path in (*self.files, *self.links, *self.folders, *self.omitted):
+            children[path.rpartition("/")[0]].append(path)
+        targets = self._targets()
+        files = list(self.files.values())
+        omitted: dict[str, Omission] = dict.fromkeys(self.folders - children.keys(), "empty")
+        omitted |= self.omitted
+
+        def follow(path: str, entry: str, within: frozenset[str]) -> None:
+            """Show at `path` what `entry` is, or leads to. A linked folder becomes a folder of links."""
+            target = targets.get(entry, entry)
+            if isinstance(target, _Denied):
+                self.budget.add_file(path, 0)
+                omitted[path] = target.why
+            elif target in self.files:
+                self.budget.add_file(path, self.files[target].size)
+                files.append(replace(self.files[target], path=path, link=target))
+            else:
+                self.budget.add_folder(path)
+                if target in within or target in omitted:
+                    omitted[path] = "loop" if target in within else omitted[target]
+                    return
+                for child in children[target]:
+                    follow(f"{path}/{child.rpartition('/')[2]}", child, within | {target})
+
+        # Links were admitted as empty files. Now they count as what they show.
+        self.budget = Budget(self._limits)
+        for file in files if self.links else ():
+            self.budget.add_file(file.path, file.size)
+        for link in self.links:
+            follow(link, link, frozenset({"", *parents(link)}))
+        return Tree(files, contents, omitted)
+
+    def _targets(self) -> dict[str, str | _Denied]:
+        """Where each link ends. Each is resolved once, however many others pass through it."""
+        targets: dict[str, str | _Denied] = {}
+
+        def resolve(link: str, hops: int) -> str | _Denied:
+            if link not in targets:
+                targets[link] = _Denied("loop")
+                if hops < _MAX_HOPS:
+                    targets[link] = walk(link.rpartition("/")[0], self.links[link], hops)
+            return targets[link]
+
+        def walk(place: str, target: str, hops: int) -> str | _Denied:
+            if target.startswith("/"):
+                return _Denied("outside")
+            for part in target.split("/"):
+                if part == "..":
+                    if not place:
+                        return _Denied("outside")
+                    place = place.rpartition("/")[0]
+                elif part not in ("", "."):
+                    place = f"{place}/{part}" if place else part
+                    if place in self.links:
+                        if isinstance(reached := resolve(place, hops + 1), _Denied):
+                            return reached
+                        place = reached
+                    elif place not in self.files and place not in self.folders:
+                        return _Denied("dangling")
+            return place
+
+        for link in sorted(self.links):
+            resolve(link, 0)
+        return targets

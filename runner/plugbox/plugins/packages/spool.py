@@ -1,0 +1,54 @@
+"""Holds an unpacked archive or commit on the disk, in one file that has no name and so is never left behind."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from plugbox.plugins.packages.package import File
+from plugbox.plugins.packages.tree import PIECE_BYTES, measured
+from plugbox.state import private_folder, unusable, using_state
+
+
+def scratch_folder(home: Path) -> Path:
+    """In the state folder, since /tmp is often memory."""
+    with using_state():
+        return private_folder(home / "unpacking")
+
+
+class Spool:
+    def __init__(self, home: Path) -> None:
+        with using_state(), tempfile.TemporaryFile(dir=scratch_folder(home)) as file:
+            self._descriptor = os.dup(file.fileno())
+        # A package is a plain value with no `close`, so the file lasts as long as something can read from it.
+        weakref.finalize(self, os.close, self._descriptor)
+        self._starts: dict[bytes, int] = {}
+        self._end = 0
+
+    def add(self, path: str, source: IO[bytes], size: int, *, executable: bool) -> File:
+        """Take the next `size` bytes of `source`. Raises `EOFError` if it has fewer."""
+        start = self._end
+        file = measured(path, self._copied(source, size), executable=executable)
+        self._starts[file.checksums] = start
+        return file
+
+    def contents(self, file: File) -> Iterator[bytes]:
+        start = self._starts[file.checksums]
+        for offset in range(0, file.size, PIECE_BYTES):
+            yield os.pread(self._descriptor, min(PIECE_BYTES, file.size - offset), start + offset)
+
+    def _copied(self, source: IO[bytes], size: int) -> Iterator[bytes]:
+        for offset in range(0, size, PIECE_BYTES):
+            wanted = min(PIECE_BYTES, size - offset)
+            if len(piece := source.read(wanted)) != wanted:
+                raise EOFError("a file in it is cut off")
+            rest = memoryview(piece)
+            try:
+                while rest:
+                    rest = rest[os.write(self._descriptor, rest) :]
+            except OSError as error:
+                raise unusable(error) from error
+            self._end += wanted
+            yield piece

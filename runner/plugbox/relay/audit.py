@@ -1,0 +1,58 @@
+"""One log line for each tool call, with neither its arguments nor its result."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from plugbox.log import Log
+from plugbox.relay import wire
+from plugbox.relay.call import Call
+from plugbox.relay.wire import Message
+
+
+class _Result(Struct, rename="camel"):
+    is_error: bool | None = None
+    result_type: str | None = None
+
+
+_PLAIN = _Result()
+
+
+class Audit:
+    """Writes in the loop's next step, so that answers leave first, and calls that end together share one write."""
+
+    def __init__(self, log: Log, clean: Callable[[str], str]) -> None:
+        self._log, self._clean = log, clean
+        self._ended: list[tuple[Call, Message | None]] = []
+
+    def note(self, call: Call, answer: Message | None) -> None:
+        """A cancelled call has no answer."""
+        if self._log.enabled("info"):
+            if not self._ended:
+                asyncio.get_running_loop().call_soon(self._write)
+            self._ended.append((call, answer))
+
+    def _write(self) -> None:
+        ended, self._ended, now = self._ended, [], time.monotonic()
+        rows = [
+            {
+                "tool": self._clean((call.tool or "")[:8192])[:200],
+                "client": "agent" if call.client.agent else "caller",
+                "outcome": _outcome(call, answer),
+                "ms": round((now - call.started) * 1000, 1),
+                "result_bytes": len(answer.result) if answer else 0,
+            }
+            for call, answer in ended
+        ]
+        self._log.several("info", "tool_call", rows)
+
+
+def _outcome(call: Call, answer: Message | None) -> str:
+    if answer is None:
+        return "cancelled"
+    if answer.error:
+        return "refused" if call.refused else "failed"
+    result = wire.read(answer.result, _Result) or _PLAIN
+    return "tool_error" if result.is_error else "input_required" if result.result_type == "input_required" else "ok"

@@ -1,0 +1,140 @@
+"""The relay's JSON-RPC connection to one run of a server."""
+
+import asyncio
+from codecs import BOM_UTF8
+from collections.abc import Awaitable, Callable
+from time import thread_time
+from typing import Any
+
+from msgspec import UNSET, Raw
+
+from plugbox.pacing import Ration, Share
+from plugbox.relay import wire
+from plugbox.relay.link import Link
+from plugbox.relay.wire import Malformed, Message
+from plugbox_bridge.lines import Oversized
+
+OnAnswer = Callable[[Message], None]
+
+
+class Peer:
+    """Gives each request an id of its own, and hands each answer to whoever asked."""
+
+    def __init__(self, link: Link, limit: int, stray: Callable[[bytes], Awaitable[None]]) -> None:
+        self.link = link
+        #: Takes the server's own requests and notifications.
+        self.heard: OnAnswer = lambda _: None
+        self._limit = limit
+        self._stray = stray
+        self._pending: dict[wire.Id, OnAnswer] = {}
+        self._last_id = 0
+        self._answered_bytes = 0
+        #: Whether the server has answered a request during the reader's present share of the loop.
+        self._has_answered = False
+
+    def is_deaf(self, awaited: Callable[[], int]) -> bool:
+        """Whether more than a message's worth lies unread, beyond the bytes of the calls that are still `awaited`."""
+        return self.link.backlog > self._limit and self.link.backlog > self._limit + awaited()
+
+    def request(self, method: str, params: Raw, on_answer: OnAnswer) -> int:
+        self._last_id += 1
+        self._pending[self._last_id] = on_answer
+        self.link.send(wire.encode(Message("2.0", self._last_id, method, params)))
+        return self._last_id
+
+    async def ask(self, method: str, params: Any) -> Message:
+        answer: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        number = self.request(method, wire.raw(params), lambda it: None if answer.done() else answer.set_result(it))
+        try:
+            return await answer
+        finally:
+            self._pending.pop(number, None)
+
+    def cancel(self, number: int, params: wire.Members) -> None:
+        if self._pending.pop(number, None):
+            self.notify(wire.notification("notifications/cancelled", params | {"requestId": number}))
+
+    def notify(self, message: Message) -> None:
+        self.link.send(wire.encode(message))
+
+    def answer(self, request: wire.Id, answer: Message) -> None:
+        answer.id = request
+        line = wire.encode(answer)
+        self._answered_bytes += len(line)
+        self.link.send(line)
+
+    async def run(self, room: Callable[[], Awaitable[None] | None]) -> None:
+        """Read until the link ends. `room` gives something to wait for while nobody can take more."""
+        share, ration = Share(), Ration()
+        while (line := await self.link.receive()) is not None:
+            for part in self._parts(line):
+                began = thread_time()
+                text = self._take(part)
+                took = thread_time() - began
+                if text:
+                    await self._stray(text + b"\n")
+                if share.spent:
+                    if not self._has_answered:
+                        await ration.charge(took)
+                    self._has_answered = False
+                    await share.renew()
+            if self._answered_bytes > wire.SMALL_BYTES:
+                # A server that asks without reading must not pile answers up here.
+                self._answered_bytes = 0
+                await self.link.drain()
+            if pause := room():
+                await pause
+
+    def _parts(self, line: bytes | Oversized) -> list[bytes] | list[bytes | Oversized]:
+        if isinstance(line, bytes) and line.startswith(b"["):
+            try:
+                parts = wire.batch(line)
+            except Malformed:
+                return [line]
+            if all(b'"jsonrpc"' in part for part in parts):
+                return parts
+        return [line]
+
+    def _take(self, line: bytes | Oversized) -> bytes:
+        """Deliver a line's message. What is no message is returned, for the server's log."""
+        if isinstance(line, Oversized):
+            return self._unreadable(line, f"{line.size} bytes long, over the limit of {self._limit} (message_bytes)")
+        if (start := line.find(b"{")) < 0:
+            return line
+        banner = line[:start].removeprefix(BOM_UTF8).strip()
+        try:
+            message = wire.decode(line[start:])
+        except Malformed as error:
+            if banner or not (b'"jsonrpc"' in line or b'"result"' in line):
+                return line
+            return self._unreadable(wire.ends_of(line), str(error))
+        if message.method is None and message.id is not UNSET and message.id is not None:
+            # A banner without a line ending runs into the next answer.
+            if on_answer := self._pending.pop(message.id, None):
+                self._has_answered = True
+                on_answer(message)
+            return banner
+        if banner:  # A server that prints what it has received is not asking the same.
+            return line
+        if message.method is not None:
+            self.heard(message)
+            return b""
+        if wire.problem(message).code == wire.PARSE_ERROR:
+            self._unattributed(message)
+        return line
+
+    def _unreadable(self, ends: Oversized, reason: str) -> bytes:
+        refusal = wire.failure(wire.INTERNAL_ERROR, f"The server's message is {reason}.")
+        request = wire.id_of(ends)
+        if request is not None and ends.method is not None:
+            self.answer(request, refusal)
+        elif request is not None and request in self._pending:
+            self._pending.pop(request)(refusal)
+        start = ends.head if ends.size == len(ends.head) else b""  # A secret that is cut would escape redaction.
+        return b"[plugbox] Dropped a message that is %b. %b" % (reason.encode(), start)
+
+    def _unattributed(self, error: Message) -> None:
+        """An error without an id may be any request's. Failing each is better than leaving one to hang."""
+        pending, self._pending = self._pending, {}
+        for number, on_answer in pending.items():
+            on_answer(Message("2.0", number, error=error.error))

@@ -1,0 +1,134 @@
+"""What differs between the revisions of MCP, as pure rules."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from plugbox.relay import wire
+from plugbox.relay.wire import Message
+from plugbox.sandbox.layout import WORKSPACE
+
+#: The revisions that open with `initialize`, oldest first. As dates, revisions sort as text.
+HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+STATELESS_REVISION = "2026-07-28"
+UNSUPPORTED_REVISION = -32022
+
+RESERVED = "io.modelcontextprotocol/"
+META_REVISION = RESERVED + "protocolVersion"
+META_CAPABILITIES = RESERVED + "clientCapabilities"
+META_CLIENT = RESERVED + "clientInfo"
+META_SERVER = RESERVED + "serverInfo"
+META_LEVEL = RESERVED + "logLevel"
+META_SUBSCRIPTION = RESERVED + "subscriptionId"
+ENVELOPE = (META_REVISION, META_CAPABILITIES, META_CLIENT, META_LEVEL)
+
+IDENTITY = {"name": "plugbox", "version": "1"}
+ROOTS = {"roots": [{"uri": f"file://{WORKSPACE}", "name": "workspace"}]}
+LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+#: Each list's notification, and its name in the filter of `subscriptions/listen`.
+LIST_CHANGES = {
+    f"notifications/{kind}/list_changed": f"{kind}ListChanged" for kind in ("tools", "prompts", "resources")
+}
+#: The requests that 2026-07-28 lets a server interrupt with a question.
+INTERRUPTIBLE = frozenset({"tools/call", "prompts/get", "resources/read"})
+
+_CACHEABLE = frozenset(
+    {"server/discover", "tools/list", "prompts/list", "resources/list", "resources/templates/list", "resources/read"}
+)
+_FEATURES = {"sampling": ("context", "tools"), "elicitation": ("form", "url")}
+_CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
+_RESOURCE_NOT_FOUND = -32002
+
+
+def features(capabilities: dict[str, Any]) -> frozenset[str]:
+    """What a client offers that a server must learn in its handshake, such as `elicitation.url`."""
+    found = set()
+    for name, parts in _FEATURES.items():
+        if isinstance(offer := capabilities.get(name), dict):
+            # An empty `elicitation` means forms (2025-11-25, Elicitation, Capabilities).
+            found |= {name, *(f"{name}.{part}" for part in parts if part in (offer or {"form"}))}
+    return frozenset(found)
+
+
+def merged(declared: dict[str, Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Capabilities that cover both. The relay answers for roots itself."""
+    both: dict[str, Any] = declared | offered | {"roots": {}}
+    wanted = features(declared) | features(offered)
+    for name, parts in _FEATURES.items():
+        if name in wanted:
+            both[name] = {part: {} for part in parts if f"{name}.{part}" in wanted}
+    return both
+
+
+class _Mode(Struct):
+    mode: str = "form"
+
+
+def feature_for(method: str, params: Raw) -> str | None:
+    """What a client must have offered to be sent this request."""
+    if method == "elicitation/create":
+        return f"elicitation.{(wire.read(params, _Mode) or _Mode()).mode}"
+    return "sampling" if method == "sampling/createMessage" else None
+
+
+def agreed(asked: object, server: str) -> str:
+    """The revision of a client's handshake: its own, unless the server's is older."""
+    newest = server if server in HANDSHAKE_REVISIONS else HANDSHAKE_REVISIONS[-1]
+    return min(asked, newest) if isinstance(asked, str) and asked in HANDSHAKE_REVISIONS else newest
+
+
+def for_stateless_client(method: str, answer: Message, server_info: Raw) -> Message:
+    """An answer with what 2026-07-28 requires of it."""
+    if answer.error:
+        if wire.problem(answer).code == _RESOURCE_NOT_FOUND:
+            answer.error = wire.raw(wire.members(answer.error) | {"code": wire.INVALID_PARAMS})
+        return answer
+    result = wire.members(answer.result)
+    hints = {"ttlMs": 0, "cacheScope": "private"} if method in _CACHEABLE else {}
+    meta = {META_SERVER: server_info} | wire.members(result.get("_meta"))
+    return wire.success({"resultType": "complete"} | hints | result | {"_meta": meta})
+
+
+class _Schema(Struct):
+    type: Raw = wire.ABSENT
+
+
+def for_handshake_client(method: str, answer: Message) -> Message:
+    """A 2026-07-28 result without structured output that is no object, which earlier clients reject."""
+    if method not in ("tools/call", "tools/list") or answer.error:
+        return answer
+    result = wire.members(answer.result)
+    if (output := result.get("structuredContent")) and memoryview(output)[0] != ord("{"):
+        del result["structuredContent"]
+        if result.get("content", wire.raw([])) == wire.raw([]):
+            result["content"] = wire.raw([{"type": "text", "text": str(output, errors="replace")}])
+    if tools := [wire.members(tool) for tool in wire.items(result.get("tools")) or ()]:
+        for tool in tools:
+            if (wire.read(tool.get("outputSchema"), _Schema) or _Schema()).type != wire.raw("object"):
+                tool.pop("outputSchema", None)
+        result["tools"] = wire.raw(tools)
+    return wire.success(result)
+
+
+class _Block(Struct):
+    type: str
+    uri: str = ""
+
+
+def for_older_client(method: str, answer: Message, revision: str) -> Message:
+    """A result in which each kind of content that the revision lacks has become text."""
+    if method not in ("tools/call", "prompts/get") or answer.error:
+        return answer
+
+    def known(content: Raw) -> Raw:
+        block = wire.read(content, _Block)
+        if block is None or _CONTENT_SINCE.get(block.type, "") <= revision:
+            return content
+        return wire.raw({"type": "text", "text": block.uri or f"[{block.type}, which MCP {revision} cannot carry]"})
+
+    result = wire.members(answer.result)
+    if blocks := wire.items(result.get("content")):
+        result["content"] = wire.raw([known(block) for block in blocks])
+    if messages := [wire.members(message) for message in wire.items(result.get("messages")) or ()]:
+        result["messages"] = wire.raw([it | {"content": known(it.get("content", wire.raw(None)))} for it in messages])
+    return wire.success(result)
