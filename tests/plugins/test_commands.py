@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from plugbox.plugins.installed.plugins import enabled_plugins
+from plugbox.plugins.installed.installation import enabled_plugins
 from tests.support.packages import HTTP, STDIO, committed, manifest, mcp, names, skill, whole, write, zipped
 from tests.support.sessions import NOTES, text_of
 

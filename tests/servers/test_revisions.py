@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from plugbox.relay import relay, rounds
+from plugbox.relay import input_required, relay
 from plugbox.relay.revisions import HANDSHAKE_REVISIONS
 from tests.servers.conftest import LATEST, META, STATELESS, mock, shell
 from tests.support.sandboxes import eventually
@@ -81,7 +81,7 @@ async def test_a_retry_without_the_answer_is_asked_again_and_a_used_state_is_ref
 
 
 async def test_a_call_whose_client_never_retries_is_cancelled(bench, monkeypatch):
-    monkeypatch.setattr(rounds, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(input_required, "RETRY_SECONDS", 0.05)
     await bench.run()
     host = await bench.host(STATELESS, elicitation={})
     await interrupted(host)

@@ -28,7 +28,7 @@ async def test_a_program_that_takes_too_much_memory_is_ended_with_the_cause(sett
 @pytest.mark.parametrize("command", [["python3", "-c", HOG], ["sh", "-c", "head -c 400M /dev/zero > /tmp/f; sleep 20"]])
 async def test_without_a_cgroup_the_watchdog_holds_memory(settings, command):
     async with Runner(with_limits(settings, memory_bytes=128 * MIB)) as runner:
-        runner._supply.backend.hierarchy.parents.clear()
+        runner._provisioner.backend.hierarchy.parents.clear()
         session, other = await runner.open("hog"), await runner.open("other")
         with pytest.raises(SandboxError, match="out of memory"):
             await session.exec(command)

@@ -9,7 +9,7 @@ import pytest
 
 from plugbox import Configuration, Runner, load
 from plugbox.errors import PlugboxError
-from plugbox.sandbox import shipping
+from plugbox.sandbox import bundle
 from plugbox.sandbox.guest import wire
 from plugbox.settings.section import MIB
 from tests.soak.census import descendants, resident_kib
@@ -144,7 +144,7 @@ exec(boot)
 
 
 async def test_a_guest_that_sends_nonsense(runner, chance, counts, monkeypatch, capsys):
-    program, configuration = shipping.program(), Configuration(plugins=[load(NOTES, settings=runner.settings)])
+    program, configuration = bundle.program(), Configuration(plugins=[load(NOTES, settings=runner.settings)])
 
     async def use(name):
         session = await runner.open(name, configuration)
@@ -160,7 +160,7 @@ async def test_a_guest_that_sends_nonsense(runner, chance, counts, monkeypatch, 
     asyncio.get_running_loop().set_exception_handler(lambda _, context: unhandled.append(context))
     for number in range(times(8, 300)):
         liar = LIAR % (chance.randrange(45), nonsense(chance))
-        monkeypatch.setattr(shipping, "program", lambda liar=liar: shipping.counted(liar.encode()) + program)
+        monkeypatch.setattr(bundle, "program", lambda liar=liar: bundle.counted(liar.encode()) + program)
         try:
             async with asyncio.timeout(50):
                 await use(f"liar{number}")

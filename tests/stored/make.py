@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from plugbox import Settings, load
 from plugbox.agents import events
-from plugbox.plugins.installed import plugins
+from plugbox.plugins.installed import installation
 from plugbox.worker.transcript import Transcript, TurnSummary
 from tests.api.conftest import WITH_NOTES, S, call
 from tests.support.sessions import NOTES
@@ -36,7 +36,7 @@ EVENTS = [
 
 def fill(root):
     settings = Settings(home=root / "home")
-    plugins.install([replace(load(NOTES), source="/plugins/notes")], settings)
+    installation.install([replace(load(NOTES), source="/plugins/notes")], settings)
     worker = RunningWorker(settings)
     ok(worker.http.post("/v1/harnesses", json={"name": "Kept", "base": "codex", **WITH_NOTES}))
     ok(worker.http.put(S, json=WITH_NOTES | {"disabledTools": ["unused"]}))

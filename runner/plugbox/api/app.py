@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
@@ -14,18 +15,18 @@ from starlette.types import ASGIApp
 from plugbox.api.gateway import routes as gateway
 from plugbox.api.http import openapi
 from plugbox.api.http.access import Access
-from plugbox.api.http.answers import json_response
-from plugbox.api.http.front import Front
+from plugbox.api.http.middleware import Middleware
+from plugbox.api.http.responses import json_response
 from plugbox.api.mcp import route as mcp
 from plugbox.api.routes import files, operation, sessions, turns
 from plugbox.api.routes import harnesses as uhp
 from plugbox.api.worker import Worker
 from plugbox.errors import InvalidInput
 
-Middleware = Callable[[ASGIApp], ASGIApp]
+Wrapper = Callable[[ASGIApp], ASGIApp]
 
 
-def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware: Middleware | None = None) -> ASGIApp:
+def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware: Wrapper | None = None) -> ASGIApp:
     """`middleware` sees only requests that passed the access check, and what it raises becomes an error envelope."""
     api = FastAPI(
         title="Plugbox",
@@ -34,9 +35,7 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
         openapi_url=None,
         redirect_slashes=False,
         default_response_class=Response,
-        generate_unique_id_function=lambda route: (
-            f"{route.endpoint.__module__.replace('.routes.', '.', 1).split('.')[2]}_{route.name}"
-        ),
+        generate_unique_id_function=_operation_id,
     )
     document = cache(lambda: json_response(openapi.document(api)).body)
     api.add_route("/openapi.json", lambda _: Response(document(), media_type=openapi.JSON), include_in_schema=False)
@@ -49,11 +48,11 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
     for failure in Exception, HTTPException, RequestValidationError:
         api.add_exception_handler(failure, _pass_on)
     routes = mcp.Shortcut(api, worker)
-    return Front(middleware(routes) if middleware else routes, Access(worker.settings, token), worker.metrics)
+    return Middleware(middleware(routes) if middleware else routes, Access(worker.settings, token), worker.metrics)
 
 
 async def _pass_on(request: Request, error: Exception) -> NoReturn:
-    """`Front` answers for every failure, so FastAPI must not."""
+    """`Middleware` answers for every failure, so FastAPI must not."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"][1:]))
@@ -64,3 +63,8 @@ async def _pass_on(request: Request, error: Exception) -> NoReturn:
         allowed = [name for name, scope in asked.items() if any(it.matches(scope)[0] is Match.FULL for it in routes)]
         raise HTTPException(405, headers={"Allow": ", ".join(allowed)})
     raise error
+
+
+def _operation_id(route: APIRoute) -> str:
+    group = route.endpoint.__module__.removeprefix("plugbox.api.").removeprefix("routes.").partition(".")[0]
+    return f"{group}_{route.name}"

@@ -63,7 +63,7 @@ def _configuration(options: argparse.Namespace, settings: Settings) -> Configura
 
         base = read_configuration(options.config, settings, strict=options.strict)
     elif not options.plugin:
-        from plugbox.plugins.installed.plugins import enabled_plugins
+        from plugbox.plugins.installed.installation import enabled_plugins
 
         base = Configuration(plugins=enabled_plugins(settings))
     named = [load(source, strict=options.strict, settings=settings) for source in options.plugin]

@@ -11,7 +11,7 @@ from plugbox.cli.describing import component_lines, one_line, plugin_findings, t
 from plugbox.cli.output import add_json_flag, print_json
 from plugbox.errors import PlugboxError
 from plugbox.plugins.configuration.objects import plugin_object
-from plugbox.plugins.installed import plugins
+from plugbox.plugins.installed import installation
 from plugbox.plugins.installed.records import Record, read_records
 from plugbox.plugins.loading import load
 from plugbox.plugins.model import Plugin
@@ -59,14 +59,14 @@ def _install(options: argparse.Namespace, settings: Settings) -> None:
     sources = [Path(source) if source and os.path.exists(source) else source for source in options.sources]
     plugins = [load(source, strict=options.strict, settings=settings) for source in sources]
     _review(options, "Install?", (line for plugin in plugins for line in _summary(plugin)))
-    plugins.install(plugins, settings)
+    installation.install(plugins, settings)
     _report(options, settings, [plugin.name for plugin in plugins], "Installed")
 
 
 def _update(options: argparse.Namespace, settings: Settings) -> None:
     records = read_records(settings.home)
     if options.name is not None:
-        records = {options.name: plugins.record_of(options.name, records)}
+        records = {options.name: installation.record_of(options.name, records)}
     plugins: dict[str, Plugin] = {}
     lines: list[str] = []
     changed = []
@@ -84,12 +84,12 @@ def _update(options: argparse.Namespace, settings: Settings) -> None:
             changed.append(name)
             lines += _summary(plugin, old if isinstance(old, Plugin) else None)
     _review(options, "Update?" if changed else None, lines)
-    plugins.update(plugins, settings)
+    installation.update(plugins, settings)
     _report(options, settings, plugins if options.json else changed, "Updated")
 
 
 def _switch(options: argparse.Namespace, settings: Settings) -> None:
-    plugins.set_enabled(options.name, options.enabled, settings)
+    installation.set_enabled(options.name, options.enabled, settings)
     _report(options, settings, [options.name], "Enabled" if options.enabled else "Disabled")
 
 
@@ -114,13 +114,13 @@ def _uninstall(options: argparse.Namespace, settings: Settings) -> None:
     name = options.name
     records = read_records(settings.home)
     if not options.yes:  # With it, this also deletes what an earlier uninstall kept, or what a `-p` plugin stored.
-        plugins.record_of(name, records)
+        installation.record_of(name, records)
     question = f"Also delete the data of {name} in every session?"
     removes_data = options.yes or (not options.keep_data and _can_ask() and _agrees(question))
     if removes_data:
         _remove_data(name, settings)  # First, so that the command can be run again if a session is busy.
     if name in records:
-        plugins.uninstall(name, settings)
+        installation.uninstall(name, settings)
     if options.json:
         print_json({"uninstalled": name, "dataRemoved": removes_data})
     else:
@@ -176,7 +176,7 @@ def _agrees(question: str) -> bool:
 def _loaded(name: str, record: Record, settings: Settings) -> Plugin | PlugboxError:
     """A plugin that no longer loads can still be listed, disabled, updated and removed."""
     try:
-        return plugins.load_installed(name, record, settings)
+        return installation.load_installed(name, record, settings)
     except PlugboxError as error:
         return error
 
@@ -188,7 +188,7 @@ def _report(options: argparse.Namespace, settings: Settings, names: Iterable[str
     records = read_records(settings.home)
     objects: list[dict[str, Any]] = []
     for name in names:
-        plugin = _loaded(name, record := plugins.record_of(name, records), settings)
+        plugin = _loaded(name, record := installation.record_of(name, records), settings)
         value = plugin_object(plugin) if isinstance(plugin, Plugin) else plugin.envelope()
         objects.append({"name": name, "enabled": record.enabled, "source": record.source, **value})
     print_json({"plugins": objects})

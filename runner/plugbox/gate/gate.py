@@ -27,7 +27,7 @@ from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
     from plugbox.gate.credentials.grants import GrantBook
-    from plugbox.gate.dns.stand_ins import StandIns
+    from plugbox.gate.dns.fake_addresses import FakeAddresses
     from plugbox.gate.model.endpoints import Api
     from plugbox.gate.model.route import CredentialRoute, Watcher
     from plugbox.gate.policy.resolver import Lookup
@@ -45,7 +45,7 @@ class Gate:
         self._request: NetworkRequest | None = None
         self._listeners: list[Listener] = []
         self._servers: Sequence[EffectiveServer] = ()
-        self._stand_ins: StandIns | None = None
+        self._fake_addresses: FakeAddresses | None = None
         self._trust = operator_trust(settings, os.environ)
         self._indexes, index_hosts = environment.package_indexes(settings.network)
         self._network = replace(settings.network, allow_hosts=(*settings.network.allow_hosts, *index_hosts))
@@ -68,8 +68,8 @@ class Gate:
     async def aclose(self) -> None:
         for listener in self._listeners:
             listener.close()
-        if self._stand_ins:
-            self._stand_ins.close()
+        if self._fake_addresses:
+            self._fake_addresses.close()
         if "_router" in vars(self):
             self._router.narrow(NetworkRequest("none"))
 
@@ -160,11 +160,13 @@ class Gate:
 
         return Router(self._network, self._refusals, self._log, self.redact, self._lookup)
 
-    def _stand_ins_of(self, sandbox: Sandbox) -> StandIns:
-        from plugbox.gate.dns.stand_ins import StandIns
+    def _fake_addresses_of(self, sandbox: Sandbox) -> FakeAddresses:
+        from plugbox.gate.dns.fake_addresses import FakeAddresses
 
-        self._stand_ins = self._stand_ins or StandIns(sandbox, self._router, self._trust, self._server_texts)
-        return self._stand_ins
+        self._fake_addresses = self._fake_addresses or FakeAddresses(
+            sandbox, self._router, self._trust, self._server_texts
+        )
+        return self._fake_addresses
 
     def _server_texts(self) -> Iterator[str]:
         for server in self._servers:
@@ -178,7 +180,7 @@ class Gate:
 
     async def _mirror_loopback(self, sandbox: Sandbox) -> None:
         if self._network.allow_hosts:
-            await self._stand_ins_of(sandbox).mirror_loopback()
+            await self._fake_addresses_of(sandbox).mirror_loopback()
 
     async def _serve_proxy(self, channel: Channel) -> None:
         from plugbox.gate.proxy.connection import ProxyConnection
@@ -188,4 +190,4 @@ class Gate:
     async def _answer_query(self, sandbox: Sandbox, datagram: bytes) -> bytes | None:
         from plugbox.gate.dns.nameserver import answer
 
-        return await answer(datagram, self._stand_ins_of(sandbox).address_for)
+        return await answer(datagram, self._fake_addresses_of(sandbox).address_for)

@@ -39,7 +39,7 @@ def load(
         # A sandbox may have made a folder of this name, so only the one it was installed from takes its place.
         exists = os.path.exists(path)
         if not (exists and record.source == str(path)):
-            from plugbox.plugins.installed.plugins import load_installed
+            from plugbox.plugins.installed.installation import load_installed
 
             if exists:
                 log.warning(f"Using the installed plugin {source}; write ./{source} for the one in this folder.")

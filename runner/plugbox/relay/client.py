@@ -176,7 +176,7 @@ class Client:
         try:
             message = wire.decode(line.removeprefix(BOM_UTF8))
             if message.method is None:
-                self._relay.audience.answered(self, message)
+                self._relay.fanout.answered(self, message)
                 return
             self._admit(message.id)
         except Malformed as error:
@@ -200,7 +200,7 @@ class Client:
         refusal = wire.failure(error.code, f"The message was refused: {error}.")
         refusal.id = request = wire.id_of(ends)
         # An unreadable answer fails the server's request, which would otherwise wait for ever.
-        if ends.method is not None or not self._relay.audience.answered(self, refusal):
+        if ends.method is not None or not self._relay.fanout.answered(self, refusal):
             self._answer(request, refusal, batch)
 
     def _answer(self, request: Id | None, answer: Message | None, batch: Batch | None) -> None:

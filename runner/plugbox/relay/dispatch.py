@@ -8,11 +8,11 @@ from itertools import count
 from msgspec import UNSET
 
 from plugbox.relay import handshake, revisions, subscriptions, wire
-from plugbox.relay.audience import Audience
 from plugbox.relay.audit import Audit
 from plugbox.relay.call import Call
 from plugbox.relay.client import Client
-from plugbox.relay.rounds import Rounds
+from plugbox.relay.fanout import Fanout
+from plugbox.relay.input_required import Rounds
 from plugbox.relay.tools import Tools
 from plugbox.relay.upstream import Upstream
 from plugbox.relay.wire import Malformed, Message
@@ -28,7 +28,7 @@ class Dispatcher:
     def __init__(self, audit: Audit, on_tools: Callable[[], None], on_idle: Callable[[], None]) -> None:
         self.flight: dict[int, Call] = {}
         self.rounds = Rounds(self._reply, lambda call: self.cancel(call, {}))
-        self.audience = Audience(self.flight, self.rounds)
+        self.fanout = Fanout(self.flight, self.rounds)
         self.tools = Tools(on_tools)
         #: The run of the server that has the calls in flight.
         self.server: Upstream | None = None
@@ -54,12 +54,12 @@ class Dispatcher:
                 if self.rounds.resume(call):
                     return
                 if call.method == "subscriptions/listen":
-                    subscriptions.listen(call, server, self.audience)
+                    subscriptions.listen(call, server, self.fanout)
                     if call.client.input_ended:
                         self.end_listens(call.client)
                     return
                 if call.level:
-                    server.set_level(self.audience.level(call.level, server.level))
+                    server.set_level(self.fanout.level(call.level, server.level))
             if answer := self._own_answer(call, server):
                 self.finish(call, answer)
                 return
@@ -69,7 +69,7 @@ class Dispatcher:
         call.number = next(self._numbers)
         self.flight[call.number] = call
         if call.progress_token and "task" in call.params:
-            self.audience.keep_progress(call)
+            self.fanout.keep_progress(call)
         server.forward(call, partial(self.finish, call))
 
     def refuse(self, call: Call, error: Malformed) -> None:
@@ -91,7 +91,7 @@ class Dispatcher:
         if call.revision:
             listened = None if call.id is UNSET else call.client.listens.pop(call.id, None)
             if listened and self.server:
-                self.server.watch(self.audience.resources())
+                self.server.watch(self.fanout.resources())
         if not (call.revision and self.rounds.keeps(call, answer)):
             self._reply(call, answer)
         if call.tool is not None:
@@ -102,7 +102,7 @@ class Dispatcher:
             self.finish(client.calls[request], subscriptions.ended(client.calls[request]))
 
     def fail_all(self, error: Message) -> None:
-        self.audience.forget_server()
+        self.fanout.forget_server()
         for call in list(self.flight.values()):
             self.finish(call, Message("2.0", error=error.error))
 
@@ -124,7 +124,7 @@ class Dispatcher:
             client.has_listed = True
             return None if call.params.get("cursor", wire.NULL) != wire.NULL else self.tools.remembered()
         if method in _SETTINGS:
-            return _SETTINGS[method](call, server, self.audience)
+            return _SETTINGS[method](call, server, self.fanout)
         return None
 
     def _reply(self, call: Call, answer: Message | None) -> None:

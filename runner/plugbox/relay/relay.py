@@ -36,7 +36,7 @@ class Relay:
         self.message_bytes = message_bytes
         self.changed = asyncio.Event()
         self.dispatcher = Dispatcher(audit, on_tools, self._landed)
-        self.audience, self.tools = self.dispatcher.audience, self.dispatcher.tools
+        self.fanout, self.tools = self.dispatcher.fanout, self.dispatcher.tools
         self._server: Upstream | None = None
         self._failure: str | None = None
         self._held: dict[Call, asyncio.TimerHandle | None] = {}
@@ -47,9 +47,18 @@ class Relay:
     def busy(self) -> bool:
         return bool(self._held or self.dispatcher.flight)
 
+    @property
+    def last_used(self) -> float:
+        """When a request last ended, by `time.monotonic`."""
+        return self.dispatcher.last_used
+
+    @property
+    def agent_clients(self) -> int:
+        return sum(client.agent for client in self.fanout.clients)
+
     def connect(self, *, agent: bool = False) -> Client:
         client = Client(self, agent=agent)
-        self.audience.clients.append(client)
+        self.fanout.clients.append(client)
         self.changed.set()
         return client
 
@@ -64,16 +73,16 @@ class Relay:
         peer.heard = partial(self._heard, peer)
         with suppress(TimeoutError):
             async with asyncio.timeout(FIRST_WORD_SECONDS):
-                await until(self.changed, lambda: all(it.has_spoken or it.agent for it in self.audience.clients))
+                await until(self.changed, lambda: all(it.has_spoken or it.agent for it in self.fanout.clients))
         self._declared = revisions.features(self._wanted)
-        server = await handshake.greet(peer, self._wanted, self.audience.ask_for)
+        server = await handshake.greet(peer, self._wanted, self.fanout.ask_for)
         await self.tools.load(server)
         return server
 
     async def serve(self, server: Upstream) -> None:
         """Pass messages on. This returns when a client needs a new handshake and no call is in flight."""
-        server.watch(self.audience.resources())
-        server.set_level(self.audience.level())
+        server.watch(self.fanout.resources())
+        server.set_level(self.fanout.level())
         for method in revisions.LIST_CHANGES:
             if server.greeting.capabilities.get(method.split("/")[1], {}).get("listChanged"):
                 self._announce(method)
@@ -102,13 +111,13 @@ class Relay:
         self._failure = cause
         if cause:
             self._release()
-            for client in self.audience.clients:
+            for client in self.fanout.clients:
                 self.dispatcher.end_listens(client)
 
     def close(self) -> None:
         """Give each client the end of its messages."""
         self.dispatcher.rounds.close()
-        for client in list(self.audience.clients):
+        for client in list(self.fanout.clients):
             client.end_input()
 
     def accept(self, call: Call, message: Message) -> None:
@@ -136,16 +145,16 @@ class Relay:
 
     def input_ended(self, client: Client) -> None:
         client.has_spoken = True
-        self.audience.give_up_on(client)
+        self.fanout.give_up_on(client)
         self.dispatcher.end_listens(client)
         self.changed.set()
 
     def disconnect(self, client: Client) -> None:
-        self.audience.clients.remove(client)
+        self.fanout.clients.remove(client)
         for call in [*client.calls.values(), *(call for call in self._held if call.client is client)]:
             self._cancel(call, {"reason": wire.raw("The client has left.")})
         if self._server and client.resources:
-            self._server.watch(self.audience.resources())
+            self._server.watch(self.fanout.resources())
 
     def _offer(self, call: Call) -> None:
         client, server = call.client, self._server
@@ -201,18 +210,18 @@ class Relay:
             self.changed.set()
 
     def _all_behind(self) -> bool:
-        clients = self.audience.clients
+        clients = self.fanout.clients
         return bool(self._server and clients and clients[0].behind and all(client.behind for client in clients))
 
     def _announce(self, method: str) -> None:
-        self.audience.notify(wire.notification(method))
+        self.fanout.notify(wire.notification(method))
 
     def _heard(self, peer: Peer, message: Message) -> None:
         if message.id is not UNSET and message.id is not None:
-            self.audience.ask(message.method or "", message.params, partial(peer.answer, message.id), message.id)
+            self.fanout.ask(message.method or "", message.params, partial(peer.answer, message.id), message.id)
             return
         if message.method == _TOOLS_CHANGED:
             self.tools.outdate()
         # Nobody waits for a notification, so one with unreadable parameters has nobody to be reported to.
         with suppress(Malformed):
-            self.audience.notify(message)
+            self.fanout.notify(message)

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import Instance
+from plugbox.sandbox.bundle import dumps
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.guest import wire
-from plugbox.sandbox.shipping import dumps
 
 #: A guest answers at once. This is for one that a loaded machine has starved, or that has hung.
 ANSWER_SECONDS = 60

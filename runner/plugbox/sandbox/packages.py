@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 
 from plugbox.plugins.packages.package import Package
-from plugbox.sandbox import shipping
+from plugbox.sandbox import bundle
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.guest import packages
 from plugbox.sandbox.process import JobFailed
@@ -53,7 +53,7 @@ def _batches(missing: Sequence[Package]) -> Iterator[tuple[bytes, bool]]:
     batch: list[bytes] = []
     size = 0
     for package in missing:
-        batch.append(shipping.counted(shipping.dumps([(f.path, f.size, f.executable, f.link) for f in package.files])))
+        batch.append(bundle.counted(bundle.dumps([(f.path, f.size, f.executable, f.link) for f in package.files])))
         for file in package.files:
             for piece in () if file.link else package.read(file):
                 # A full batch goes only when more follows, so the guest never has the last byte of a package

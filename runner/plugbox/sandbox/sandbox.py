@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox import layout, shipping
+from plugbox.sandbox import bundle, layout
 from plugbox.sandbox.backend import Backend, Instance, Workspace, out_of_memory
 from plugbox.sandbox.connection import Connection, Refused
 from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
@@ -40,7 +40,7 @@ class Sandbox:
         #: The Python that the guest runs on, as a command for `spawn`.
         self.python = instance.python
         #: Held while the storage is archived or replaced. No program starts meanwhile.
-        self.stillness = asyncio.Lock()
+        self.snapshot_lock = asyncio.Lock()
         #: Whether a restore is under way, with the new data beside the old.
         self.restoring = False
         #: Whether the start found a restore that was interrupted.
@@ -50,7 +50,7 @@ class Sandbox:
         self._connection = Connection(instance)
         self._handlers = Tasks()
         self._memory_kills = 0
-        instance.write(shipping.program())
+        instance.write(bundle.program())
         self._booted = asyncio.create_task(self._prepare())
         self._life = asyncio.create_task(self._live())
 
@@ -134,8 +134,8 @@ class Sandbox:
         terminal: bool = False,
     ) -> Process:
         """Start a program, without a shell. With `within`, `cwd` must resolve inside that folder, and is made."""
-        if self.stillness.locked():
-            async with self.stillness:
+        if self.snapshot_lock.locked():
+            async with self.snapshot_lock:
                 pass
         try:
             return await self._start("spawn", list(argv), self.environment | dict(env or {}), cwd, within, terminal)
@@ -145,7 +145,7 @@ class Sandbox:
     async def job(self, job: Job, *arguments: object) -> Process:
         """Start a job. Its arguments are plain values; `Process.succeeded` raises its error."""
         try:
-            return await self._start("job", shipping.modules(job.__module__), job.__name__, arguments)
+            return await self._start("job", bundle.modules(job.__module__), job.__name__, arguments)
         except Refused as refusal:
             raise JobFailed(f"The sandbox cannot start a process: {refusal}.") from None
 

@@ -61,7 +61,7 @@ class ServerSet:
     @property
     def last_used(self) -> float:
         """When a request last ended, by `time.monotonic`."""
-        return max((it.relay.dispatcher.last_used for it in self._servers.values()), default=self._created)
+        return max((it.relay.last_used for it in self._servers.values()), default=self._created)
 
     async def apply(self, composition: Composition) -> None:
         """Stop what has gone or changed, and start what is new or has failed, without waiting for it to be ready."""
@@ -201,5 +201,5 @@ class ServerSet:
 
 
 async def _serve(relay: Relay, channel: Channel) -> None:
-    if sum(client.agent for client in relay.audience.clients) < stub.MAX_CONNECTIONS:
+    if relay.agent_clients < stub.MAX_CONNECTIONS:
         await pump(channel, relay.connect(agent=True), linger=stub.LINGER_SECONDS)

@@ -35,10 +35,10 @@ class Supervisor:
         self._tasks = Tasks()
         self._ready_at: float | None = None
 
-    def start(self, opener: Opener, hopeless: Callable[[], object]) -> None:
-        """No restart is tried once `hopeless` holds."""
+    def start(self, opener: Opener, sandbox_ended: Callable[[], object]) -> None:
+        """No restart is tried once `sandbox_ended` holds."""
         self._set("starting")
-        self._tasks.start(self._supervise(opener, hopeless))
+        self._tasks.start(self._supervise(opener, sandbox_ended))
 
     async def stop(self, cause: str) -> None:
         """End the server. Requests that arrive meanwhile are held for the next start."""
@@ -49,7 +49,7 @@ class Supervisor:
     def fail(self, cause: str) -> None:
         self._set("failed", cause)
 
-    async def _supervise(self, opener: Opener, hopeless: Callable[[], object]) -> None:
+    async def _supervise(self, opener: Opener, sandbox_ended: Callable[[], object]) -> None:
         """A server that never became ready is not restarted: it would fail again, and the report would be late."""
         restarts = 0
         while True:
@@ -59,7 +59,7 @@ class Supervisor:
                 continue
             if self._ready_at is not None and time.monotonic() - self._ready_at > STABLE_SECONDS:
                 restarts = 0
-            if restarts == len(BACKOFF_SECONDS) or (self._ready_at is None and not restarts) or hopeless():
+            if restarts == len(BACKOFF_SECONDS) or (self._ready_at is None and not restarts) or sandbox_ended():
                 self._log.info("server_failed", error=cause)
                 self.fail(f"after {restarts} restarts, {cause}" if restarts else cause)
                 return

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from plugbox.errors import SessionNotFound
 from plugbox.log import Log
 from plugbox.sandbox.backend import Workspace
-from plugbox.sessions.roster import Roster
-from plugbox.sessions.supply import Lease, Supply
+from plugbox.sessions.capacity import Capacity
+from plugbox.sessions.provisioner import Lease, Provisioner
 from plugbox.tasks import in_spare_thread, uninterrupted, within
 
 if TYPE_CHECKING:
@@ -26,11 +26,17 @@ class Lifecycle:
     """Every change of state happens under one lock."""
 
     def __init__(
-        self, session_id: str, workspace: Workspace | None, folder: Path, supply: Supply, roster: Roster, log: Log
+        self,
+        session_id: str,
+        workspace: Workspace | None,
+        folder: Path,
+        provisioner: Provisioner,
+        capacity: Capacity,
+        log: Log,
     ) -> None:
         self._id, self._workspace, self._folder = session_id, workspace, folder
-        self._supply, self._roster, self._log = supply, roster, log
-        #: The roster holds this object while it runs, and this keeps its session from being forgotten.
+        self._provisioner, self._capacity, self._log = provisioner, capacity, log
+        #: The capacity holds this object while it runs, and this keeps its session from being forgotten.
         self.owner: object = None
         self.live: Live | None = None
         self.composition: Composition | None = None
@@ -91,7 +97,7 @@ class Lifecycle:
         with self.in_use():
             async with self._lock:
                 live = await self._bring_up(None, self._start)
-                async with live.tenancy.alone():
+                async with live.session_lock.alone():
                     await live.halt()
                     live.sandbox.signal_all(signal.SIGKILL)
                     try:
@@ -141,16 +147,16 @@ class Lifecycle:
     async def _boot(
         self, wanted: Composition | Callable[[], Composition] | None, start: Collection[str] | None
     ) -> Live:
-        await self._roster.admit(self)
+        await self._capacity.admit(self)
         try:
             self._check_not_retired()
-            self._lease = lease = await self._supply.lease(self._id, self._workspace)
+            self._lease = lease = await self._provisioner.lease(self._id, self._workspace)
             self._check_not_retired()  # `retire` had no sandbox to end until now.
             # These imports take as long as the guest's own start, so they come after its launch.
             from plugbox.plugins.configuration.composition import Composition
             from plugbox.sessions.live import Live
 
-            self.live = live = Live(lease, self._supply.settings, self._folder, self._log)
+            self.live = live = Live(lease, self._provisioner.settings, self._folder, self._log)
             composition = await _resolved(wanted or self.composition or Composition())
             await live.begin()
             await self._apply(live, composition, start)
@@ -182,7 +188,7 @@ class Lifecycle:
         try:
             await uninterrupted(self._release(live, lease, keeper))
         finally:
-            self._roster.members.discard(self)
+            self._capacity.members.discard(self)
 
     async def _release(self, live: Live | None, lease: Lease | None, keeper: asyncio.Task[None] | None) -> None:
         if keeper:
@@ -197,7 +203,7 @@ class Lifecycle:
             if live:
                 await live.aclose()
         finally:
-            await self._supply.release(lease)
+            await self._provisioner.release(lease)
         self._log.info("session_stopped")
 
 

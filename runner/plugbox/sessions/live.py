@@ -14,14 +14,14 @@ from plugbox.sandbox.guest import packages
 from plugbox.sandbox.packages import write_packages
 from plugbox.servers.set import ServerSet
 from plugbox.sessions import placement
+from plugbox.sessions.provisioner import Lease
 from plugbox.sessions.records import LOGS
-from plugbox.sessions.supply import Lease
 from plugbox.settings import Settings
 
 
 class Live:
     def __init__(self, lease: Lease, settings: Settings, folder: Path, log: Log) -> None:
-        self.sandbox, self.tenancy = lease.sandbox, lease.tenancy
+        self.sandbox, self.session_lock = lease.sandbox, lease.session_lock
         self.gate = Gate(settings, log)
         self.servers = ServerSet(self.sandbox, limits=settings.limits, gate=self.gate, logs=folder / LOGS, log=log)
         self._log = log
@@ -66,7 +66,7 @@ class Live:
             await self.gate.aclose()
 
     async def _prune(self, current: list[str], newer: list[str]) -> None:
-        async with self.tenancy.briefly_alone() as alone:
+        async with self.session_lock.briefly_alone() as alone:
             try:
                 if alone:  # Another command may be running an older version.
                     await self.sandbox.ask(packages.prune, *placement.stale(current, newer))

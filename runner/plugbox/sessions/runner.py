@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from plugbox.errors import InvalidInput, PlugboxError, SessionBusy, SessionNotFound
 from plugbox.log import configure
 from plugbox.sandbox.backend import Backend, Workspace, open_backend
+from plugbox.sessions.capacity import Capacity
+from plugbox.sessions.provisioner import Provisioner
 from plugbox.sessions.records import Record, Registry
-from plugbox.sessions.roster import Roster
 from plugbox.sessions.session import Session
-from plugbox.sessions.supply import Supply
 from plugbox.settings import Settings
 from plugbox.tasks import Tasks, uninterrupted
 
@@ -36,8 +36,8 @@ class Runner:
             configure(self.settings.log_level)
         backend = open_backend(self.settings)
         self.registry = _registry_of(backend)
-        self._supply = Supply(backend, self.registry, exclusive=exclusive)
-        self._roster = Roster(self.settings.max_sessions)
+        self._provisioner = Provisioner(backend, self.registry, exclusive=exclusive)
+        self._capacity = Capacity(self.settings.max_sessions)
         # A stopped session that nobody holds is forgotten, so that memory does not grow with their number.
         self._sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
         self._tasks = Tasks()
@@ -46,8 +46,8 @@ class Runner:
 
     async def __aenter__(self) -> Self:
         self._open = True
-        self._collecting = self._tasks.start(self._supply.collect())
-        self._supply.pool.refill()
+        self._collecting = self._tasks.start(self._provisioner.collect())
+        self._provisioner.pool.refill()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -61,16 +61,16 @@ class Runner:
                 await asyncio.wait([self._collecting], timeout=10)
         finally:
             await self._tasks.aclose()
-            await self._supply.aclose()
+            await self._provisioner.aclose()
 
     @property
     def running(self) -> int:
         """How many sessions have a sandbox now."""
-        return len(self._roster.members)
+        return len(self._capacity.members)
 
     async def warmed(self) -> None:
         """Wait until the warm pool is full, or has failed to fill."""
-        await asyncio.shield(self._supply.pool.refill())
+        await asyncio.shield(self._provisioner.pool.refill())
 
     async def open(
         self,
@@ -107,7 +107,9 @@ class Runner:
             raise SessionBusy(f"Session `{session_id}` is open in this runner with another workspace.")
         if not session:
             folder = self.registry.folder(session_id)
-            session = self._sessions[session_id] = Session(session_id, shared, folder, self._supply, self._roster)
+            session = self._sessions[session_id] = Session(
+                session_id, shared, folder, self._provisioner, self._capacity
+            )
         return session
 
     async def get(self, session_id: str) -> Session:
@@ -124,7 +126,7 @@ class Runner:
         """End a session, and delete all its data. A folder given as its workspace is not touched."""
         if session := self._sessions.pop(session_id, None):
             await session.lifecycle.retire("was removed")
-        await self._supply.remove(session_id)
+        await self._provisioner.remove(session_id)
 
     async def remove_plugin_data(self, name: str) -> None:
         """Delete one plugin's PLUGIN_DATA in every session, on every back end that holds some of it."""

@@ -12,9 +12,9 @@ from plugbox.locks import FileLock
 from plugbox.log import log
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Workspace
+from plugbox.sessions.capacity import Capacity
 from plugbox.sessions.lifecycle import Lifecycle
-from plugbox.sessions.roster import Roster
-from plugbox.sessions.supply import Supply
+from plugbox.sessions.provisioner import Provisioner
 from plugbox.state import private_folder
 
 if TYPE_CHECKING:
@@ -36,15 +36,15 @@ class Session:
     """Get one from `Runner.open`. A session that was stopped starts again on its next use, with its data."""
 
     def __init__(
-        self, session_id: str, workspace: Workspace | None, folder: Path, supply: Supply, roster: Roster
+        self, session_id: str, workspace: Workspace | None, folder: Path, provisioner: Provisioner, capacity: Capacity
     ) -> None:
-        self.id, self.workspace, self.settings = session_id, workspace, supply.settings
+        self.id, self.workspace, self.settings = session_id, workspace, provisioner.settings
         #: A folder of the host for this session's records. No sandbox sees it.
         self.folder = folder
         self.log = log.bind(session=session_id)
         #: Whether this process has claimed the session for a turn or a restore.
         self.claimed = False
-        self.lifecycle = Lifecycle(session_id, workspace, folder, supply, roster, self.log)
+        self.lifecycle = Lifecycle(session_id, workspace, folder, provisioner, capacity, self.log)
         self.lifecycle.owner = self
 
     @property

@@ -9,7 +9,7 @@ from kubernetes_asyncio.client import models
 
 from plugbox.errors import InvalidInput, SandboxError
 from plugbox.sandbox.backend import Workspace, new_storage, open_backend
-from plugbox.sandbox.kubernetes import cluster, isolation, objects, presence, reasons
+from plugbox.sandbox.kubernetes import cluster, heartbeat, isolation, objects, reasons
 from plugbox.settings import Kubernetes, Settings
 from tests.support.kubernetes import kubectl, manifests
 from tests.support.needs import ROOT
@@ -188,7 +188,7 @@ def test_a_lease_expires_by_the_api_servers_clock():
         "metadata": {"managedFields": [{"time": "1970-01-01T00:01:40Z"}]},
         "spec": {"renewTime": "2999-01-01T00:00:00.000000Z", "leaseDurationSeconds": 20},
     }
-    assert presence.expiry(lease) == 121
+    assert heartbeat.expiry(lease) == 121
 
 
 async def test_what_the_back_end_lacks_is_named(home, tmp_path):

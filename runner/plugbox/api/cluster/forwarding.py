@@ -9,8 +9,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 from yarl import URL
 
-from plugbox.api.http.answers import while_connected
 from plugbox.api.http.bodies import STALL_SECONDS
+from plugbox.api.http.responses import while_connected
 
 HOPS = b"x-plugbox-hops"
 #: RFC 9110 §7.6.1, and what each worker adds itself.

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.kubernetes.presence import Peer, Presence
+from plugbox.sandbox.kubernetes.heartbeat import Heartbeat, Peer
 from plugbox.tasks import Tasks
 
 
 class Peers:
-    def __init__(self, presence: Presence) -> None:
-        self._presence = presence
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
         #: Each session's owner, and until when that is believed. The oldest comes first.
         self._owners: OrderedDict[str, tuple[Peer, float]] = OrderedDict()
         self._relying: defaultdict[Peer, set[asyncio.Timeout]] = defaultdict(set)
@@ -29,7 +29,7 @@ class Peers:
         """Raises `TimeoutError` once the owner is dead. One that is paused or cut off closes no connection."""
         if self.recall(session_id) != owner:
             self._owners.pop(session_id, None)
-            self._owners[session_id] = owner, time.monotonic() + self._presence.seconds / 2
+            self._owners[session_id] = owner, time.monotonic() + self._heartbeat.seconds / 2
         if owner not in self._relying:
             self._tasks.start(self._watch(owner))
         waiting = self._relying[owner]
@@ -49,9 +49,9 @@ class Peers:
 
     async def _watch(self, owner: Peer) -> None:
         while self._relying[owner]:
-            await asyncio.sleep(self._presence.seconds / 8)
+            await asyncio.sleep(self._heartbeat.seconds / 8)
             with suppress(SandboxError):
-                if self._relying[owner] and not await self._presence.find(owner.id):
+                if self._relying[owner] and not await self._heartbeat.find(owner.id):
                     break
         for patience in self._relying.pop(owner):
             patience.reschedule(0)

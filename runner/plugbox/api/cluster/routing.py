@@ -11,12 +11,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered, hops_of
 from plugbox.api.cluster.peers import Peers
-from plugbox.api.http.front import session_of
+from plugbox.api.http.middleware import session_of
 from plugbox.api.worker import Worker
 from plugbox.errors import AtCapacity, SandboxError, SessionBusy
 from plugbox.gate.policy.hosts import authority
 from plugbox.log import log
-from plugbox.sandbox.kubernetes.presence import Peer
+from plugbox.sandbox.kubernetes.heartbeat import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
 from plugbox.sessions.records import check_id
 from plugbox.tasks import Tasks
@@ -37,15 +37,15 @@ class Routing:
     def __init__(self, worker: Worker, port: int) -> None:
         registry = worker.runner.registry
         assert isinstance(registry, ClusterRegistry)
-        self._worker, self._registry, self._presence = worker, registry, registry.backend.presence
+        self._worker, self._registry, self._heartbeat = worker, registry, registry.backend.heartbeat
         if address := worker.settings.kubernetes.address:
-            self._presence.url = f"http://{authority(address, port)}"
-        self._forwarder, self._peers = Forwarder(), Peers(self._presence)
+            self._heartbeat.url = f"http://{authority(address, port)}"
+        self._forwarder, self._peers = Forwarder(), Peers(self._heartbeat)
         self._serving: Counter[str] = Counter()
         self._tasks = Tasks()
 
     async def __aenter__(self) -> Self:
-        await self._presence.announce()
+        await self._heartbeat.announce()
         self._tasks.start(self._collect())
         return self
 
@@ -73,14 +73,14 @@ class Routing:
 
     async def _forwarded(self, session_id: str, scope: Scope, receive: Receive, send: Send) -> bool:
         """False if the session is this worker's. An owner that takes no connection is waited out."""
-        deadline, hops = time.monotonic() + 2 * self._presence.seconds, hops_of(scope)
+        deadline, hops = time.monotonic() + 2 * self._heartbeat.seconds, hops_of(scope)
         ownership = self._registry.ownership
         owner = None if hops or ownership.holds(session_id) else self._peers.recall(session_id)
         while owner := owner or await ownership.take(session_id, self._arrive):
             if not owner.url:
                 raise SessionBusy(
                     f"Session `{session_id}` is in use by a command, or by a worker with no kubernetes.address. "
-                    f"If that has died, the session is free within {self._presence.seconds} s."
+                    f"If that has died, the session is free within {self._heartbeat.seconds} s."
                 )
             if hops >= _MOST_HOPS:
                 raise OwnerLost(session_id, "is changing")
@@ -96,7 +96,7 @@ class Routing:
 
     async def _forward(self, session_id: str, owner: Peer, scope: Scope, receive: Receive, send: Send) -> None:
         assert owner.url
-        if owner.url == self._presence.url:  # This worker's own forerunner, whose Lease has yet to expire.
+        if owner.url == self._heartbeat.url:  # This worker's own forerunner, whose Lease has yet to expire.
             raise NotDelivered
         try:
             async with self._peers.relying_on(owner, session_id):
@@ -133,7 +133,7 @@ class Routing:
 
     async def _collect(self) -> None:
         while True:
-            await asyncio.sleep(self._presence.seconds)
+            await asyncio.sleep(self._heartbeat.seconds)
             try:
                 await self._registry.backend.collect()
                 await self._registry.collect()

@@ -10,9 +10,9 @@ from plugbox.agents import catalogue
 from plugbox.agents.model import PROVIDERS
 from plugbox.api.gateway.poll import poll, status_of
 from plugbox.api.gateway.request import TurnRequest, providers_of
-from plugbox.api.http.answers import json_response
 from plugbox.api.http.decoding import decode
 from plugbox.api.http.openapi import described
+from plugbox.api.http.responses import json_response
 from plugbox.api.worker import worker_of
 from plugbox.errors import PlugboxError
 from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions

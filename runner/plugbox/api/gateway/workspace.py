@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack, aclosing
 
 from fastapi import APIRouter, Request, Response
 
-from plugbox.api.http.answers import Streamed, download_headers, json_response, while_connected
 from plugbox.api.http.bodies import stream
 from plugbox.api.http.openapi import BYTES, described
+from plugbox.api.http.responses import Streamed, download_headers, json_response, while_connected
 from plugbox.api.routes.files import GZIP
 from plugbox.api.worker import worker_of
 from plugbox.errors import FileNotFound, PlugboxError, SessionNotFound

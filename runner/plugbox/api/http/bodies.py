@@ -8,8 +8,8 @@ from typing import IO, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
+from plugbox.api.http.large_uploads import UploadProcess
 from plugbox.api.http.problems import RequestStalled
-from plugbox.api.http.shelving import Shelver
 from plugbox.errors import AtCapacity, FileTooLarge
 from plugbox.settings import Settings
 from plugbox.state import nameless_file, using_state
@@ -76,7 +76,7 @@ class Bodies:
         self._home, self._limit = settings.home, settings.worker.body_bytes
         self._decoding = asyncio.Semaphore(_DECODED)
         self._spooled = 0
-        self._shelver = Shelver(settings)
+        self._shelver = UploadProcess(settings)
 
     async def load(self, request: Request, parse: Callable[[bytes], T]) -> T:
         """What `parse` makes of the whole body, on a thread."""

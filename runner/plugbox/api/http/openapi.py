@@ -6,7 +6,7 @@ import msgspec
 from fastapi import FastAPI
 
 from plugbox.api.http.access import OPEN_PATHS
-from plugbox.api.shapes import Configuration, Envelope
+from plugbox.api.schemas import Configuration, Envelope
 
 JSON = "application/json"
 BYTES = "application/octet-stream"

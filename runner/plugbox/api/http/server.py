@@ -92,7 +92,7 @@ class _ToLog(logging.Handler):
     """Puts what libraries log among the worker's own lines."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        # This follows each answer that `Front` breaks off, and it has logged the cause.
+        # This follows each answer that `Middleware` breaks off, and it has logged the cause.
         if "without completing response" not in (message := record.getMessage()):
             error = record.exc_info[1] if record.exc_info else None
             log.warning("library_message", logger=record.name, message=message, exc_info=error)

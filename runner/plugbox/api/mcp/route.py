@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Raw
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from plugbox.api.http.answers import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
-from plugbox.api.http.front import SESSIONS
+from plugbox.api.http.middleware import SESSIONS
 from plugbox.api.http.openapi import described
 from plugbox.api.http.problems import MethodNotAllowed
+from plugbox.api.http.responses import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
 from plugbox.api.mcp.connection import Connection, answering
 from plugbox.api.mcp.messages import (
     VERSION_HEADER,

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 
-from plugbox.api.http.answers import KEEP_ALIVE, KEEP_ALIVE_SECONDS
+from plugbox.api.http.responses import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from plugbox.relay.client import BACKLOG_BYTES
 from plugbox.relay.wire import Id
 

@@ -5,11 +5,11 @@ from contextlib import AsyncExitStack
 from fastapi import APIRouter, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from plugbox.api.http.answers import Streamed, download_headers, json_response
 from plugbox.api.http.bodies import stream
-from plugbox.api.http.front import SESSIONS
+from plugbox.api.http.middleware import SESSIONS
 from plugbox.api.http.openapi import BYTES, described
-from plugbox.api.shapes import Deleted, FileList, FileWritten
+from plugbox.api.http.responses import Streamed, download_headers, json_response
+from plugbox.api.schemas import Deleted, FileList, FileWritten
 from plugbox.api.worker import worker_of
 from plugbox.sessions.data.checkpoints import Restored, max_archive_bytes
 from plugbox.sessions.data.files import checked_path

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import APIRouter, Depends, Header, Request, Response
 
-from plugbox.api.http.answers import Streamed, json_response
 from plugbox.api.http.decoding import decode
-from plugbox.api.http.front import ANSWER_HEADERS
+from plugbox.api.http.middleware import ANSWER_HEADERS
 from plugbox.api.http.openapi import JSON, described
-from plugbox.api.shapes import Deleted, HarnessList, HarnessObject, HarnessRequest, PackageFiles, PluginObject
+from plugbox.api.http.responses import Streamed, json_response
+from plugbox.api.schemas import Deleted, HarnessList, HarnessObject, HarnessRequest, PackageFiles, PluginObject
 from plugbox.api.worker import worker_of
 from plugbox.errors import FileNotFound, InvalidInput, PlugboxError, PluginNotFound
 from plugbox.plugins.configuration.export import export_plugin

@@ -3,11 +3,11 @@
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import asdict
 
-from plugbox.api.http.answers import json_response, while_connected
 from plugbox.api.http.decoding import decode
-from plugbox.api.http.front import SESSIONS
+from plugbox.api.http.middleware import SESSIONS
 from plugbox.api.http.openapi import described
-from plugbox.api.shapes import (
+from plugbox.api.http.responses import json_response, while_connected
+from plugbox.api.schemas import (
     Blobs,
     Deleted,
     ExecRequest,

@@ -10,7 +10,10 @@ from fastapi import APIRouter, Header, Query, Request, Response
 
 from plugbox.agents.events import Event
 from plugbox.agents.model import Model
-from plugbox.api.http.answers import (
+from plugbox.api.http.decoding import decode
+from plugbox.api.http.middleware import SESSIONS
+from plugbox.api.http.openapi import described
+from plugbox.api.http.responses import (
     EVENT_HEADERS,
     EVENT_STREAM,
     KEEP_ALIVE,
@@ -18,10 +21,7 @@ from plugbox.api.http.answers import (
     Streamed,
     json_response,
 )
-from plugbox.api.http.decoding import decode
-from plugbox.api.http.front import SESSIONS
-from plugbox.api.http.openapi import described
-from plugbox.api.shapes import TurnList, TurnRequest
+from plugbox.api.schemas import TurnList, TurnRequest
 from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import InvalidInput
 from plugbox.sessions.turns.options import TurnOptions

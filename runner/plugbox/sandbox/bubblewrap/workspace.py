@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from plugbox.sandbox.backend import Workspace
 from plugbox.sandbox.layout import WORKSPACE
-from plugbox.sandbox.shields import shields
+from plugbox.sandbox.protected_paths import shields
 
 #: Keeps a descriptor open for bubblewrap, and returns its number as an argument.
 Keep = Callable[[int], str]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from plugbox.errors import InvalidInput, SandboxError
 from plugbox.log import log
-from plugbox.sandbox import layout, seccomp, shipping
+from plugbox.sandbox import bundle, layout, seccomp
 from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
 from plugbox.sandbox.docker import container, leases
 from plugbox.sandbox.docker.container import User
@@ -48,7 +48,7 @@ class DockerBackend(Backend):
         async with self._starting:
             instance = await self._launch(f"plugbox-{storage}-{os.urandom(4).hex()}", body)
         instance.environment = image.environment
-        instance.write(shipping.entry(rules, shared.inodes if shared else ()))
+        instance.write(bundle.entry(rules, shared.inodes if shared else ()))
         return instance
 
     async def _launch(self, name: str, body: dict[str, Any]) -> Container:

@@ -11,7 +11,7 @@ from plugbox.errors import InvalidInput
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Workspace
 from plugbox.sandbox.docker.container import User
-from plugbox.sandbox.shields import shields
+from plugbox.sandbox.protected_paths import shields
 
 
 class Share(Struct, frozen=True):

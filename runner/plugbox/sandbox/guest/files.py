@@ -6,8 +6,8 @@ import errno
 import os
 import stat
 
-from plugbox.sandbox.guest.descent import FILE, FOLDER, descend
 from plugbox.sandbox.guest.trees import remove
+from plugbox.sandbox.guest.walk import FILE, FOLDER, descend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import stat
 
-from plugbox.sandbox.guest.descent import FILE, descend, nothing
 from plugbox.sandbox.guest.freezing import freeze
 from plugbox.sandbox.guest.produced import changed
 from plugbox.sandbox.guest.tar import BLOCK, DIRECTORY, END, HARD_LINK, REGULAR, SYMLINK, Budget, header, shown, widen
+from plugbox.sandbox.guest.walk import FILE, descend, nothing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

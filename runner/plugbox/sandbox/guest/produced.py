@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import stat
 
-from plugbox.sandbox.guest.descent import FILE, FOLDER, descend
 from plugbox.sandbox.guest.files import describe
+from plugbox.sandbox.guest.walk import FILE, FOLDER, descend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

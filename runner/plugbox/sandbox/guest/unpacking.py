@@ -6,7 +6,6 @@ import errno
 import os
 import stat
 
-from plugbox.sandbox.guest.descent import FOLDER
 from plugbox.sandbox.guest.journal import begin, lock
 from plugbox.sandbox.guest.packing import DATA, FORMAT, HARNESS, HOME, NOTES, OWN, open_anyway
 from plugbox.sandbox.guest.produced import note
@@ -22,6 +21,7 @@ from plugbox.sandbox.guest.tar import (
     shown,
     widen,
 )
+from plugbox.sandbox.guest.walk import FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

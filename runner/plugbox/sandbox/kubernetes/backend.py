@@ -6,14 +6,14 @@ from contextlib import aclosing, suppress
 
 from plugbox.errors import InvalidInput, SandboxError, SessionBusy
 from plugbox.log import log
-from plugbox.sandbox import seccomp, shipping
+from plugbox.sandbox import bundle, seccomp
 from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
 from plugbox.sandbox.kubernetes import objects, reasons
 from plugbox.sandbox.kubernetes.cluster import CLAIMS, EVENTS, PODS, Cluster, Object, tolerating
+from plugbox.sandbox.kubernetes.heartbeat import Heartbeat
 from plugbox.sandbox.kubernetes.instance import Pod
 from plugbox.sandbox.kubernetes.isolation import Isolation
 from plugbox.sandbox.kubernetes.objects import DOOR, PREPARED, RUNNER
-from plugbox.sandbox.kubernetes.presence import Presence
 from plugbox.sandbox.kubernetes.watch import Followed, PodWatch
 from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
@@ -27,19 +27,19 @@ class KubernetesBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.cluster = Cluster(settings.kubernetes)
-        self.presence = Presence(self.cluster, settings.kubernetes.lease_seconds, settings.home)
-        self._pods = PodWatch(self.cluster, self.presence.id)
+        self.heartbeat = Heartbeat(self.cluster, settings.kubernetes.lease_seconds, settings.home)
+        self._pods = PodWatch(self.cluster, self.heartbeat.id)
         self._isolation = Isolation(self.cluster)
-        self.presence.on_lapse.append(lambda: self._pods.end_all("its worker was silent, and was taken for dead"))
+        self.heartbeat.on_lapse.append(lambda: self._pods.end_all("its worker was silent, and was taken for dead"))
 
     async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
         if workspace:
             raise InvalidInput("A pod cannot see a folder of this machine; leave out --workspace.", param="workspace")
         if not self.settings.kubernetes.image:
             raise SandboxError(f"The sandbox did not start: no image is named. {_NO_IMAGE}")
-        await self.presence.ensure()
+        await self.heartbeat.ensure()
         prepared = PREPARED in (await self._claim(storage))["metadata"].get("annotations", {})
-        followed = await self._create(objects.pod(self.settings, storage, self.presence.id, prepared=prepared))
+        followed = await self._create(objects.pod(self.settings, storage, self.heartbeat.id, prepared=prepared))
         pod = None
         try:
             if not await followed.until(reasons.is_running, self.settings.kubernetes.start_seconds):
@@ -64,11 +64,11 @@ class KubernetesBackend(Backend):
 
     async def orphans(self, kind: str) -> AsyncIterator[Object]:
         """The objects that are labelled with a runner which is dead."""
-        alive = ",".join(await self.presence.alive()) or "none"
+        alive = ",".join(await self.heartbeat.alive()) or "none"
         for found in await self.cluster.list(kind, labelSelector=f"{RUNNER},{RUNNER} notin ({alive})"):
             # Its runner may have started since the first list.
             metadata = found["metadata"]
-            if "deletionTimestamp" not in metadata and not await self.presence.find(metadata["labels"][RUNNER]):
+            if "deletionTimestamp" not in metadata and not await self.heartbeat.find(metadata["labels"][RUNNER]):
                 yield found
 
     async def diagnose(self) -> list[Check]:
@@ -89,12 +89,12 @@ class KubernetesBackend(Backend):
 
     async def aclose(self) -> None:
         await self._pods.aclose()
-        await self.presence.aclose()
+        await self.heartbeat.aclose()
         await self.cluster.aclose()
 
     async def _claim(self, storage: str) -> Object:
         found = await self.cluster.get(CLAIMS, objects.name_of(storage))
-        wanted = objects.claim(self.settings, storage, {RUNNER: self.presence.id})
+        wanted = objects.claim(self.settings, storage, {RUNNER: self.heartbeat.id})
         return found or await uninterrupted(self.cluster.create(CLAIMS, wanted))
 
     async def _create(self, wanted: Object) -> Followed:
@@ -128,7 +128,7 @@ class KubernetesBackend(Backend):
             return
         uid, runner = old["metadata"]["uid"], old["metadata"]["labels"][RUNNER]
         if not reasons.is_over(old) and (
-            uid in self._pods.followed if runner == self.presence.id else await self.presence.find(runner)
+            uid in self._pods.followed if runner == self.heartbeat.id else await self.heartbeat.find(runner)
         ):
             raise SessionBusy("The session's pod is in use by another command or worker; try again when that ends.")
         await self.cluster.delete(PODS, name, uid=uid)
@@ -151,7 +151,7 @@ class KubernetesBackend(Backend):
         pod.rlimits = {"RLIMIT_NPROC": self.settings.limits.processes}
         if self.settings.kubernetes.check_isolation:
             await self._isolation.check(pod)
-        pod.write(shipping.entry(seccomp.program(machine, shares_files=False, pins_cpus=False)))
+        pod.write(bundle.entry(seccomp.program(machine, shares_files=False, pins_cpus=False)))
 
     async def _delay(self, followed: Followed) -> str:
         """Trouble with a volume or the network shows only in events, of the pod or of its claim."""

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox import shipping
+from plugbox.sandbox import bundle
 from plugbox.sandbox.backend import Instance
 from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.sandbox.kubernetes.cluster import Cluster, Socket
@@ -41,7 +41,7 @@ class Pod(Instance):
 
     async def ask(self, call: str, shape: type[T]) -> T:
         """Call a function of `inside.py`, before the guest starts. It answers with one line."""
-        self.write(shipping.counted(f"{call}\nproceed()".encode()))
+        self.write(bundle.counted(f"{call}\nproceed()".encode()))
         line = b""
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 from plugbox.errors import SessionBusy
 from plugbox.sandbox.kubernetes.backend import KubernetesBackend
 from plugbox.sandbox.kubernetes.cluster import LEASES, Object, tolerating
+from plugbox.sandbox.kubernetes.heartbeat import Peer
 from plugbox.sandbox.kubernetes.objects import ROLE
-from plugbox.sandbox.kubernetes.presence import Peer
 from plugbox.state import private_folder
 
 #: The state folder that has the session's configuration and transcripts.
@@ -26,11 +26,11 @@ def key_of(session_id: str) -> str:
 
 class Ownership:
     def __init__(self, backend: KubernetesBackend) -> None:
-        self._cluster, self._presence, self._home = backend.cluster, backend.presence, backend.settings.home
+        self._cluster, self._heartbeat, self._home = backend.cluster, backend.heartbeat, backend.settings.home
         #: The version of each Lease that this runner holds.
         self._held: dict[str, str] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._presence.on_lapse.append(self._forget_all)
+        self._heartbeat.on_lapse.append(self._forget_all)
 
     def holds(self, session_id: str) -> bool:
         """As far as this runner knows."""
@@ -41,7 +41,7 @@ class Ownership:
 
         `on_arrival` comes first, if the last owner had another state folder: all that is known here is then outdated.
         """
-        await self._presence.ensure()
+        await self._heartbeat.ensure()
         while session_id not in self._held:
             lock = self._locks.setdefault(session_id, asyncio.Lock())
             if lock.locked() and not on_arrival:  # An arrival stops the session, and so may be waiting for this caller.
@@ -50,13 +50,13 @@ class Ownership:
                 if session_id not in (held := self._held):
                     lease = await self._cluster.get(LEASES, _name(session_id))
                     holder = lease and lease["spec"]["holderIdentity"]
-                    if holder and holder != self._presence.id and (peer := await self._presence.find(holder)):
+                    if holder and holder != self._heartbeat.id and (peer := await self._heartbeat.find(holder)):
                         return peer
                     if on_arrival and not (lease and lease["metadata"]["annotations"][_HOME] == self._home_id):
                         await on_arrival(session_id)
                     with tolerating(404, 409):  # Another runner was faster.
                         held[session_id] = (await self._write(session_id, lease))["metadata"]["resourceVersion"]
-            await self._presence.ensure()
+            await self._heartbeat.ensure()
         return None
 
     async def release(self, session_id: str) -> None:
@@ -68,7 +68,7 @@ class Ownership:
     async def _write(self, session_id: str, found: Object | None) -> Object:
         """Even a Lease that names this runner changes, so that one who has taken it for dead must look again."""
         metadata = {"name": _name(session_id), "labels": {ROLE: "session"}, "annotations": {_HOME: self._home_id}}
-        spec: Object = {"holderIdentity": self._presence.id, "leaseTransitions": 0}
+        spec: Object = {"holderIdentity": self._heartbeat.id, "leaseTransitions": 0}
         if not found:
             return await self._cluster.create(LEASES, {"metadata": metadata, "spec": spec})
         metadata["resourceVersion"] = found["metadata"]["resourceVersion"]

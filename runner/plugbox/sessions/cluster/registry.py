@@ -35,7 +35,7 @@ class ClusterRegistry(Registry):
         return sorted(await self._records(SESSION), key=lambda record: record.id)
 
     async def running_elsewhere(self) -> Collection[str]:
-        others = ",".join(set(await self.backend.presence.alive()) - {self.backend.presence.id})
+        others = ",".join(set(await self.backend.heartbeat.alive()) - {self.backend.heartbeat.id})
         pods = await self._cluster.list(PODS, labelSelector=f"{RUNNER} in ({others})") if others else ()
         return {objects.storage_of(pod["metadata"]["name"]) for pod in pods if not reasons.is_over(pod)}
 

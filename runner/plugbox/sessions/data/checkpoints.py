@@ -49,12 +49,12 @@ class Restored(Struct, frozen=True):
 async def checkpoint(session: Session) -> AsyncIterator[Checkpoint]:
     """The session is frozen while the archive is made, and runs again before the block begins."""
     async with AsyncExitStack() as spool:
-        async with session.using() as live, live.sandbox.stillness:
+        async with session.using() as live, live.sandbox.snapshot_lock:
             if live.sandbox.restoring:
                 raise SessionBusy(f"Session `{session.id}` is being restored; try again when that ends.")
             file = await spool.enter_async_context(nameless_file(session.folder))
             deflater = Deflater(file, session.settings.limits.disk_reserve_bytes)
-            async with live.tenancy.alone():
+            async with live.session_lock.alone():
                 await _pack(live.sandbox, deflater)
                 archive = await asyncio.to_thread(deflater.finish)
                 _remember(session, archive.sha256)
@@ -92,7 +92,7 @@ async def restore(session: Session, archive: Content) -> Restored:
         )
     with session.claim_turn():
         archive = await begun(pieces(archive))  # What is plainly no checkpoint makes no session, and starts no sandbox.
-        async with session.using() as live, _restoring(live.sandbox), live.tenancy.alone():
+        async with session.using() as live, _restoring(live.sandbox), live.session_lock.alone():
             try:
                 restored = await _unpack(live.sandbox, archive)
                 _record(session).unlink(missing_ok=True)
@@ -109,7 +109,7 @@ async def restore(session: Session, archive: Content) -> Restored:
 
 @asynccontextmanager
 async def _restoring(sandbox: Sandbox) -> AsyncIterator[None]:
-    async with sandbox.stillness:  # A checkpoint that has begun ends first.
+    async with sandbox.snapshot_lock:  # A checkpoint that has begun ends first.
         sandbox.restoring = True
     try:
         yield

@@ -20,9 +20,9 @@ from plugbox.agents.process import ClientProcess
 from plugbox.errors import UnsupportedBase
 from plugbox.plugins.model import Finding
 from plugbox.sessions.placement import skill_path
+from plugbox.sessions.turns.agent_home import CONVERSATION_ID, AgentHome, Circumstances, Kept
 from plugbox.sessions.turns.options import MAX_STEPS, TurnOptions
 from plugbox.sessions.turns.progress import Progress
-from plugbox.sessions.turns.seat import CONVERSATION_ID, Circumstances, Kept, Seat
 from plugbox.sessions.turns.secrets import Redaction
 from plugbox.sessions.turns.servers import TurnServers
 from plugbox.sessions.turns.steps import Steps
@@ -78,8 +78,8 @@ class TurnWork:
         for secret in secrets:
             live.gate.add_secret(secret)
         self._progress.redaction = Redaction(live.gate.redact, secrets)
-        self._seat = Seat(live, self._agent, self._adapter)
-        await self._seat.survey()
+        self._home = AgentHome(live, self._agent, self._adapter)
+        await self._home.survey()
         self._route = route = await stack.enter_async_context(
             live.gate.credential_route(
                 live.sandbox,
@@ -89,12 +89,12 @@ class TurnWork:
                 trusted=upstream.trusted,
                 watcher=self._steps,
                 list_models=False,
-                reuse=self._seat.last_route,
+                reuse=self._home.last_route,
             )
         )
         if files := options.get("files"):
             await session.files.write_all(files)
-            await self._seat.survey()
+            await self._home.survey()
         return Endpoint(upstream.name, upstream.api, route.base_url, route.placeholder)
 
     def _instructions(self, forbidden: Sequence[str]) -> str:
@@ -108,17 +108,17 @@ class TurnWork:
             raise UnsupportedBase(message, param="system_prompt")
 
     async def _set_up(self, endpoint: Endpoint) -> Setup:
-        composition, seat = self._composition, self._seat
+        composition, home = self._composition, self._home
         servers = await self._servers.expose()
         disabled = self._servers.enforcement(composition.disabled_tools)
         if composition.disabled_tools:
             await self._progress.emit(disabled)
         return Setup(
-            program=seat.program,
-            state=seat.state,
-            scratch=seat.scratch,
-            cache=seat.cache,
-            strays=tuple(seat.strays),
+            program=home.program,
+            state=home.state,
+            scratch=home.scratch,
+            cache=home.cache,
+            strays=tuple(home.strays),
             model=endpoint,
             servers=servers,
             instructions=self._instructions(disabled.instructed),
@@ -128,7 +128,7 @@ class TurnWork:
         )
 
     def _wanted_conversation(self) -> str | None:
-        resume, record = self._options.get("resume"), self._seat.record
+        resume, record = self._options.get("resume"), self._home.record
         if resume is True or resume is None:
             return record.conversation if record else None
         return resume or None
@@ -136,9 +136,9 @@ class TurnWork:
     async def _attempt(self, setup: Setup, lost: str | None = None) -> None:
         if not re.match(CONVERSATION_ID, setup.conversation):
             raise ConversationLost
-        seat, progress = self._seat, self._progress
-        before = Circumstances(seat.record, setup, self._composition, self._env)
-        client = await seat.take(before) or await ClientProcess.start(
+        home, progress = self._home, self._progress
+        before = Circumstances(home.record, setup, self._composition, self._env)
+        client = await home.take(before) or await ClientProcess.start(
             self._sandbox, self._adapter.launch(setup), setup.scratch, self._env
         )
         client.model_calls = self._steps.calls
@@ -149,9 +149,9 @@ class TurnWork:
         finally:
             for answer in self._steps.answers:
                 progress.count(answer.usage)
-            if progress.outcome == Finished("completed") and self._adapter.stays and seat.record:
-                resumed = replace(setup, conversation=seat.record.conversation, resume=True)
-                seat.keep(Kept(client, replace(before, record=seat.record, setup=resumed), self._route))
+            if progress.outcome == Finished("completed") and self._adapter.stays and home.record:
+                resumed = replace(setup, conversation=home.record.conversation, resume=True)
+                home.keep(Kept(client, replace(before, record=home.record, setup=resumed), self._route))
             else:
                 await uninterrupted(client.aclose())
 
@@ -162,7 +162,7 @@ class TurnWork:
                     case Finished():
                         return event
                     case Conversation(id=conversation):
-                        await self._seat.remember(conversation)
+                        await self._home.remember(conversation)
                         event = Conversation(conversation, setup.resume, lost)
                     case Usage():
                         if not self._adapter.overheard:
@@ -175,7 +175,7 @@ class TurnWork:
 
     async def _unfinished(self, client: ClientProcess) -> Finished:
         errors = await client.errors()
-        if lack := await self._seat.lack():
+        if lack := await self._home.lack():
             return Finished.failed(lack, UnsupportedBase.code)
         ending = await self._sandbox.explain_exit(await client.process.wait())
         return Finished.failed(f"The agent `{self._agent}` {ending}" + (f": {errors}" if errors else "."))

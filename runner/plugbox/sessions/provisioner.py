@@ -10,20 +10,20 @@ from plugbox.sandbox.backend import Backend, Workspace, new_storage, open_backen
 from plugbox.sandbox.pool import Pool
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
+from plugbox.sessions.lock import SessionLock
 from plugbox.sessions.records import DamagedRecord, Record, Registry, new_record
-from plugbox.sessions.tenancy import Tenancy
 
 
 class Lease(NamedTuple):
     """A sandbox that has been launched for a session, and may not be ready yet."""
 
     sandbox: Sandbox
-    tenancy: Tenancy
+    session_lock: SessionLock
     record: Record
     new: bool
 
 
-class Supply:
+class Provisioner:
     def __init__(self, backend: Backend, registry: Registry, *, exclusive: bool) -> None:
         self.backend, self._registry, self._exclusive = backend, registry, exclusive
         self.settings = settings = backend.settings
@@ -33,10 +33,10 @@ class Supply:
     async def lease(self, session_id: str, workspace: Workspace | None) -> Lease:
         """Launch the session's sandbox, making the session if it is new."""
         name, sandbox = self.settings.sandbox, None
-        tenancy = None
+        session_lock = None
         await self.backend.connect()
         try:
-            async with Tenancy.begin(self._registry, session_id, exclusive=self._exclusive) as tenancy:
+            async with SessionLock.begin(self._registry, session_id, exclusive=self._exclusive) as session_lock:
                 record = found = await self._registry.find(session_id)
                 if not record:
                     sandbox = None if workspace else self.pool.take()
@@ -48,11 +48,11 @@ class Supply:
         except BaseException:
             if sandbox:
                 await sandbox.aclose()
-            if tenancy:
-                tenancy.end()
+            if session_lock:
+                session_lock.end()
             raise
         self._watchdog.watch(sandbox)
-        return Lease(sandbox, tenancy, record, new=not found)
+        return Lease(sandbox, session_lock, record, new=not found)
 
     async def release(self, lease: Lease) -> None:
         self._watchdog.forget(lease.sandbox)
@@ -60,7 +60,7 @@ class Supply:
             await lease.sandbox.aclose()
             await self._registry.touch(lease.record.id)
         finally:
-            lease.tenancy.end()
+            lease.session_lock.end()
 
     async def remove(self, session_id: str) -> None:
         """Delete a session that this runner has stopped. Raises `SessionBusy` if another process uses it."""
@@ -69,7 +69,7 @@ class Supply:
                 raise SessionNotFound(f"There is no session `{session_id}`.")
         except DamagedRecord:
             return self._registry.drop_damaged(session_id)
-        async with Tenancy.begin(self._registry, session_id, exclusive=True) as tenancy:
+        async with SessionLock.begin(self._registry, session_id, exclusive=True) as session_lock:
             if record := await self._registry.find(session_id):  # Else another command has just removed it.
                 await self._registry.condemn(record)
         try:
@@ -79,7 +79,7 @@ class Supply:
             done = f"Session `{session_id}` is removed, and a later command deletes the rest of its data."
             raise SandboxError(f"{done} {error.message}") from None
         finally:
-            tenancy.end()
+            session_lock.end()
         return None
 
     async def collect(self) -> None:

@@ -32,7 +32,7 @@ class _Order(Struct):
     known: dict[str, str]
 
 
-class Shelver:
+class UploadProcess:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: dict[str, str] = {}

@@ -29,7 +29,7 @@ def _busy(session_id: str) -> SessionBusy:
     return SessionBusy(f"Session `{session_id}` is in use by another command or worker; try again when that ends.")
 
 
-class Tenancy:
+class SessionLock:
     """One process's hold on a session."""
 
     def __init__(self, registry: Registry, session_id: str, lock: FileLock, exclusive: bool) -> None:

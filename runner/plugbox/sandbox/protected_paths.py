@@ -13,18 +13,18 @@ Kind = Callable[[PurePath], int | None]
 _GIT = PurePath(".git")
 
 
-class Shield(NamedTuple):
+class ProtectedPath(NamedTuple):
     """A mount in the workspace. Even a writable one helps, since a mount point cannot be renamed."""
 
     path: PurePath
     access: Literal["writable", "read-only", "hidden"]
 
 
-def shields(workspace: Workspace, home: Path, kind: Kind) -> list[Shield]:
+def shields(workspace: Workspace, home: Path, kind: Kind) -> list[ProtectedPath]:
     """The mounts, each after its parent, starting with the workspace itself. Both folders are resolved paths."""
     if workspace.path.is_relative_to(home):
         raise InvalidInput(f"The workspace {workspace.path} lies in Plugbox's state folder; name another.")
-    whole = Shield(PurePath(), "read-only" if workspace.read_only else "writable")
+    whole = ProtectedPath(PurePath(), "read-only" if workspace.read_only else "writable")
     found = [whole] if workspace.read_only else [whole, *_git(kind)]
     if home.is_relative_to(workspace.path):
         # The folders above are pinned, so that the state folder cannot be swapped for one with other settings.
@@ -32,12 +32,12 @@ def shields(workspace: Workspace, home: Path, kind: Kind) -> list[Shield]:
         for folder in reversed(hidden.parents):
             if all(folder != shield.path for shield in found):
                 above = [shield for shield in found if folder.is_relative_to(shield.path)]
-                found.append(Shield(folder, above[-1].access))
-        found.append(Shield(hidden, "hidden"))
+                found.append(ProtectedPath(folder, above[-1].access))
+        found.append(ProtectedPath(hidden, "hidden"))
     return found
 
 
-def _git(kind: Kind) -> list[Shield]:
+def _git(kind: Kind) -> list[ProtectedPath]:
     """Git on the host runs what `hooks` holds and what `config` names."""
     if (git := kind(_GIT)) is None:
         return []
@@ -45,7 +45,10 @@ def _git(kind: Kind) -> list[Shield]:
         raise InvalidInput("The workspace's .git is a symlink, which cannot be shielded; share it with `:ro`.")
     usual = {"hooks": stat.S_IFDIR, "config": stat.S_IFREG}
     if git != stat.S_IFDIR or any(kind(_GIT / name) != expected for name, expected in usual.items()):
-        return [Shield(_GIT, "read-only")]  # What is absent or a link cannot be mounted over.
+        return [ProtectedPath(_GIT, "read-only")]  # What is absent or a link cannot be mounted over.
     # Submodules and linked work trees have hooks and configs of their own.
     parts = [_GIT / name for name in (*usual, "config.worktree", "modules", "worktrees")]
-    return [Shield(_GIT, "writable"), *(Shield(part, "read-only") for part in parts if kind(part) in usual.values())]
+    return [
+        ProtectedPath(_GIT, "writable"),
+        *(ProtectedPath(part, "read-only") for part in parts if kind(part) in usual.values()),
+    ]

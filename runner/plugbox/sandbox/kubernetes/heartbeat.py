@@ -37,7 +37,7 @@ def expiry(lease: Object) -> float:
     return datetime.fromisoformat(max(stamps)).timestamp() + 1 + int(lease["spec"]["leaseDurationSeconds"])
 
 
-class Presence:
+class Heartbeat:
     def __init__(self, cluster: Cluster, seconds: int, home: Path) -> None:
         self.id = os.urandom(8).hex()
         self.url: str | None = None

@@ -28,7 +28,7 @@ _SERVICE_PORTS = (22, 465, 587, 993, 1433, 3306, 5432, 5671, 6379, 6380, 6443, 6
 _LEASE_SECONDS = 5
 
 
-class _StandIn:
+class _FakeAddress:
     def __init__(self, address: str, host: str) -> None:
         self.address, self.host = address, host
         self.listeners: dict[int, Listener] = {}
@@ -51,15 +51,15 @@ def _loopback_places(entry: Entry) -> list[tuple[str, str]]:
     return [(str(address), str(address)) for address in addresses if address.is_loopback]
 
 
-class StandIns:
+class FakeAddresses:
     """Those of one sandbox. `texts` yields its servers' arguments and variables, where a host may have a port."""
 
     def __init__(
         self, sandbox: Sandbox, router: Router, trust: Trust | None, texts: Callable[[], Iterable[str]]
     ) -> None:
         self._sandbox, self._router, self._trust, self._texts = sandbox, router, trust, texts
-        self._names: dict[str, _StandIn] = {}
-        self._mirrors: list[_StandIn] = []
+        self._names: dict[str, _FakeAddress] = {}
+        self._mirrors: list[_FakeAddress] = []
         self._issued = 0
 
     async def mirror_loopback(self) -> None:
@@ -69,7 +69,7 @@ class StandIns:
             for place in _loopback_places(entry):
                 found = {entry.port} if entry.port else await asyncio.to_thread(listening_ports)
                 ports.setdefault(place, set()).update(found)
-        self._mirrors = [_StandIn(*place) for place in ports]
+        self._mirrors = [_FakeAddress(*place) for place in ports]
         await asyncio.gather(*map(self._open, self._mirrors, ports.values()))
 
     async def address_for(self, name: str) -> str:
@@ -102,11 +102,11 @@ class StandIns:
         mentioned = [int(port) for text in self._texts() for port in mention.findall(text)]
         return [port for port in dict.fromkeys([*listed, *mentioned]) if 0 < port < 65536]
 
-    def _issue(self, name: str) -> _StandIn:
+    def _issue(self, name: str) -> _FakeAddress:
         self._issued += 1
-        return _StandIn(str(_FIRST_ADDRESS + (self._issued - 1) % _ADDRESSES), name)
+        return _FakeAddress(str(_FIRST_ADDRESS + (self._issued - 1) % _ADDRESSES), name)
 
-    async def _open(self, stand_in: _StandIn, ports: set[int]) -> None:
+    async def _open(self, stand_in: _FakeAddress, ports: set[int]) -> None:
         async def listen(port: int) -> None:
             with suppress(Refused):  # A server in the sandbox has the port, or there is no IPv6.
                 handler = partial(self._serve, stand_in.host, port)

@@ -18,23 +18,23 @@ class Member(Protocol):
     async def retire(self, reason: str) -> None: ...
 
 
-class Roster:
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+class Capacity:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self.members: set[Member] = set()
         #: Those whose place a newcomer waits for.
         self._awaited: set[Member] = set()
 
     async def admit(self, newcomer: Member) -> None:
         """Make room by waiting for a session that is stopping, or else by stopping the one idle for longest."""
-        while len(self.members) >= self._capacity:
+        while len(self.members) >= self._limit:
             idle = {
                 each: since
                 for each in self.members - self._awaited
                 if (since := -inf if each.leaving else each.idle_since) is not None
             }
             if not idle:
-                raise AtCapacity(f"All {self._capacity} sandboxes are busy; try again shortly.", retry_after_ms=1000)
+                raise AtCapacity(f"All {self._limit} sandboxes are busy; try again shortly.", retry_after_ms=1000)
             oldest = min(idle, key=idle.__getitem__)
             self._awaited.add(oldest)
             try:

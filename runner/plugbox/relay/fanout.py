@@ -9,9 +9,9 @@ from msgspec import UNSET, Raw, Struct
 from plugbox.relay import revisions, wire
 from plugbox.relay.call import Call
 from plugbox.relay.client import Client
+from plugbox.relay.input_required import Rounds
 from plugbox.relay.peer import OnAnswer
 from plugbox.relay.revisions import LEVELS, LIST_CHANGES, META_SUBSCRIPTION
-from plugbox.relay.rounds import Rounds
 from plugbox.relay.wire import Id, Message
 
 MAX_QUESTIONS = 1024
@@ -33,7 +33,7 @@ class _Question(Struct):
     origin: Id | None
 
 
-class Audience:
+class Fanout:
     def __init__(self, flight: dict[int, Call], rounds: Rounds) -> None:
         self.clients: list[Client] = []
         self._flight = flight

@@ -52,7 +52,7 @@ class Kept(Struct, frozen=True):
 _kept: WeakKeyDictionary[Live, Kept] = WeakKeyDictionary()
 
 
-class Seat:
+class AgentHome:
     def __init__(self, live: Live, agent: str, adapter: Adapter) -> None:
         self._live, self._sandbox, self._agent, self._adapter = live, live.sandbox, agent, adapter
         self.state, self.scratch, self.cache = (
