@@ -7,13 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from plugbox.errors import PlugboxError
-
-
-class StateError(PlugboxError):
-    """The state folder cannot be written, or holds a file that this version cannot read."""
-
-    code = "plugbox_state_failed"
+from plugbox.errors import StateError
 
 
 def unusable(error: OSError) -> StateError:

@@ -13,9 +13,9 @@ import threading
 import h11
 import pytest
 
-from plugbox.errors import EgressRefused
+from plugbox.errors import EgressRefused, Unreachable
 from plugbox.gate.gate import Gate
-from plugbox.gate.policy.route import Route, Unreachable
+from plugbox.gate.policy.route import Route
 from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
 from plugbox.plugins.model import StdioServer
 from tests.support.needs import lacking

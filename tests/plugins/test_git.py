@@ -6,9 +6,8 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
-from plugbox.errors import FileTooLarge, InvalidInput, PluginNotFound
+from plugbox.errors import FetchFailed, FileTooLarge, InvalidInput, PluginNotFound
 from plugbox.plugins.loading import canonical_source, load
-from plugbox.plugins.packages.git import FetchFailed
 from tests.support.loopback import LoopbackServer
 from tests.support.packages import Link, committed, contents, git, manifest, paths, whole, write
 from tests.support.sandboxes import with_limits

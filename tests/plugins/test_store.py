@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from plugbox.errors import PackageNotStored
 from plugbox.plugins.loading import load_files
-from plugbox.plugins.packages.store import PackageNotStored, Store
+from plugbox.plugins.packages.store import Store
 from tests.support.packages import Link, contents, listed, whole, write
 
 

@@ -9,14 +9,12 @@ import socket
 
 import pytest
 
-from plugbox.errors import PluginInvalid, SandboxError
+from plugbox.errors import JobFailed, PluginInvalid, Refused, SandboxError, SpawnFailed
 from plugbox.plugins.packages.package import File, Package
 from plugbox.sandbox import layout
-from plugbox.sandbox.connection import Refused
 from plugbox.sandbox.guest import trees
 from plugbox.sandbox.guest.wire import MAX_ACCEPTED, WINDOW
 from plugbox.sandbox.packages import write_packages
-from plugbox.sandbox.process import JobFailed, SpawnFailed
 from tests.support.sandboxes import eventually, every_backend, python, read_all, run
 
 pytestmark = every_backend

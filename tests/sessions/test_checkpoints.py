@@ -12,10 +12,10 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from plugbox import Configuration, Runner, load
-from plugbox.errors import FileTooLarge, InvalidInput, SessionBusy
+from plugbox.errors import BadCheckpoint, FileTooLarge, InvalidInput, SessionBusy
 from plugbox.sandbox.guest import tar
 from plugbox.sessions.data.checkpoints import EMPTY, holds
-from plugbox.sessions.data.compression import BadCheckpoint, Inflater
+from plugbox.sessions.data.compression import Inflater
 from plugbox.settings import Settings
 from tests.sessions.archives import archive_of, entries_of, entry, saved, shell
 from tests.support.sandboxes import eventually, every_backend, with_limits

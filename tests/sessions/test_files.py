@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
-from plugbox.errors import FileNotFound, FileTooLarge, InvalidInput
+from plugbox.errors import FileConflict, FileNotFound, FileTooLarge, InvalidInput, OutsideWorkspace
 from plugbox.sandbox.backend import Workspace
-from plugbox.sessions.data.files import FileConflict, Files, OutsideWorkspace, checked_path
+from plugbox.sessions.data.files import Files, checked_path
 from tests.sessions.archives import shell
 from tests.support.sandboxes import every_backend
 

@@ -6,8 +6,8 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from fastapi import FastAPI, Request, Response
-from fastapi.routing import APIRoute
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 from starlette.types import ASGIApp

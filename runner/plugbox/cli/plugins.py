@@ -9,17 +9,13 @@ from typing import Any
 
 from plugbox.cli.describing import component_lines, one_line, plugin_findings, title
 from plugbox.cli.output import add_json_flag, print_json
-from plugbox.errors import PlugboxError
+from plugbox.errors import Declined, PlugboxError
 from plugbox.plugins.configuration.objects import plugin_object
 from plugbox.plugins.installed import installation
 from plugbox.plugins.installed.records import Record, read_records
 from plugbox.plugins.loading import load
 from plugbox.plugins.model import Plugin
 from plugbox.settings import Settings
-
-
-class Declined(PlugboxError):
-    code, status = "plugbox_declined", 400
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

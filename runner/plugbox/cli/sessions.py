@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from plugbox.cli.opening import add_sandbox_flags, run_async, settings_for
 from plugbox.cli.output import add_json_flag, print_json
-from plugbox.sessions.records import DamagedRecord
+from plugbox.errors import DamagedRecord
 from plugbox.sessions.runner import Runner
 
 

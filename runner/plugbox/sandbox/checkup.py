@@ -4,11 +4,9 @@ import os
 import time
 from contextlib import suppress
 
-from plugbox.errors import SandboxError
+from plugbox.errors import Refused, SandboxError, SpawnFailed
 from plugbox.sandbox.backend import Backend, Check, new_storage, open_backend
-from plugbox.sandbox.connection import Refused
 from plugbox.sandbox.layout import RESOLVER
-from plugbox.sandbox.process import SpawnFailed
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
 from plugbox.state import private_folder

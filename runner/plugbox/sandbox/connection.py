@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from typing import Protocol
 
-from plugbox.errors import SandboxError
+from plugbox.errors import Refused, SandboxError
 from plugbox.sandbox.backend import Instance
 from plugbox.sandbox.bundle import dumps
 from plugbox.sandbox.channel import Channel
@@ -13,10 +13,6 @@ from plugbox.sandbox.guest import wire
 
 #: A guest answers at once. This is for one that a loaded machine has starved, or that has hung.
 ANSWER_SECONDS = 60
-
-
-class Refused(SandboxError):
-    """The guest could not do what was asked. The sandbox lives on."""
 
 
 class Endpoint(Protocol):

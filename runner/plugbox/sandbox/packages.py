@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 
+from plugbox.errors import JobFailed
 from plugbox.plugins.packages.package import Package
 from plugbox.sandbox import bundle
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.guest import packages
-from plugbox.sandbox.process import JobFailed
 from plugbox.sandbox.sandbox import Sandbox
 
 _BATCH_BYTES = 1 << 20

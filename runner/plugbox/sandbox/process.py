@@ -5,26 +5,12 @@ import errno
 import signal
 from typing import Self
 
-from plugbox.errors import SandboxError
+from plugbox.errors import JobFailed
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.connection import ANSWER_SECONDS, Connection
 from plugbox.tasks import within
 
 _ERROR_BYTES = 4096
-
-
-class SpawnFailed(SandboxError):
-    """A program could not be started. The sandbox lives on."""
-
-    code, status = "plugbox_spawn_failed", 422
-
-
-class JobFailed(SandboxError):
-    """A job raised an error. `errno` is that of an `OSError`, else 0."""
-
-    def __init__(self, message: str, errno: int = 0) -> None:
-        super().__init__(message)
-        self.errno = errno
 
 
 class Process:

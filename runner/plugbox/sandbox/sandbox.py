@@ -5,12 +5,12 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from plugbox.errors import SandboxError
+from plugbox.errors import JobFailed, Refused, SandboxError, SpawnFailed
 from plugbox.sandbox import bundle, layout
 from plugbox.sandbox.backend import Backend, Instance, Workspace, out_of_memory
-from plugbox.sandbox.connection import Connection, Refused
+from plugbox.sandbox.connection import Connection
 from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
-from plugbox.sandbox.process import JobFailed, Process, SpawnFailed
+from plugbox.sandbox.process import Process
 from plugbox.settings import Limits
 from plugbox.tasks import Tasks, uninterrupted
 

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from plugbox.errors import SandboxError, SessionNotFound
+from plugbox.errors import DamagedRecord, SandboxError, SessionNotFound
 from plugbox.log import log
 from plugbox.sandbox.backend import Backend, Workspace, new_storage, open_backend
 from plugbox.sandbox.pool import Pool
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.lock import SessionLock
-from plugbox.sessions.records import DamagedRecord, Record, Registry, new_record
+from plugbox.sessions.records import Record, Registry, new_record
 
 
 class Lease(NamedTuple):

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.errors import DamagedRecord, InvalidInput, PlugboxError
 from plugbox.locks import FileLock
 from plugbox.log import log
 from plugbox.state import private_folder, replacing
@@ -23,10 +23,6 @@ LOGS = "logs"
 USE_LOCK = "use.lock"
 _ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
 _FILE = "session.json"
-
-
-class DamagedRecord(PlugboxError):
-    """A record cannot be read, and so nothing says where that session's data is."""
 
 
 class Record(Struct, frozen=True, kw_only=True):

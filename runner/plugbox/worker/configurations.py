@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct, json
 
-from plugbox.errors import PlugboxError, SessionBusy
+from plugbox.errors import ConfigurationLost, SessionBusy
 from plugbox.plugins.configuration.composition import Composition, Configuration, NetworkRequest, compose
 from plugbox.plugins.configuration.parsing import parse_configuration
 from plugbox.plugins.model import RemoteServer
@@ -26,10 +26,6 @@ FORMAT = 1
 _FILE = "configuration.json"
 #: There from when a session is taken over from another worker, until it is given a configuration.
 _LOST = "configuration.lost"
-
-
-class ConfigurationLost(PlugboxError):
-    code, status = "plugbox_configuration_lost", 409
 
 
 class Blob(Struct, frozen=True):

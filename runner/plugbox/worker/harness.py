@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from plugbox.agents import catalogue
-from plugbox.errors import InvalidInput, PlugboxError, UnsupportedBase
+from plugbox.errors import InvalidInput, UnsupportedBase
 from plugbox.plugins.configuration.composition import compose
 from plugbox.plugins.configuration.objects import plugin_object, server_object, skill_object
 from plugbox.plugins.configuration.parsing import converted, parse_configuration
@@ -29,10 +29,6 @@ _SNAKE_CASE = {
     "timeout_seconds": "timeoutSeconds",
 }
 _Budget = Annotated[int, Meta(gt=0, lt=1 << 31)]
-
-
-class HarnessNotFound(PlugboxError):
-    code, status = "harness_not_found", 404
 
 
 class Profile(Struct, frozen=True, kw_only=True, rename="camel"):

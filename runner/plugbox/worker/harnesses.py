@@ -7,10 +7,11 @@ from typing import Any
 
 import msgspec
 
+from plugbox.errors import HarnessNotFound, StateError
 from plugbox.plugins.packages.store import Store
 from plugbox.settings import Settings
-from plugbox.state import StateError, private_folder, using_state
-from plugbox.worker.harness import Harness, HarnessNotFound, written
+from plugbox.state import private_folder, using_state
+from plugbox.worker.harness import Harness, written
 
 FORMAT = 1
 _TABLE = "CREATE TABLE IF NOT EXISTS harnesses (id TEXT PRIMARY KEY, document BLOB NOT NULL)"

@@ -6,7 +6,8 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from plugbox.state import StateError, replacing, using_state
+from plugbox.errors import StateError
+from plugbox.state import replacing, using_state
 
 T = TypeVar("T")
 

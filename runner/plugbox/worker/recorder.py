@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Unpack
 
 from plugbox.agents.events import Finished
-from plugbox.errors import AtCapacity, PlugboxError
+from plugbox.errors import PlugboxError, ShuttingDown, TurnNotFound
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
 from plugbox.sessions.turns.options import TurnOptions
@@ -25,15 +25,6 @@ _ID = re.compile("turn[0-9a-f]{32}")
 _REMEMBERED = 256
 _STOP_SECONDS = 10
 Key = tuple[str, str]
-
-
-class TurnNotFound(PlugboxError):
-    code, status = "response_not_found", 404
-
-
-class ShuttingDown(AtCapacity):
-    def __init__(self) -> None:
-        super().__init__("The worker is shutting down; try again shortly.", retry_after_ms=5000)
 
 
 class _Run:

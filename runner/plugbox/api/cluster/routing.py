@@ -13,7 +13,7 @@ from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered,
 from plugbox.api.cluster.peers import Peers
 from plugbox.api.http.middleware import session_of
 from plugbox.api.worker import Worker
-from plugbox.errors import AtCapacity, SandboxError, SessionBusy
+from plugbox.errors import OwnerLost, SandboxError, SessionBusy
 from plugbox.gate.policy.hosts import authority
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.heartbeat import Peer
@@ -24,11 +24,6 @@ from plugbox.tasks import Tasks
 #: The first worker may go by an owner that it remembers. The second asks the cluster.
 _MOST_HOPS = 2
 _RETRY_SECONDS = 0.5
-
-
-class OwnerLost(AtCapacity):
-    def __init__(self, session_id: str, what: str) -> None:
-        super().__init__(f"The worker that owns session `{session_id}` {what}; try again.", retry_after_ms=1000)
 
 
 class Routing:

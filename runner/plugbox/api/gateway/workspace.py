@@ -10,17 +10,12 @@ from plugbox.api.http.openapi import BYTES, described
 from plugbox.api.http.responses import Streamed, download_headers, json_response, while_connected
 from plugbox.api.routes.files import GZIP
 from plugbox.api.worker import worker_of
-from plugbox.errors import FileNotFound, PlugboxError, SessionNotFound
+from plugbox.errors import BranchUnavailable, FileNotFound, OutsideWorkspace, SessionNotFound
 from plugbox.sandbox import layout
 from plugbox.sessions.data import checkpoints
-from plugbox.sessions.data.files import OutsideWorkspace
 from plugbox.sessions.session import Session
 
 router = APIRouter()
-
-
-class BranchUnavailable(PlugboxError):
-    code, status = "branch_unavailable", 409
 
 
 async def _existing(request: Request, identifier: str) -> Session | None:

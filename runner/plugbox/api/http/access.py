@@ -10,8 +10,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from plugbox.api.http.problems import ForeignOrigin, InvalidCredential, MissingCredential
-from plugbox.errors import InvalidInput
+from plugbox.errors import ForeignOrigin, InvalidCredential, InvalidInput, MissingCredential
 from plugbox.settings import Settings
 from plugbox.state import private_folder, using_state
 

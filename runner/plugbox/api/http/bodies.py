@@ -9,8 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from plugbox.api.http.large_uploads import UploadProcess
-from plugbox.api.http.problems import RequestStalled
-from plugbox.errors import AtCapacity, FileTooLarge
+from plugbox.errors import AtCapacity, FileTooLarge, RequestStalled
 from plugbox.settings import Settings
 from plugbox.state import nameless_file, using_state
 

@@ -9,8 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from plugbox.api.http.access import Access
 from plugbox.api.http.problems import error_response, public
 from plugbox.api.metrics import Metrics
+from plugbox.errors import ShuttingDown
 from plugbox.log import log
-from plugbox.worker.recorder import ShuttingDown
 
 SESSIONS = "/runner/v1/sessions"
 #: The key, in a request's scope, of headers for whatever answers it, a refusal included.

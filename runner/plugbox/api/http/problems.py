@@ -11,38 +11,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from plugbox.errors import InvalidInput, PlugboxError, ServerFailed
+from plugbox.errors import (
+    InvalidInput,
+    MethodNotAllowed,
+    PlugboxError,
+    RouteNotFound,
+    ServerFailed,
+    StorageFull,
+)
 from plugbox.log import Log
-from plugbox.sessions.data.files import StorageFull
 
 #: An absolute path, or a URL such as that of a Docker engine.
 _PLACE = re.compile(r"""(?:\b[a-z+]+://|(?<![\w.])/)[^\s'"`,;()]+(?<![.:])""")
-
-
-class MissingCredential(PlugboxError):
-    code, status = "missing_credential", 401
-
-
-class InvalidCredential(PlugboxError):
-    code, status = "invalid_credential", 401
-
-
-class ForeignOrigin(PlugboxError):
-    code, status = "plugbox_origin_refused", 403
-
-
-class RouteNotFound(PlugboxError):
-    code, status = "plugbox_route_not_found", 404
-
-
-class MethodNotAllowed(PlugboxError):
-    """`detail` holds `allow`."""
-
-    code, status = "plugbox_method_not_allowed", 405
-
-
-class RequestStalled(PlugboxError):
-    code, status = "plugbox_request_stalled", 408
 
 
 def public(error: BaseException, log: Log) -> PlugboxError:

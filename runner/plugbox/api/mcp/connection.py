@@ -8,7 +8,7 @@ from msgspec import UNSET
 
 from plugbox.api.mcp.messages import Posted, progress_token, read_head
 from plugbox.api.mcp.streams import Stream
-from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.errors import ConnectionNotFound, InvalidInput
 from plugbox.relay import revisions, wire
 from plugbox.relay.client import Client
 from plugbox.relay.wire import Id, Message
@@ -22,13 +22,6 @@ _EARLY_MESSAGES, _EARLY_BYTES = 16, 16 << 10
 #: After this much, a request waits until the server has taken what came before.
 _DRAIN_BYTES = 64 << 10
 _NO_CALLS_NEWS = frozenset({*revisions.LIST_CHANGES, "notifications/resources/updated"})
-
-
-class ConnectionNotFound(PlugboxError):
-    code, status = "plugbox_mcp_session_not_found", 404
-
-    def __init__(self) -> None:
-        super().__init__("The Mcp-Session-Id is unknown or has expired; initialize again without it.")
 
 
 class Connection:

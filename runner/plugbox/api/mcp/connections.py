@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from plugbox.api.mcp.connection import Connection, ConnectionNotFound
-from plugbox.errors import AtCapacity
+from plugbox.api.mcp.connection import Connection
+from plugbox.errors import AtCapacity, ConnectionNotFound
 from plugbox.sessions.session import Session
 from plugbox.tasks import Tasks
 

@@ -10,7 +10,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plugbox.api.http.middleware import SESSIONS
 from plugbox.api.http.openapi import described
-from plugbox.api.http.problems import MethodNotAllowed
 from plugbox.api.http.responses import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
 from plugbox.api.mcp.connection import Connection, answering
 from plugbox.api.mcp.messages import (
@@ -24,7 +23,7 @@ from plugbox.api.mcp.messages import (
 )
 from plugbox.api.mcp.streams import Stream
 from plugbox.api.worker import Worker, worker_of
-from plugbox.errors import InvalidInput
+from plugbox.errors import InvalidInput, MethodNotAllowed
 from plugbox.relay.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
 from plugbox.sessions.session import Session
 

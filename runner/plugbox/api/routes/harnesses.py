@@ -13,7 +13,7 @@ from plugbox.api.http.openapi import JSON, described
 from plugbox.api.http.responses import Streamed, json_response
 from plugbox.api.schemas import Deleted, HarnessList, HarnessObject, HarnessRequest, PackageFiles, PluginObject
 from plugbox.api.worker import worker_of
-from plugbox.errors import FileNotFound, InvalidInput, PlugboxError, PluginNotFound
+from plugbox.errors import FileNotFound, PlugboxError, PluginNotFound, UnsupportedVersion
 from plugbox.plugins.configuration.export import export_plugin
 from plugbox.plugins.configuration.objects import plugin_object
 from plugbox.plugins.formats.manifest import PLUGIN_SCHEMAS
@@ -26,10 +26,6 @@ VERSIONS = ("2026-09-12", "2026-08-11")
 _PIECE_BYTES = 1 << 20
 #: What UHP's task API would bring. That is the gateway's job.
 _NOT_SERVED = ("streaming", "sessions", "cancellation", "files_input", "files_output", "session_listing")
-
-
-class UnsupportedVersion(InvalidInput):
-    code = "unsupported_protocol_version"
 
 
 async def _agree_on_version(request: Request, uhp_version: Annotated[str | None, Header()] = None) -> None:

@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from plugbox.api.http.openapi import described
 from plugbox.api.http.responses import json_response
 from plugbox.api.worker import worker_of
-from plugbox.worker.recorder import ShuttingDown
+from plugbox.errors import ShuttingDown
 
 router = APIRouter(tags=["Operation"])
 

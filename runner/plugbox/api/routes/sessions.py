@@ -18,10 +18,11 @@ from plugbox.api.schemas import (
     SessionRequest,
 )
 from plugbox.api.worker import worker_of
+from plugbox.errors import ConfigurationLost
 from plugbox.plugins.model import Finding
 from plugbox.sessions.records import check_id
 from plugbox.sessions.session import Session
-from plugbox.worker.configurations import ConfigurationLost, Stored
+from plugbox.worker.configurations import Stored
 
 router = APIRouter(prefix=SESSIONS, tags=["Sessions"])
 

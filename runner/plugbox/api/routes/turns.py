@@ -23,10 +23,10 @@ from plugbox.api.http.responses import (
 )
 from plugbox.api.schemas import TurnList, TurnRequest
 from plugbox.api.worker import Worker, worker_of
-from plugbox.errors import InvalidInput
+from plugbox.errors import HarnessNotFound, InvalidInput
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.worker.configurations import Effective
-from plugbox.worker.harness import HarnessNotFound, Profile
+from plugbox.worker.harness import Profile
 from plugbox.worker.transcript import Transcript, TurnSummary
 
 router = APIRouter(prefix=SESSIONS + "/{id}/turns", tags=["Turns"])

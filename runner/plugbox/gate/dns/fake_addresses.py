@@ -7,13 +7,12 @@ from contextlib import suppress
 from functools import partial
 from ipaddress import IPv4Address
 
-from plugbox.errors import PlugboxError
+from plugbox.errors import PlugboxError, Refused
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.hosts import LOOPBACK, Entry, is_localhost
 from plugbox.gate.policy.machine import listening_ports
 from plugbox.gate.policy.router import Router
 from plugbox.sandbox.channel import Channel
-from plugbox.sandbox.connection import Refused
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
 

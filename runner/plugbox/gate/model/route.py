@@ -12,14 +12,13 @@ from urllib.parse import quote, urlsplit
 import h11
 import msgspec
 
-from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.errors import InvalidInput, PlugboxError, Refused
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.model.endpoints import KEY_HEADERS, PREFIX, Api, Call, recognise, upstream_target
 from plugbox.gate.policy.hosts import origin_of
 from plugbox.gate.policy.router import Router
 from plugbox.gate.proxy.messages import Client, Headers, Server, end_to_end, exchange, pass_on
 from plugbox.sandbox.channel import Channel
-from plugbox.sandbox.connection import Refused
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.tasks import Tasks

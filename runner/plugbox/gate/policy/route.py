@@ -2,14 +2,6 @@
 
 from msgspec import Struct
 
-from plugbox.errors import PlugboxError
-
-
-class Unreachable(PlugboxError):
-    """The policy has no objection, but the host does not resolve or does not answer."""
-
-    code, status = "plugbox_unreachable", 502
-
 
 class Route(Struct, frozen=True):
     #: The judged addresses, best first. Dial these and never the name, which may resolve differently next time.

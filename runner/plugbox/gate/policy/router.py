@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager
 from ipaddress import ip_address
 from typing import NoReturn
 
-from plugbox.errors import EgressRefused, PlugboxError
+from plugbox.errors import EgressRefused, PlugboxError, Unreachable
 from plugbox.gate.policy.findings import Findings
 from plugbox.gate.policy.hosts import authority, canonical_host, is_localhost, literal
 from plugbox.gate.policy.machine import locate
 from plugbox.gate.policy.resolver import Lookup, Resolver
-from plugbox.gate.policy.route import Route, Unreachable
+from plugbox.gate.policy.route import Route
 from plugbox.gate.policy.rules import Policy, Refusal
 from plugbox.gate.proxy.upstream import Upstream, choose_upstream
 from plugbox.gate.proxy.wire import Wire

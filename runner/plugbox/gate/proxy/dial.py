@@ -8,9 +8,9 @@ from functools import cache
 
 import h11
 
+from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.hosts import authority
-from plugbox.gate.policy.route import Unreachable
 from plugbox.gate.policy.router import Passage
 from plugbox.gate.proxy.wire import Wire
 

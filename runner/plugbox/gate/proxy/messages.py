@@ -7,9 +7,9 @@ from http import HTTPStatus
 
 import h11
 
+from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.hosts import authority
-from plugbox.gate.policy.route import Unreachable
 from plugbox.gate.policy.router import Passage
 from plugbox.gate.proxy.dial import dial
 from plugbox.gate.proxy.wire import Wire

@@ -23,8 +23,8 @@ def enabled_plugins(settings: Settings) -> list[Plugin]:
 
 
 def load_installed(name: str, record: Record, settings: Settings, *, strict: bool = False) -> Plugin:
+    from plugbox.errors import PackageNotStored
     from plugbox.plugins.formats.detection import read_plugin
-    from plugbox.plugins.packages.store import PackageNotStored
 
     try:
         plugin = read_plugin(_store(settings).get(record.digest), settings.limits, strict=strict)

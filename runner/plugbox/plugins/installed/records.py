@@ -9,7 +9,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from plugbox.state import StateError, opened_folder, private_folder, replacing, using_state
+from plugbox.errors import StateError
+from plugbox.state import opened_folder, private_folder, replacing, using_state
 
 _FOLDER, _FILE = "installed", "plugins.json"
 

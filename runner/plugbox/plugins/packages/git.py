@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
 
-from plugbox.errors import PlugboxError, PluginNotFound
+from plugbox.errors import FetchFailed, PluginNotFound
 from plugbox.plugins.packages.listing import LINK_BYTES, Listing
 from plugbox.plugins.packages.paths import SOURCE_GROWTH, checked_path, too_large, too_many
 from plugbox.plugins.packages.sources import GitSource
@@ -36,10 +36,6 @@ _CONFIG = {
 }
 #: Set when Plugbox is itself run by a hook. They would point git at the user's own repository.
 _REPOSITORY_VARIABLES = ("GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_PREFIX")
-
-
-class FetchFailed(PlugboxError):
-    code, status = "plugbox_fetch_failed", 502
 
 
 def read_commit(source: GitSource, settings: Settings) -> Tree:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from plugbox.errors import PluginInvalid
+from plugbox.errors import PackageNotStored
 from plugbox.plugins.packages.package import File, Package
 from plugbox.plugins.packages.tree import PIECE_BYTES, Omission, Tree, is_intact
 from plugbox.settings import Settings
@@ -32,12 +32,6 @@ _MEMO_FILES = 50_000
 _MEMO_OVERHEAD = 50
 
 Loaded = TypeVar("Loaded")
-
-
-class PackageNotStored(PluginInvalid):
-    def __init__(self) -> None:
-        reason = "No package is stored under this blob; send the package again, as files."
-        super().__init__(reason, path="blob", reason=reason)
 
 
 class Store:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from plugbox.errors import InvalidInput, SandboxError
+from plugbox.errors import EngineRefused, InvalidInput, SandboxError
 from plugbox.log import log
 from plugbox.sandbox import bundle, layout, seccomp
 from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
 from plugbox.sandbox.docker import container, leases
 from plugbox.sandbox.docker.container import User
-from plugbox.sandbox.docker.engine import CALLS, Engine, EngineRefused
+from plugbox.sandbox.docker.engine import CALLS, Engine
 from plugbox.sandbox.docker.images import Images
 from plugbox.sandbox.docker.instance import Container
 from plugbox.sandbox.docker.workspace import Share, check_engine, choose_user, share

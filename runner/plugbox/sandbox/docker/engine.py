@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlencode, urlsplit
 
-from plugbox.errors import SandboxError
+from plugbox.errors import EngineRefused, EngineUnreachable, SandboxError
 from plugbox.sandbox.guest.wire import WINDOW
 
 if TYPE_CHECKING:
@@ -20,16 +20,6 @@ ANSWER_SECONDS = 60
 CALLS = 8
 #: Docker 20.10.
 _OLDEST_API = (1, 41)
-
-
-class EngineUnreachable(SandboxError):
-    """The engine is absent, denies access or does not answer."""
-
-
-class EngineRefused(SandboxError):
-    def __init__(self, http_status: int, reason: str) -> None:
-        self.http_status, self.reason = http_status, reason.strip().rstrip(".")
-        super().__init__(f"The Docker engine refused: {self.reason}.")
 
 
 class Engine:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from plugbox.errors import SandboxError
+from plugbox.errors import EngineRefused, SandboxError
 from plugbox.log import log
 from plugbox.sandbox.docker import recipes
 from plugbox.sandbox.docker.container import User
-from plugbox.sandbox.docker.engine import Engine, EngineRefused
+from plugbox.sandbox.docker.engine import Engine
 from plugbox.sandbox.docker.recipes import Recipe
 from plugbox.settings import Docker
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from plugbox.errors import SandboxError
+from plugbox.errors import EngineUnreachable, SandboxError
 from plugbox.sandbox.backend import SocketInstance, out_of_memory
 from plugbox.sandbox.docker.container import PYTHON
-from plugbox.sandbox.docker.engine import Engine, EngineUnreachable, Stream
+from plugbox.sandbox.docker.engine import Engine, Stream
 from plugbox.settings import Limits
 
 _HEADER = struct.Struct(">B3xI")

@@ -14,7 +14,7 @@ from kubernetes_asyncio import config
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 
-from plugbox.errors import SandboxError
+from plugbox.errors import ClusterRefused, SandboxError
 from plugbox.settings import Kubernetes
 
 T = TypeVar("T")
@@ -26,12 +26,6 @@ _ANSWER_SECONDS = 30
 _WATCH_SECONDS = 300
 #: Load balancers in front of an API server cut connections that are silent for a few minutes.
 _PING_SECONDS = 60
-
-
-class ClusterRefused(SandboxError):
-    def __init__(self, http_status: int, reason: str) -> None:
-        self.http_status = http_status
-        super().__init__(f"Kubernetes refused: {reason.strip().rstrip('.')}.")
 
 
 @contextmanager

@@ -13,13 +13,22 @@ from typing import TYPE_CHECKING
 from isal import igzip
 from msgspec import Struct
 
-from plugbox.errors import FileTooLarge, InvalidInput, PlugboxError, SandboxError, SessionBusy
+from plugbox.errors import (
+    BadCheckpoint,
+    FileTooLarge,
+    InvalidInput,
+    JobFailed,
+    PlugboxError,
+    SandboxError,
+    SessionBusy,
+    StorageFull,
+)
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import journal, packing, tar, unpacking
-from plugbox.sandbox.process import JobFailed, Process
+from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.sessions.data.compression import BadCheckpoint, Checkpoint, Deflater, Inflater, begun
-from plugbox.sessions.data.files import ACKNOWLEDGED, StorageFull
+from plugbox.sessions.data.compression import Checkpoint, Deflater, Inflater, begun
+from plugbox.sessions.data.files import ACKNOWLEDGED
 from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
 from plugbox.settings import Limits
 from plugbox.state import nameless_file

@@ -8,8 +8,7 @@ from typing import IO
 
 from isal import isal_zlib
 
-from plugbox.errors import InvalidInput
-from plugbox.sessions.data.files import StorageFull
+from plugbox.errors import BadCheckpoint, StorageFull
 from plugbox.sessions.data.transfer import PIECE
 
 _GZIP = 31
@@ -17,11 +16,6 @@ _LEVEL = 1
 #: A checkpoint may take this much of the disk's reserve, and the disk is looked at this often.
 _DISK_STEP = 32 << 20
 _INPUT = 1 << 17
-
-
-class BadCheckpoint(InvalidInput):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"The checkpoint cannot be restored: {reason}. The session is as it was.")
 
 
 class Checkpoint:

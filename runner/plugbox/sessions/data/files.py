@@ -13,10 +13,19 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from plugbox.errors import FileNotFound, FileTooLarge, InvalidInput, PlugboxError
+from plugbox.errors import (
+    FileConflict,
+    FileNotFound,
+    FileTooLarge,
+    InvalidInput,
+    JobFailed,
+    OutsideWorkspace,
+    PlugboxError,
+    StorageFull,
+)
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import files, produced
-from plugbox.sandbox.process import JobFailed, Process
+from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Job
 from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
 
@@ -30,20 +39,6 @@ _DESCRIPTION = re.compile(rb"([+~]?)(\d{1,6}) (\d{1,19}) (-?\d{1,28}) (.*)", re.
 
 Kind = Literal["file", "folder", "symlink", "other"]
 _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
-
-
-class OutsideWorkspace(InvalidInput):
-    """A path leads out of the workspace, by itself or by a symlink."""
-
-
-class FileConflict(PlugboxError):
-    """Something else is in a file's way, or its place is read-only."""
-
-    code, status = "plugbox_file_conflict", 409
-
-
-class StorageFull(PlugboxError):
-    code, status = "plugbox_storage_full", 507
 
 
 class Entry(Struct, frozen=True):

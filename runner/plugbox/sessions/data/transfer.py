@@ -5,8 +5,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from plugbox.errors import InvalidInput
-from plugbox.sandbox.process import JobFailed, Process
+from plugbox.errors import InvalidInput, JobFailed
+from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Job, Sandbox
 from plugbox.tasks import within
 
