@@ -31,6 +31,16 @@ class StdioServer(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
 
 
+class OAuthClient(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """How to log in to a remote server, where its own metadata does not say enough."""
+
+    #: A client that is registered in advance, for a vendor without dynamic registration.
+    client_id: str | None = None
+    #: The loopback port of that client's redirect URI.
+    callback_port: int | None = None
+    scopes: tuple[str, ...] = ()
+
+
 class RemoteServer(Struct, frozen=True, kw_only=True):
     """A server that the worker dials."""
 
@@ -39,6 +49,7 @@ class RemoteServer(Struct, frozen=True, kw_only=True):
     url: str
     headers: dict[str, str] = {}
     auth: str | None = None
+    oauth: OAuthClient | None = None
     enabled: bool = True
 
 
@@ -52,18 +63,106 @@ class Skill(Struct, frozen=True, kw_only=True):
     enabled: bool = True
     #: Only for a skill outside any plugin. Those of a plugin's skills are on the plugin.
     warnings: tuple[Finding, ...] = ()
+    #: The name of the plugin that brought it.
+    plugin: str | None = None
+    #: The model is not told of such a skill. Only the user starts it, as `/name`.
+    disable_model_invocation: bool = False
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    """A prompt that the user starts as `/name arguments` or `/plugin:name arguments`."""
+
+    name: str
+    #: None only for a skill outside any plugin, run as a command.
+    plugin: str | None
+    #: Its file in the package.
+    path: str
+    description: str = ""
+    #: The text after the frontmatter, with its placeholders as written.
+    prompt: str
+    argument_hint: str = ""
+    #: Names for the first arguments, which the prompt uses as `$name`.
+    argument_names: tuple[str, ...] = ()
+    #: Tools that Claude Code would run without asking. This is no limit on the others.
+    allowed_tools: tuple[str, ...] = ()
+    model: str | None = None
+
+
+class Agent(Struct, frozen=True, kw_only=True):
+    """A system prompt with tool limits, to which the model can hand a task."""
+
+    name: str
+    plugin: str
+    path: str
+    description: str = ""
+    prompt: str
+    model: str | None = None
+    #: The only tools that it may use, or None for all. The names are Claude Code's, whatever the layout:
+    #: `Read`, `Bash(git:*)`, `mcp__SERVER__TOOL`, or `mcp__SERVER` for all tools of a server.
+    tools: tuple[str, ...] | None = None
+    disallowed_tools: tuple[str, ...] = ()
+    max_turns: int | None = None
+    #: The skills that it starts with.
+    skills: tuple[str, ...] = ()
+
+
+class Hook(Struct, frozen=True, kw_only=True):
+    """One handler of one event, with Claude Code's contract."""
+
+    plugin: str
+    #: Its file in the package, with a JSON Pointer to its event.
+    path: str
+    #: As Claude Code spells it, such as `PreToolUse`.
+    event: str
+    matcher: str = ""
+    type: Literal["command", "http", "mcp_tool", "prompt", "agent"] = "command"
+    #: A shell script, or with `args` a program.
+    command: str = ""
+    args: tuple[str, ...] | None = None
+    #: In seconds. None stands for the event's default.
+    timeout: float | None = None
+    #: Its `async`: nothing waits for it.
+    background: bool = False
+    #: Its `if`: a permission rule, such as `Bash(git commit:*)`, that the tool call must match.
+    condition: str = ""
+    #: The handler as the package wrote it, for the fields of the other types.
+    fields: dict[str, Any] = {}
+
+
+class Option(Struct, frozen=True, kw_only=True):
+    """A value that a plugin asks its user for, and uses as `${user_config.KEY}`."""
+
+    type: str = "string"
+    title: str = ""
+    description: str = ""
+    sensitive: bool = False
+    required: bool = False
+    multiple: bool = False
+
+
+Layout = Literal["agent-plugins", "claude", "codex", "cursor", "copilot", "mcpb"]
 
 
 class Plugin(Struct, frozen=True, kw_only=True):
+    """A package and the components that the loader found in it."""
+
     name: str
     package: Package
     manifest: dict[str, Any] = {}
     mcp_servers: tuple[StdioServer | RemoteServer, ...] = ()
     skills: tuple[Skill, ...] = ()
+    commands: tuple[Command, ...] = ()
+    agents: tuple[Agent, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    #: The folder of the package that joins the agent's PATH.
+    bin: str | None = None
+    options: dict[str, Option] = {}
+    #: Each option's configured or default value. That of a sensitive option is granted, and is never here.
+    option_values: dict[str, tuple[str, ...]] = {}
     skipped: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
     enabled: bool = True
-    layout: Literal["agent-plugins", "claude"] = "agent-plugins"
+    layout: Layout = "agent-plugins"
     #: Where the operator had it loaded from, in canonical form; None for a package that arrived as data.
     #: Grants follow this, never the name, which the package picks itself.
     source: str | None = None

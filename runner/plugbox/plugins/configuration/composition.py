@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput, PluginConflict
 from plugbox.plugins.findings import quoted
-from plugbox.plugins.model import Finding, Plugin, RemoteServer, Skill, StdioServer
+from plugbox.plugins.model import Agent, Command, Finding, Hook, Plugin, RemoteServer, Skill, StdioServer
 
 
 class NetworkRequest(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
@@ -26,6 +26,8 @@ class Configuration(Struct, frozen=True, kw_only=True):
     skills: Sequence[Skill] = ()
     disabled_tools: Sequence[str] = ()
     network: NetworkRequest | None = None
+    #: Refuse two servers or skills of one name, as UHP does. Otherwise each is named after its plugin.
+    strict: bool = False
 
     def __post_init__(self) -> None:
         """A string is a sequence too, and `disabled_tools="add"` would leave `add` enabled."""
@@ -60,6 +62,22 @@ class Composition(Struct, frozen=True, kw_only=True):
     network: NetworkRequest | None = None
     skipped: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
+
+    @property
+    def commands(self) -> tuple[Command, ...]:
+        return tuple(command for plugin in self.plugins for command in plugin.commands)
+
+    @property
+    def agents(self) -> tuple[Agent, ...]:
+        return tuple(agent for plugin in self.plugins for agent in plugin.agents)
+
+    @property
+    def hooks(self) -> tuple[Hook, ...]:
+        return tuple(hook for plugin in self.plugins for hook in plugin.hooks)
+
+    def plugin_named(self, name: str | None) -> Plugin | None:
+        """The plugin that a component's `plugin` names."""
+        return next((plugin for plugin in self.plugins if plugin.name == name), None)
 
 
 def compose(configuration: Configuration) -> Composition:

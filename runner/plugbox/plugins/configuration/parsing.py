@@ -26,8 +26,10 @@ _FIELDS = ("plugins", "mcpServers", "skills", "disabledTools", "network")
 _SNAKE_CASE = {"mcpServers": "mcp_servers", "disabledTools": "disabled_tools"}
 
 
-def parse_configuration(value: object, *, limits: Limits, store: "Store | None" = None) -> Configuration:
-    """A configuration from a request. It names no host path, and takes Agent Plugins only. This blocks.
+def parse_configuration(
+    value: object, *, limits: Limits, store: "Store | None" = None, strict: bool = True
+) -> Configuration:
+    """A configuration from a request. It names no host path, and with `strict` takes Agent Plugins only. This blocks.
 
     Other fields of a harness are ignored. With a store, packages are put there, and a `blob` is found there.
     """
@@ -35,8 +37,9 @@ def parse_configuration(value: object, *, limits: Limits, store: "Store | None" 
 
     return _parse(
         _object(value),
-        lambda entry: parse_plugin(entry, limits=limits, store=store),
+        lambda entry: parse_plugin(entry, limits=limits, store=store, strict=strict),
         lambda entry: parse_skill(entry, limits=limits, store=store),
+        strict,
     )
 
 
@@ -95,7 +98,7 @@ def _from_file(value: dict[str, Any], base: Path, settings: Settings, strict: bo
             return load_skill(entry, settings=settings, base=base)
         return parse_skill(entry, limits=limits, store=store_for(entry))
 
-    return _parse(value, plugin, skill)
+    return _parse(value, plugin, skill, strict)
 
 
 def parse_remote_server(entry: object) -> RemoteServer:
@@ -124,7 +127,7 @@ def converted(value: object, kind: type[Item]) -> Item:
 
 
 def _parse(
-    value: dict[str, Any], plugin: Callable[[object], Plugin], skill: Callable[[object], Skill]
+    value: dict[str, Any], plugin: Callable[[object], Plugin], skill: Callable[[object], Skill], strict: bool
 ) -> Configuration:
     _refuse_misspellings(value)
     network = value.get("network")
@@ -134,6 +137,7 @@ def _parse(
         network=None if network is None else _at("network", network, lambda it: converted(it, NetworkRequest)),
         skills=_items(value, "skills", skill),
         plugins=_items(value, "plugins", plugin),
+        strict=strict,
     )
 
 

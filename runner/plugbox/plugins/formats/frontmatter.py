@@ -96,3 +96,9 @@ def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
         line = _FIRST_LINE + (mark.line if mark else 0)
         raise refusal(line, f"The frontmatter is not valid YAML: {problem}.", fix) from None
     return fields
+
+
+def body_of(text: str) -> str:
+    """A Markdown file's text after its frontmatter, if it has any."""
+    text = re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"(?s)\A---[ \t]*\n(?:.*?\n)??---[ \t]*(?:\n|\Z)", "", text).strip()

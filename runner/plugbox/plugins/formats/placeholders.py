@@ -5,13 +5,53 @@ import re
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from plugbox.plugins.model import Plugin, RemoteServer, StdioServer
+from plugbox.plugins.model import Hook, Plugin, RemoteServer, StdioServer
 
 RESERVED = ("PLUGIN_ROOT", "PLUGIN_DATA")
 _NONE: Mapping[str, str] = MappingProxyType({})
 _VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*+)(?::-((?:\$\{PLUGIN_(?:ROOT|DATA)\}|[^{}])*+))?\}")
+
+
+class Places(Struct, frozen=True, kw_only=True):
+    """The folders that a plugin's placeholders name, as its programs see them."""
+
+    root: str
+    data: str
+    project: str
+
+    def variables(self) -> dict[str, str]:
+        """Each folder under every name that a client gives it."""
+        return {
+            **dict.fromkeys(("PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT", "CURSOR_PLUGIN_ROOT"), self.root),
+            **dict.fromkeys(("PLUGIN_DATA", "CLAUDE_PLUGIN_DATA"), self.data),
+            "CLAUDE_PROJECT_DIR": self.project,
+        }
+
+
+def fill_text(text: str, plugin: Plugin | None, places: Places, *, path: str = "") -> str:
+    """The text of the skill, command or agent in the file `path`, with its folders and options filled in."""
+    values = text_values(plugin, places, path)
+    return re.sub(r"\$\{([\w.]++)\}", lambda found: values.get(found[1], found[0]), text)
+
+
+def text_values(plugin: Plugin | None, places: Places, path: str = "") -> dict[str, str]:
+    """What each `${NAME}` stands for in the text of the file `path`."""
+    values = places.variables() | {"CLAUDE_SKILL_DIR": posixpath.dirname(f"{places.root}/{path}")}
+    options = plugin.option_values if plugin else {}
+    return values | {f"user_config.{key}": ",".join(value) for key, value in options.items()}
+
+
+def hook_process(hook: Hook, plugin: Plugin, places: Places) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The argv and the added environment of a command hook. A script gets its values only as variables."""
+    env = places.variables()
+    for key, value in plugin.option_values.items():
+        env["CLAUDE_PLUGIN_OPTION_" + re.sub(r"\W", "_", key).upper()] = ",".join(value)
+    if hook.args is None:
+        return ("sh", "-c", hook.command), env
+    return tuple(fill_text(word, plugin, places) for word in (hook.command, *hook.args)), env
 
 
 def expand(text: str, *, root: str, data: str) -> str:

@@ -1,0 +1,132 @@
+"""Finds the command or agent that a user names, and fills a command's prompt with its arguments."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from msgspec import Struct
+
+from plugbox.errors import InvalidInput
+from plugbox.plugins.configuration.composition import Composition
+from plugbox.plugins.formats.documents import decode_text
+from plugbox.plugins.formats.frontmatter import body_of
+from plugbox.plugins.formats.placeholders import Places, text_values
+from plugbox.plugins.model import Agent, Command, Plugin, Skill
+
+Component = TypeVar("Component", bound=Agent | Command | Skill)
+_SHELL = r"(?ms)^```!\n(.*?)\n```$|(?<!\S)!`([^`\n]++)`"
+_PLACEHOLDER = r"\$(?:ARGUMENTS\[(\d{1,4})\]|(\d{1,4})(?!\w)|\{([\w.]++)\}|([A-Za-z_]\w*+))"
+
+
+class Shell(Struct, frozen=True):
+    """A part of a prompt that is run first, in the project's folder. Its output takes its place."""
+
+    argv: tuple[str, ...]
+    env: dict[str, str]
+
+
+def find_command(composition: Composition, prompt: str) -> tuple[Command, str] | None:
+    """The command or skill that a prompt starts with, and its arguments. For a skill this reads a file, and blocks."""
+    if not (found := re.fullmatch(r"(?s)/(\S++)\s*+(.*)", prompt.strip())):
+        return None
+    named: list[Command | Skill] = [*composition.commands, *composition.skills]
+    if (chosen := _named(named, found[1])) is None:
+        return None
+    return skill_command(chosen) if isinstance(chosen, Skill) else chosen, found[2]
+
+
+def find_agent(composition: Composition, name: str) -> Agent | None:
+    """The agent `name` or `plugin:name`."""
+    return _named(composition.agents, name)
+
+
+def skill_command(skill: Skill) -> Command:
+    """A skill as the command that starts it. This blocks."""
+    path = posixpath.join(skill.folder, "SKILL.md")
+    file = next(file for file in skill.package.files if file.path == path)
+    prompt = body_of(decode_text(path, b"".join(skill.package.read(file))))
+    prompt = f"Base directory for this skill: ${{CLAUDE_SKILL_DIR}}\n\n{prompt}"
+    return Command(name=skill.name, plugin=skill.plugin, path=path, description=skill.description, prompt=prompt)
+
+
+def expand_command(command: Command, arguments: str, plugin: Plugin | None, places: Places) -> list[str | Shell]:
+    """The parts of the prompt to send. It is one pass, so nothing in `arguments` is expanded or run."""
+    values = _Values(command, arguments, text_values(plugin, places, command.path))
+    parts: list[str | Shell] = []
+    position = 0
+    for found in re.finditer(_SHELL, command.prompt):
+        parts += (
+            values.in_text(command.prompt[position : found.start()]),
+            values.in_script(found[1] or found[2] or ""),
+        )
+        position = found.end()
+    parts.append(values.in_text(command.prompt[position:]))
+    if arguments and not values.used_arguments:
+        parts.append(f"\n\nARGUMENTS: {arguments}")
+    return [part for part in parts if part]
+
+
+def _named(components: Iterable[Component], name: str) -> Component | None:
+    """The first that answers to `name`, unless those of two plugins do."""
+    by_plugin: dict[str | None, Component] = {}
+    for component in components:
+        if name in (component.name, f"{component.plugin}:{component.name}"):
+            by_plugin.setdefault(component.plugin, component)
+    if len(by_plugin) > 1 and None not in by_plugin:
+        choices = " or ".join(f"{plugin}:{name}" for plugin in by_plugin)
+        raise InvalidInput(f"More than one plugin has {name}; write {choices}.")
+    return by_plugin.get(None) or next(iter(by_plugin.values()), None)
+
+
+class _Values:
+    """What the placeholders of one run of a command stand for."""
+
+    def __init__(self, command: Command, arguments: str, variables: dict[str, str]) -> None:
+        try:
+            self._words = shlex.split(arguments)
+        except ValueError:  # An apostrophe in plain prose.
+            self._words = arguments.split()
+        self._variables = variables
+        self._arguments = dict.fromkeys(command.argument_names, "")
+        self._arguments |= dict(zip(command.argument_names, self._words, strict=False), ARGUMENTS=arguments)
+        self.used_arguments = False
+
+    def in_text(self, text: str) -> str:
+        return re.sub(_PLACEHOLDER, lambda found: found[0] if (it := self._value(found)) is None else it, text)
+
+    def in_script(self, script: str) -> Shell:
+        """Each value goes into a variable, and the script only refers to it."""
+        env = {name: value for name, value in self._variables.items() if name.isidentifier()}
+
+        def pieces() -> Iterator[str]:
+            quotes = [""]  # The open quote, for the script and for each `$(` within it.
+            for found in re.finditer(rf"(?s){_PLACEHOLDER}|\$\(|\\[^']|.", script):
+                if (value := self._value(found)) is None:
+                    _follow_quotes(quotes, found[0])
+                    yield found[0]
+                elif found[0] in ("$ARGUMENTS", "${ARGUMENTS}") and not quotes[-1]:
+                    yield '"$@"'
+                else:
+                    env[name := f"PLUGBOX_VALUE_{len(env)}"] = value
+                    yield f'{quotes[-1]}"${name}"{quotes[-1]}'
+
+        return Shell(("bash", "-c", "".join(pieces()), "bash", *self._words), env)
+
+    def _value(self, found: re.Match[str]) -> str | None:
+        if index := found[1] or found[2]:
+            value = self._words[int(index)] if int(index) < len(self._words) else None
+        else:
+            value = self._arguments.get(found[3] or found[4])
+        self.used_arguments |= value is not None
+        return self._variables.get(found[3]) if value is None else value
+
+
+def _follow_quotes(quotes: list[str], token: str) -> None:
+    if token in ("'", '"') and quotes[-1] in ("", token):
+        quotes[-1] = "" if quotes[-1] else token
+    elif token == "$(" and quotes[-1] != "'":
+        quotes.append("")
+    elif token == ")" and len(quotes) > 1 and not quotes[-1]:
+        quotes.pop()
