@@ -4,14 +4,23 @@
 WORKSPACE = "/workspace"
 STATE = "/plugbox"
 
+#: The agent's and the operator's.
 HOME = f"{STATE}/home"
 CACHE = f"{STATE}/cache"
+#: Each of these has a folder for each plugin.
+HOMES = f"{STATE}/homes"
+CACHES = f"{STATE}/caches"
+INSTALLS = f"{STATE}/installs"
 DATA = f"{STATE}/data"
 PLUGINS = f"{STATE}/plugins"
 SKILLS = f"{STATE}/skills"
 #: There while a restore is under way, or after one was interrupted.
 JOURNAL = f"{STATE}/restore"
 
+#: A mount in memory, like `/tmp`, for the temporary folders that are not shared.
+SCRATCH = "/plugbox-tmp"
+#: The agent's TMPDIR.
+AGENT_TEMP = "/tmp/.plugbox"
 #: Sockets and scratch files of one sandbox. `/tmp` ends with the sandbox.
 RUN = "/tmp/.plugbox"
 
@@ -34,3 +43,21 @@ def skill_root(name: str, digest: str) -> str:
 
 def plugin_data(name: str) -> str:
     return f"{DATA}/{name}"
+
+
+def plugin_home(name: str) -> str:
+    return f"{HOMES}/{name}"
+
+
+def plugin_cache(name: str) -> str:
+    return f"{CACHES}/{name}"
+
+
+def plugin_installs(name: str) -> str:
+    """What the plugin has changed in its prepared installs."""
+    return f"{INSTALLS}/{name}"
+
+
+def plugin_folders(name: str) -> list[str]:
+    """All that a session stores for a plugin."""
+    return [f"{parent}/{name}" for parent in (DATA, HOMES, CACHES, INSTALLS, PLUGINS)]

@@ -9,6 +9,7 @@ from plugbox.errors import JobFailed, Refused, SandboxError, SpawnFailed
 from plugbox.sandbox import bundle, layout
 from plugbox.sandbox.backend import Backend, Instance, Workspace, out_of_memory
 from plugbox.sandbox.connection import Connection
+from plugbox.sandbox.identity import Identity
 from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
 from plugbox.sandbox.process import Process
 from plugbox.settings import Limits
@@ -45,6 +46,8 @@ class Sandbox:
         self.restoring = False
         #: Whether the start found a restore that was interrupted.
         self.unsettled = False
+        #: The version of Landlock that keeps plugins apart here, or 0 if nothing does. Known once it is ready.
+        self.landlock = 0
         #: How many programs and jobs have been asked for.
         self.starts = 0
         self._connection = Connection(instance)
@@ -132,6 +135,7 @@ class Sandbox:
         cwd: str = layout.WORKSPACE,
         within: str | None = None,
         terminal: bool = False,
+        identity: Identity | None = None,
     ) -> Process:
         """Start a program, without a shell. With `within`, `cwd` must resolve inside that folder, and is made."""
         if self.snapshot_lock.locked():
@@ -142,19 +146,26 @@ class Sandbox:
         except Refused as refusal:
             raise SpawnFailed(f"Cannot start {argv[0]}: {refusal}.") from None
 
-    async def job(self, job: Job, *arguments: object) -> Process:
+    async def job(self, job: Job, *arguments: object, identity: Identity | None = None) -> Process:
         """Start a job. Its arguments are plain values; `Process.succeeded` raises its error."""
         try:
             return await self._start("job", bundle.modules(job.__module__), job.__name__, arguments)
         except Refused as refusal:
             raise JobFailed(f"The sandbox cannot start a process: {refusal}.") from None
 
-    async def ask(self, job: Job, *arguments: object, max_bytes: int = 1 << 20, seconds: float = 120) -> bytes:
+    async def ask(
+        self,
+        job: Job,
+        *arguments: object,
+        identity: Identity | None = None,
+        max_bytes: int = 1 << 20,
+        seconds: float = 120,
+    ) -> bytes:
         """Run a job that takes no input, and return its output."""
         output = bytearray()
         try:
             async with asyncio.timeout(seconds):
-                with await self.job(job, *arguments) as process:
+                with await self.job(job, *arguments, identity=identity) as process:
                     async for data in process.stdio:
                         output += data
                         if len(output) > max_bytes:
@@ -189,7 +200,9 @@ class Sandbox:
         """Signal every process but the guest, such as with SIGSTOP and SIGCONT."""
         self._connection.tell(0, "signal", int(number))
 
-    async def listen(self, address: str | tuple[str, int], handler: ConnectionHandler) -> Listener:
+    async def listen(
+        self, address: str | tuple[str, int], handler: ConnectionHandler, *, only: Identity | None = None
+    ) -> Listener:
         """Serve a unix socket's path, or an address of the sandbox's loopback. Raises `Refused` if it is taken."""
         await self._greeted()
         return await self._listen(StreamListener(self._connection, self._handlers, handler), address)

@@ -1,0 +1,48 @@
+"""Who a process in a sandbox runs as: a plugin, the agent, or with None the operator, who sees all."""
+
+from typing import Self
+
+from msgspec import Struct
+
+from plugbox.plugins.configuration.composition import Composition
+from plugbox.plugins.model import Plugin, StdioServer
+from plugbox.sandbox import layout
+
+
+class PluginIdentity(Struct, frozen=True):
+    """A plugin's servers and hooks. They have its own folders, and none of another plugin's or of the agent's."""
+
+    name: str
+    root: str
+    #: Further folders that it may use, such as the view of a prepared install.
+    views: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, plugin: Plugin) -> Self:
+        return cls(plugin.name, layout.plugin_root(plugin.name, plugin.package.digest))
+
+
+class AgentIdentity(Struct, frozen=True):
+    """The agent's client, and all that it starts. Plugins that are not named here are closed to it."""
+
+    #: Plugins that run programs of their own. Any of their files may be code, so the agent only reads them.
+    reads: tuple[PluginIdentity, ...] = ()
+    #: Plugins that run none. Their skills' scripts run as the agent, and may write to the root and PLUGIN_DATA.
+    writes: tuple[PluginIdentity, ...] = ()
+
+    @classmethod
+    def of(cls, composition: Composition) -> Self:
+        return cls(
+            tuple(PluginIdentity.of(plugin) for plugin in composition.plugins if _runs_programs(plugin)),
+            tuple(PluginIdentity.of(plugin) for plugin in composition.plugins if not _runs_programs(plugin)),
+        )
+
+
+Identity = PluginIdentity | AgentIdentity
+
+#: The agent, where it does not matter which plugins it has.
+AGENT = AgentIdentity()
+
+
+def _runs_programs(plugin: Plugin) -> bool:
+    return any(isinstance(server, StdioServer) for server in plugin.mcp_servers)
