@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plugbox.agents.answers import Answer
+from plugbox.agents.answers import ModelAnswer
 from plugbox.agents.events import Finished, Usage
 from plugbox.agents.model import Api
 from tests.support.model import CACHED_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS, Call, Say, Tool, stream
@@ -24,7 +24,7 @@ seeded = settings(max_examples=40)
 
 
 def hear(*pieces, calls=None):
-    answer = Answer(([] if calls is None else calls).append)
+    answer = ModelAnswer(([] if calls is None else calls).append)
     for piece in *pieces, b"":
         answer.feed(piece)
     return answer.outcome, answer.usage

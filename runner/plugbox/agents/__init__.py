@@ -1,1 +1,1 @@
-"""One adapter per agent client: its config, its command line, its events."""
+"""Adapters for agent clients: the interface that they implement, the events that they yield, and the built-in ones."""

@@ -11,21 +11,23 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from plugbox.agents.adapter import Adapter, Client, ConversationLost, Setup
+from plugbox.agents.adapter import Adapter, ClientStreams, ConversationLost, Setup
 from plugbox.agents.content import content_text, plain_prompt
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolCall, ToolResult
-from plugbox.agents.rpc import ask, complaint, messages, request
+from plugbox.agents.rpc import ask, error_text, messages, request
 from plugbox.sandbox import layout
 
 
 class AcpAdapter(Adapter):
+    """The base of adapters for ACP clients. A subclass writes `launch` and `tool_call`."""
+
     stays = True
     overheard = True
     #: Words of the error with which the client answers a conversation that it does not have.
     unknown_conversation: ClassVar[tuple[str, ...]]
 
     @abstractmethod
-    def tool_call(self, setup: Setup, update: dict[str, Any], client: Client) -> ToolCall | None:
+    def tool_call(self, setup: Setup, update: dict[str, Any], client: ClientStreams) -> ToolCall | None:
         """The call that an update is about, or None while its arguments are not known."""
 
     def tool_result(self, update: dict[str, Any]) -> ToolResult:
@@ -41,14 +43,14 @@ class AcpAdapter(Adapter):
         """Requests to make once the conversation is open, by method."""
         return {}
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         conversation = setup.conversation
         if not client.warm:
             match await self._open(setup, client):
                 case {"result": {"sessionId": str(conversation)}}:
                     pass
                 case {"error": error}:
-                    yield Finished.failed(f"The agent cannot open the conversation: {complaint(error)}")
+                    yield Finished.failed(f"The agent cannot open the conversation: {error_text(error)}")
                     return
                 case _:
                     return
@@ -62,17 +64,17 @@ class AcpAdapter(Adapter):
                     for event in self._events(setup, update, client, running):
                         yield event
                 case {"id": "session/prompt", "error": error}:
-                    yield Finished.failed(complaint(error))
+                    yield Finished.failed(error_text(error))
                 case {"id": "session/prompt", "result": {"stopReason": reason}}:
                     yield _finished(reason)
 
-    async def _open(self, setup: Setup, client: Client) -> dict[str, Any]:
+    async def _open(self, setup: Setup, client: ClientStreams) -> dict[str, Any]:
         """An answer as to `session/new`. The servers are in the client's config, which alone can set their timers."""
         await ask(client, "initialize", {"protocolVersion": 1, "clientCapabilities": {}})
         place = {"cwd": layout.WORKSPACE, "mcpServers": []}
         known = {"sessionId": setup.conversation} if setup.resume else {}
         match answer := await ask(client, "session/load" if known else "session/new", place | known):
-            case {"error": error} if known and any(words in complaint(error) for words in self.unknown_conversation):
+            case {"error": error} if known and any(words in error_text(error) for words in self.unknown_conversation):
                 raise ConversationLost
             case {"result": result}:
                 conversation = {"sessionId": (known or result or {}).get("sessionId")}
@@ -82,7 +84,9 @@ class AcpAdapter(Adapter):
                 return {"result": conversation}
         return answer
 
-    def _events(self, setup: Setup, update: dict[str, Any], client: Client, running: set[str]) -> Iterator[Event]:
+    def _events(
+        self, setup: Setup, update: dict[str, Any], client: ClientStreams, running: set[str]
+    ) -> Iterator[Event]:
         match update:
             case {"sessionUpdate": "agent_thought_chunk", "_meta": {"retry": True}}:
                 yield Notice("The model's answer broke off. Trying again.")

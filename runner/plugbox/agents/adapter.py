@@ -1,4 +1,4 @@
-"""What an adapter is: a pure function from a prepared session to a launch, and a dialogue that yields events."""
+"""The interface of an adapter: it describes how to launch its client, and turns the client's output into events."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -32,7 +32,7 @@ class Endpoint(Struct, frozen=True):
         return self.base_url.removesuffix("/v1")
 
 
-class Server(Struct, frozen=True):
+class ExposedServer(Struct, frozen=True):
     """A ready MCP server. Whatever its transport, the client starts `argv` and speaks stdio."""
 
     #: Lower-case letters, digits and single underscores, so that no client mangles it.
@@ -52,10 +52,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     scratch: str
     #: For what only makes the next start faster.
     cache: str
-    #: What lies in the adapter's `autoloaded` folders.
-    strays: tuple[str, ...] = ()
+    #: The entries that were found in the adapter's `autoloaded` folders.
+    autoloaded: tuple[str, ...] = ()
     model: Endpoint
-    servers: tuple[Server, ...] = ()
+    servers: tuple[ExposedServer, ...] = ()
     #: To add to the client's system prompt: the caller's text, the skills, and the tools that must not be used.
     instructions: str = ""
     #: Those of the adapter's `blockable` tools that the model must not get.
@@ -63,7 +63,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     #: The conversation to continue. Without `resume`, a new UUID, for a client that lets its caller pick the id.
     conversation: str
     resume: bool = False
-    #: The gate holds this budget. A client that can hold it too may end in better order.
+    #: The gate enforces this budget. A client that also knows it can stop more cleanly.
     max_steps: int
 
     def mcp_servers(self, **more: object) -> dict[str, dict[str, object]]:
@@ -80,6 +80,8 @@ class Setup(Struct, frozen=True, kw_only=True):
 
 
 class Launch(Struct, frozen=True, kw_only=True):
+    """The command that starts a client, and the files to write before that."""
+
     argv: tuple[str, ...]
     cwd: str = layout.WORKSPACE
     env: dict[str, str] = {}
@@ -91,7 +93,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     sql: dict[str, str] = {}
 
 
-class Client(Protocol):
+class ClientStreams(Protocol):
     """A running client's stdin and stdout."""
 
     #: Whether it has served an earlier turn of this conversation. See `Adapter.stays`.
@@ -120,7 +122,7 @@ class ConversationLost(Exception):
 
 
 class Adapter(ABC):
-    """Register a subclass under the entry point group `plugbox.agents`. It keeps no state between calls."""
+    """Drives one kind of client, and keeps no state. Register a subclass in the entry point group `plugbox.agents`."""
 
     #: The names that its program may have on the sandbox's PATH.
     commands: ClassVar[tuple[str, ...]]
@@ -156,7 +158,7 @@ class Adapter(ABC):
         """The client's config files and command line. This does no I/O."""
 
     @abstractmethod
-    def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         """Give the client its prompt, and yield what it does.
 
         Yield `Conversation` as early as possible, and `Finished` once the conversation is saved: the client may

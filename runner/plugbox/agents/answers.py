@@ -13,10 +13,10 @@ from plugbox_bridge.lines import LineSplitter
 _MOST_BYTES = 16 << 20
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "MAX_TOKENS")
 #: Gemini has a dozen ways to fail, and one to succeed.
-_GEMINI_SOUND = ("STOP", "MAX_TOKENS")
+_GEMINI_SUCCESS = ("STOP", "MAX_TOKENS")
 
 
-class Answer:
+class ModelAnswer:
     """One response of any wire API, streamed or whole. `on_call` gets each tool call of a Gemini model."""
 
     def __init__(self, on_call: Callable[[dict[str, Any]], None]) -> None:
@@ -77,7 +77,7 @@ class Answer:
                 self.outcome = Finished.failed(f"The model's provider failed: {message[:1000]}", "provider_error")
             case {"promptFeedback": {"blockReason": str(why)}} | {"candidates": [{"finishReason": str(why)}, *_]}:
                 self._end(why)
-                if why not in _GEMINI_SOUND:
+                if why not in _GEMINI_SUCCESS:
                     self.outcome = Finished.failed(f"The model stopped with {why[:100]}.", "provider_error")
             case (
                 {"choices": [{"finish_reason": str(why)}, *_]}

@@ -8,7 +8,7 @@ from plugbox.agents.adapter import Adapter
 from plugbox.errors import UnsupportedBase
 
 ENTRY_POINTS = "plugbox.agents"
-#: Each is the class of that name, capitalised, in the module of that name. Reading entry points takes far longer.
+#: Each is the class of that name, capitalised, in that module of `clients`. Entry points are far slower to read.
 BUILT_IN = ("codex", "goose", "pi", "claude", "gemini", "qwen", "cline", "omp", "dsh")
 
 
@@ -21,7 +21,7 @@ def names() -> list[str]:
 @cache
 def find(name: str) -> Adapter:
     if name in BUILT_IN:
-        return cast(Adapter, getattr(import_module(f"plugbox.agents.{name}"), name.capitalize())())
+        return cast(Adapter, getattr(import_module(f"plugbox.agents.clients.{name}"), name.capitalize())())
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINTS, name=name):

@@ -1,4 +1,4 @@
-"""Text on its way to a client, and on its way back."""
+"""Conversions that adapters share: prompts, tool results and token counts."""
 
 from plugbox.agents.events import Usage
 

@@ -49,10 +49,14 @@ class Text(Struct, frozen=True, tag="text"):
 
 
 class Reasoning(Struct, frozen=True, tag="reasoning"):
+    """A piece of the model's reasoning."""
+
     text: str
 
 
 class ToolCall(Struct, frozen=True, tag="tool_call"):
+    """The agent calls a tool."""
+
     id: str
     name: str
     arguments: dict[str, Any] = {}
@@ -61,7 +65,8 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
 
 
 class ToolResult(Struct, frozen=True, tag="tool_result"):
-    #: That of the call.
+    """The result of the `ToolCall` with the same id."""
+
     id: str
     output: str
     is_error: bool = False
@@ -84,6 +89,8 @@ class Notice(Struct, frozen=True, tag="notice"):
 
 
 class Failure(Struct, frozen=True):
+    """Why a turn failed."""
+
     #: `provider_error` if the model's provider failed, `harness_error` if the client did, or a `PlugboxError`'s code.
     code: str
     message: str

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
@@ -12,7 +13,7 @@ Api = Literal["responses", "chat", "anthropic", "gemini"]
 
 
 class Model(Struct, frozen=True, forbid_unknown_fields=True):
-    """A caller's choice. All of it may come from a request that the operator does not trust."""
+    """A caller's choice of model. All of it may come from a request that the operator does not trust."""
 
     name: str | None = None
     #: By default its makers' API for a Claude or Gemini model, and else the client's first choice.
@@ -26,6 +27,8 @@ class Model(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Provider(Struct, frozen=True):
+    """The variables that configure a wire API, and its default URL and model."""
+
     key_variable: str
     url_variable: str
     base_url: str
@@ -45,8 +48,8 @@ PROVIDERS: dict[Api, Provider] = {"responses": _OPENAI, "chat": _OPENAI, "anthro
 _MAKERS: dict[str, Api] = {"claude": "anthropic", "gemini": "gemini"}
 
 
-class Upstream(Struct, frozen=True):
-    """A choice with nothing left open. It stays in the worker."""
+class ResolvedModel(Struct, frozen=True):
+    """A `Model` with every default filled in. It holds the real key, so it never enters a sandbox."""
 
     name: str
     api: Api
@@ -57,10 +60,12 @@ class Upstream(Struct, frozen=True):
     trusted: bool
 
     def __repr__(self) -> str:
-        return f"Upstream(name={self.name!r}, api={self.api!r})"
+        return f"ResolvedModel(name={self.name!r}, api={self.api!r})"
 
 
-def resolve(model: Model, apis: Sequence[Api], environ: Mapping[str, str], operator_url: str | None = None) -> Upstream:
+def resolve(
+    model: Model, apis: Sequence[Api], environ: Mapping[str, str], operator_url: str | None = None
+) -> ResolvedModel:
     """Complete a choice for a client that speaks `apis`. The operator's key goes only to the operator's URL."""
     api = model.api or _usual_api(model, apis, environ)
     if api not in apis:
@@ -70,12 +75,12 @@ def resolve(model: Model, apis: Sequence[Api], environ: Mapping[str, str], opera
     if model.base_url:
         if not model.key:
             raise InvalidInput("A base URL needs its own key; the operator's is never sent there.", param="model.key")
-        return Upstream(name, api, _versioned(model.base_url, api), model.key.strip(), trusted=False)
+        return ResolvedModel(name, api, _versioned(model.base_url, api), model.key.strip(), trusted=False)
     own_url = operator_url or environ.get(provider.url_variable)
     key = (model.key or environ.get(provider.key_variable, "")).strip()
     if not key and not own_url:  # A local model server often needs none.
         raise InvalidInput(f"There is no model key: set {provider.key_variable}, or send one.", param="model.key")
-    return Upstream(name, api, _versioned(own_url or provider.base_url, api), key, trusted=True)
+    return ResolvedModel(name, api, _versioned(own_url or provider.base_url, api), key, trusted=True)
 
 
 def _usual_api(model: Model, apis: Sequence[Api], environ: Mapping[str, str]) -> Api:
@@ -87,8 +92,6 @@ def _usual_api(model: Model, apis: Sequence[Api], environ: Mapping[str, str]) ->
 
 def _versioned(url: str, api: Api) -> str:
     """Add the version to a bare origin. Anthropic's and Google's URLs customarily lack it after a path too."""
-    from urllib.parse import urlsplit
-
     try:
         parts = urlsplit(url.strip())
     except ValueError:

@@ -18,11 +18,13 @@ from plugbox_bridge.lines import Oversized
 
 _ERROR_BYTES = 2000
 _EXIT_SECONDS = 0.5
-_LAST_WORDS_SECONDS = 5
+_STDERR_SECONDS = 5
 _DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
 class ClientProcess:
+    """Implements `ClientStreams` on a process in the sandbox."""
+
     def __init__(self, process: Process, line_bytes: int) -> None:
         self.process = process
         self.warm = False
@@ -68,14 +70,14 @@ class ClientProcess:
         return bool(self._lines)
 
     async def errors(self) -> str:
-        await within(_LAST_WORDS_SECONDS, self.process.wait())
+        await within(_STDERR_SECONDS, self.process.wait())
         self.process.kill()
-        await within(_LAST_WORDS_SECONDS, self._errors_ended.wait())
+        await within(_STDERR_SECONDS, self._errors_ended.wait())
         return self._errors.decode(errors="replace").strip()
 
     @asynccontextmanager
-    async def attended(self) -> AsyncIterator[None]:
-        """Meanwhile its stderr is read, and its exit ends what it started, which would hold its output open."""
+    async def supervised(self) -> AsyncIterator[None]:
+        """Collect its stderr during the block. If it exits, kill its children, which would hold its output open."""
         tasks = Tasks()
         tasks.start(self._collect_errors())
         tasks.start(self._reap())

@@ -3,15 +3,15 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from plugbox.agents.adapter import Client
+from plugbox.agents.adapter import ClientStreams
 
 
-def request(client: Client, method: str, params: dict[str, Any]) -> None:
-    """Its id is the method's name."""
+def request(client: ClientStreams, method: str, params: dict[str, Any]) -> None:
+    """Send a request, with the method's name as its id."""
     client.send({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
 
 
-async def messages(client: Client) -> AsyncIterator[dict[str, Any]]:
+async def messages(client: ClientStreams) -> AsyncIterator[dict[str, Any]]:
     """The client's responses and notifications. Its own requests are refused."""
     async for line in client:
         if "id" in line and "method" in line:
@@ -21,7 +21,7 @@ async def messages(client: Client) -> AsyncIterator[dict[str, Any]]:
             yield line
 
 
-async def ask(client: Client, method: str, params: dict[str, Any]) -> dict[str, Any]:
+async def ask(client: ClientStreams, method: str, params: dict[str, Any]) -> dict[str, Any]:
     """The response, or nothing if the client ends first. What comes before it is dropped."""
     request(client, method, params)
     async for line in messages(client):
@@ -30,7 +30,7 @@ async def ask(client: Client, method: str, params: dict[str, Any]) -> dict[str, 
     return {}
 
 
-def complaint(error: object) -> str:
+def error_text(error: object) -> str:
     """The text of an error. Some clients have a stock message, and the cause in `data`."""
     match error:
         case {"data": {"details": str(text)}} | {"message": str(text)}:

@@ -33,25 +33,27 @@ _PARAMETER = re.compile(
 )
 
 
-class Call(NamedTuple):
+class ApiCall(NamedTuple):
+    """A request that may be passed on."""
+
     purpose: Purpose
     #: What follows the base URL.
     path: str
     parameters: list[str]
 
 
-def recognise(api: Api, method: str, target: str) -> Call | None:
+def recognise(api: Api, method: str, target: str) -> ApiCall | None:
     path, _, query = target.partition("?")
     if not path.startswith(f"{PREFIX}/"):
         return None
     path = path.removeprefix(PREFIX)
     for purpose, pattern in _REQUESTS[api].items():
         if re.fullmatch(pattern, f"{method} {path}"):
-            return Call(purpose, path, [each for each in query.split("&") if _PARAMETER.fullmatch(each)])
+            return ApiCall(purpose, path, [each for each in query.split("&") if _PARAMETER.fullmatch(each)])
     return None
 
 
-def upstream_target(base_path: str, base_query: str, call: Call) -> str:
+def upstream_target(base_path: str, base_query: str, call: ApiCall) -> str:
     """The base URL's own parameters, such as Azure's `api-version`, win over the client's."""
     fixed = [each for each in base_query.split("&") if each]
     names = {each.partition("=")[0] for each in fixed}

@@ -14,7 +14,7 @@ import msgspec
 
 from plugbox.errors import InvalidInput, PlugboxError, Refused
 from plugbox.gate.credentials.trust import Trust
-from plugbox.gate.model.endpoints import KEY_HEADERS, PREFIX, Api, Call, recognise, upstream_target
+from plugbox.gate.model.endpoints import KEY_HEADERS, PREFIX, Api, ApiCall, recognise, upstream_target
 from plugbox.gate.policy.hosts import origin_of
 from plugbox.gate.policy.router import Router
 from plugbox.gate.proxy.messages import Client, Headers, Server, end_to_end, exchange, pass_on
@@ -27,9 +27,9 @@ from plugbox.tasks import Tasks
 _PORT = 61443
 _ERROR_BYTES = 16 << 10
 _MOST_IDLE = 4
-_CARRY_KEYS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
+_KEY_HEADER_NAMES = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
 # With these, a request could reach another method or path behind the base URL, or bill another account.
-_STEERING = (
+_DROPPED_HEADERS = (
     *(b"host", b"cookie", b"accept-encoding", b"forwarded", b"openai-organization", b"openai-project"),
     *(b"x-http-method-override", b"x-http-method", b"x-method-override", b"x-original-url", b"x-rewrite-url"),
     *(b"x-forwarded-host", b"x-forwarded-for", b"x-goog-user-project"),
@@ -51,6 +51,8 @@ class Watcher(Protocol):
 
 
 class CredentialRoute:
+    """Serves the local URL, and forwards each request that is for inference and has the placeholder."""
+
     #: `http://127.0.0.1:PORT`, and the same with `/v1`, which stands for the real base URL.
     origin: str
     base_url: str
@@ -132,18 +134,18 @@ class CredentialRoute:
         return None
 
     def _has_placeholder(self, request: h11.Request) -> bool:
-        given = [value.rpartition(b" ")[2] for name, value in request.headers if name in _CARRY_KEYS]
+        given = [value.rpartition(b" ")[2] for name, value in request.headers if name in _KEY_HEADER_NAMES]
         given += [each[4:] for each in request.target.partition(b"?")[2].split(b"&") if each.startswith(b"key=")]
         return any(compare_digest(each, self.placeholder.encode()) for each in given)
 
-    async def _forward(self, client: Client, request: h11.Request, call: Call, watcher: Watcher | None) -> None:
+    async def _forward(self, client: Client, request: h11.Request, call: ApiCall, watcher: Watcher | None) -> None:
         server = await self._server()
         try:
             path = quote(upstream_target(self._url.path, self._url.query, call), safe="%/:?&=@+,;$")
             target, extra = server.target(path.encode(), self._tls)
             headers = [
                 (b"Host", self._remote.authority.encode()),
-                *end_to_end(request, (*_CARRY_KEYS, *_STEERING)),
+                *end_to_end(request, (*_KEY_HEADER_NAMES, *_DROPPED_HEADERS)),
                 (b"Accept-Encoding", b"identity"),  # A key in a compressed error could not be redacted.
                 *self._key_headers(request),
                 *extra,
@@ -164,7 +166,7 @@ class CredentialRoute:
         used = [
             (name, (b"Bearer " if name == b"authorization" else b"") + self._key)
             for name, value in dict(request.headers).items()
-            if name in _CARRY_KEYS and value.endswith(mark)
+            if name in _KEY_HEADER_NAMES and value.endswith(mark)
         ]
         name, scheme = KEY_HEADERS[self._api]
         return used or [(name, scheme + self._key)]

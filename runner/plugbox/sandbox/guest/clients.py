@@ -1,4 +1,4 @@
-"""Jobs that make ready for an agent client."""
+"""Jobs that find an agent client in the sandbox, and write its configuration."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from io import BufferedReader, BufferedWriter
 
 
-def survey(
+def inspect(
     source: BufferedReader,
     sink: BufferedWriter,
     commands: list[str],

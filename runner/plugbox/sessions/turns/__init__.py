@@ -1,1 +1,1 @@
-"""One agent turn: its options, its course and its events."""
+"""One agent turn: its options, how it runs, and its events."""

@@ -1,4 +1,4 @@
-"""An agent's place in a sandbox: its program, its folders, its last conversation, and a client that was kept."""
+"""Finds an agent's program, folders and last conversation in a sandbox, and keeps its client between turns."""
 
 import os
 import re
@@ -24,8 +24,8 @@ CONVERSATION_ID = r"\A[A-Za-z0-9]([A-Za-z0-9._-]{0,126}[A-Za-z0-9])?\Z"
 _VERSION_SECONDS = 10
 
 
-class Record(Struct, frozen=True):
-    """It lies beside the conversation, so that a checkpoint holds both."""
+class LastTurn(Struct, frozen=True):
+    """Names the conversation to continue. It is stored beside that, so that a checkpoint holds both."""
 
     version: Literal[1]
     conversation: Annotated[str, Meta(pattern=CONVERSATION_ID)]
@@ -33,26 +33,30 @@ class Record(Struct, frozen=True):
     stamp: str
 
 
-class Circumstances(Struct, frozen=True):
-    """All that a running client depends on."""
+class ClientInputs(Struct, frozen=True):
+    """All that a running client depends on. If any of it changes, the client is started again."""
 
-    record: Record | None
+    record: LastTurn | None
     setup: Setup
     composition: Composition
     env: dict[str, str]
 
 
-class Kept(Struct, frozen=True):
+class KeptClient(Struct, frozen=True):
+    """A client that stays running for the next turn."""
+
     client: ClientProcess
-    circumstances: Circumstances
+    inputs: ClientInputs
     #: Closed. The next turn's route takes over its address and placeholder, which the client has.
     route: CredentialRoute
 
 
-_kept: WeakKeyDictionary[Live, Kept] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[Live, KeptClient] = WeakKeyDictionary()
 
 
 class AgentHome:
+    """One agent's program, folders and records in a running sandbox."""
+
     def __init__(self, live: Live, agent: str, adapter: Adapter) -> None:
         self._live, self._sandbox, self._agent, self._adapter = live, live.sandbox, agent, adapter
         self.state, self.scratch, self.cache = (
@@ -60,15 +64,15 @@ class AgentHome:
         )
         self._record_file = f"{self.state}/last-turn.json"
         self.program = ""
-        self.strays: list[str] = []
-        self.record: Record | None = None
+        self.autoloaded: list[str] = []
+        self.record: LastTurn | None = None
 
-    async def survey(self) -> None:
-        """Look around in the sandbox. Raises `UnsupportedBase` if the client is not there."""
+    async def inspect(self) -> None:
+        """Find the program and read the record. Raises `UnsupportedBase` if the client is not there."""
         adapter, path = self._adapter, self._sandbox.environment.get("PATH", "")
         folders = adapter.autoloaded + adapter.unavoidable
         answer = await self._sandbox.ask(
-            clients.survey, adapter.commands, adapter.natives, path, self._record_file, folders
+            clients.inspect, adapter.commands, adapter.natives, path, self._record_file, folders
         )
         self.program, _, rest = answer.decode(errors="replace").partition("\0")
         if not self.program:
@@ -77,19 +81,19 @@ class AgentHome:
                 "`agents = true` in [docker] (PLUGBOX_DOCKER__AGENTS=true), or use an image that has it.",
                 param="agent",
             )
-        record, *self.strays = rest.split("\0")
-        if planted := [stray for stray in self.strays if os.path.dirname(stray) in adapter.unavoidable]:
+        record, *self.autoloaded = rest.split("\0")
+        if found := [path for path in self.autoloaded if os.path.dirname(path) in adapter.unavoidable]:
             raise UnsupportedBase(
-                f"The agent `{self._agent}` would obey {planted[0]}, which is no part of the configuration, and cannot "
+                f"The agent `{self._agent}` would obey {found[0]}, which is no part of the configuration, and cannot "
                 "be told not to. Move it away, or use another agent.",
                 param="agent",
             )
         try:
-            self.record = msgspec.json.decode(record, type=Record)
+            self.record = msgspec.json.decode(record, type=LastTurn)
         except (msgspec.DecodeError, RecursionError):
             self.record = None
 
-    async def lack(self) -> str | None:
+    async def missing_runtime(self) -> str | None:
         """Why the client cannot run, if that is its runtime. Asking takes time, so it is left until a start fails."""
         if not self._adapter.runtime:
             return None
@@ -101,7 +105,7 @@ class AgentHome:
         return f"The agent `{self._agent}` needs `{program}` {least} or later, and the sandbox has {version or 'none'}."
 
     async def remember(self, conversation: str) -> None:
-        self.record = Record(1, conversation, os.urandom(8).hex())
+        self.record = LastTurn(1, conversation, os.urandom(8).hex())
         await self._sandbox.ask(
             clients.stage, [], {self._record_file: msgspec.json.encode(self.record).decode()}, {}, {}
         )
@@ -110,15 +114,15 @@ class AgentHome:
     def last_route(self) -> CredentialRoute | None:
         return kept.route if (kept := _kept.get(self._live)) else None
 
-    def keep(self, kept: Kept) -> None:
+    def keep(self, kept: KeptClient) -> None:
         kept.client.warm = True
         _kept[self._live] = kept
 
-    async def take(self, circumstances: Circumstances) -> ClientProcess | None:
+    async def take(self, inputs: ClientInputs) -> ClientProcess | None:
         """The kept client, if it still runs and nothing has changed. Any other is ended."""
         if not (kept := _kept.pop(self._live, None)):
             return None
-        if kept.circumstances == circumstances and kept.client.process.status is None:
+        if kept.inputs == inputs and kept.client.process.status is None:
             return kept.client
         await uninterrupted(kept.client.aclose())
         return None

@@ -16,7 +16,7 @@ _UNSENDABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 class TurnOptions(TypedDict, total=False):
-    """None means the default, everywhere."""
+    """The keyword arguments of `Session.turn`. None means the default, everywhere."""
 
     agent: Required[str]
     #: A model's name, or a `Model`.
@@ -24,7 +24,7 @@ class TurnOptions(TypedDict, total=False):
     #: The operator's own model URL, in place of `OPENAI_BASE_URL` or `ANTHROPIC_BASE_URL`. It gets the operator's
     #: key and bypasses the network policy, so it must never come from a request.
     operator_base_url: str | None
-    #: Replaces the session's configuration, once the turn is claimed.
+    #: Replaces the session's configuration, once the turn is reported.
     configuration: "Configurable | None"
     #: Added to the client's own, for this turn.
     system_prompt: str | None

@@ -1,4 +1,4 @@
-"""What a turn has to show so far, and how it ends."""
+"""Queues a turn's events for its caller, and decides how the turn ends."""
 
 import asyncio
 from collections import deque
@@ -14,7 +14,9 @@ from plugbox.sessions.turns.secrets import Redaction
 _BACKLOG = 64
 
 
-class Progress:
+class TurnProgress:
+    """The unread events, the tokens so far, and the outcome of one turn."""
+
     def __init__(self) -> None:
         #: The first cause to end the turn decides this.
         self.outcome: Finished | None = None

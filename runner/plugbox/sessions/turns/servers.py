@@ -5,15 +5,17 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from plugbox.agents.adapter import Adapter, Server
+from plugbox.agents.adapter import Adapter, ExposedServer
 from plugbox.agents.events import DisabledTools, ServerStatus, ToolCall
 from plugbox.agents.names import server_names, tool_names
 from plugbox.servers.set import ServerSet
-from plugbox.sessions.turns.progress import Progress
+from plugbox.sessions.turns.progress import TurnProgress
 
 
 class TurnServers:
-    def __init__(self, servers: ServerSet, adapter: Adapter, progress: Progress) -> None:
+    """Exposes the servers to the client under names that it can use, and reports their states as events."""
+
+    def __init__(self, servers: ServerSet, adapter: Adapter, progress: TurnProgress) -> None:
         self._servers, self._adapter, self._progress = servers, adapter, progress
         self._shown = server_names(
             (status.name for status in servers.statuses()), adapter.reserved, adapter.folds_names
@@ -23,8 +25,8 @@ class TurnServers:
 
     async def report(self) -> None:
         """Emit each state that is new, until there is none."""
-        while news := [each for each in self._states() if self._reported.get(each.name) != each]:
-            for event in news:
+        while changed := [each for each in self._states() if self._reported.get(each.name) != each]:
+            for event in changed:
                 self._reported[event.name] = event
                 await self._progress.emit(event)
 
@@ -33,7 +35,7 @@ class TurnServers:
             await self.report()
             await self._servers.changed()
 
-    async def expose(self) -> tuple[Server, ...]:
+    async def expose(self) -> tuple[ExposedServer, ...]:
         """Each server that is ready once all have settled."""
         await self._servers.settled()
         await self.report()
@@ -42,7 +44,7 @@ class TurnServers:
             if status.state == "ready" and (shown := self._shown.get(status.name)):
                 argv = await self._servers.expose(status.name, partial(self._tool_names, shown))
                 tools = sorted(self._tool_names(shown, status.tools).values())
-                exposed.append(Server(shown, tuple(argv), tuple(tools)))
+                exposed.append(ExposedServer(shown, tuple(argv), tuple(tools)))
         return tuple(exposed)
 
     def enforcement(self, disabled: Collection[str]) -> DisabledTools:

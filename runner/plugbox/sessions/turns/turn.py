@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 from plugbox.agents.events import Event, Finished
 from plugbox.errors import PlugboxError
 from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions, check
-from plugbox.sessions.turns.progress import Progress
+from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.work import TurnWork
 from plugbox.tasks import uninterrupted
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Turn:
-    """Enter it with `async with`, then iterate over its events.
+    """One turn of an agent. Enter it with `async with`, then iterate over its events.
 
     Entering raises a `PlugboxError` if the turn cannot begin. After that nothing is raised, and the last event is
     `Finished`. Leaving before that cancels the turn.
@@ -25,7 +25,7 @@ class Turn:
 
     def __init__(self, session: Session, prompt: str, **options: Unpack[TurnOptions]) -> None:
         self._session, self._prompt, self._options = session, prompt, options
-        self._progress = Progress()
+        self._progress = TurnProgress()
         self._begun = asyncio.Event()
         self._refusal: Exception | None = None
         self._task: asyncio.Task[None] | None = None

@@ -1,4 +1,4 @@
-"""The course of a turn: claim the session, wait for its servers, lend it the model, and talk to the client."""
+"""Runs a turn: claim the session, wait for its servers, lend it the model, and talk to the client."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from plugbox.agents.process import ClientProcess
 from plugbox.errors import UnsupportedBase
 from plugbox.plugins.model import Finding
 from plugbox.sessions.placement import skill_path
-from plugbox.sessions.turns.agent_home import CONVERSATION_ID, AgentHome, Circumstances, Kept
+from plugbox.sessions.turns.agent_home import CONVERSATION_ID, AgentHome, ClientInputs, KeptClient
 from plugbox.sessions.turns.options import MAX_STEPS, TurnOptions
-from plugbox.sessions.turns.progress import Progress
+from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.secrets import Redaction
 from plugbox.sessions.turns.servers import TurnServers
-from plugbox.sessions.turns.steps import Steps
+from plugbox.sessions.turns.watcher import ModelWatcher
 from plugbox.tasks import Tasks, uninterrupted
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ _MOST_NOTICES = 50
 
 
 class TurnWork:
-    def __init__(self, session: Session, prompt: str, options: TurnOptions, progress: Progress) -> None:
+    """The background half of a `Turn`. It writes its events and its outcome to a `TurnProgress`."""
+
+    def __init__(self, session: Session, prompt: str, options: TurnOptions, progress: TurnProgress) -> None:
         self._session, self._prompt, self._options, self._progress = session, prompt, options, progress
         self._agent = options["agent"]
         self._adapter = catalogue.find(self._agent)
@@ -43,7 +45,7 @@ class TurnWork:
         self._upstream = resolve(model, self._adapter.apis, os.environ, options.get("operator_base_url"))
         self._env = dict(options.get("env") or {})
         self._max_steps = options.get("max_steps") or MAX_STEPS
-        self._steps = Steps(self._max_steps, progress, self._adapter.overheard)
+        self._watcher = ModelWatcher(self._max_steps, progress, self._adapter.overheard)
 
     async def run(self, begun: Callable[[], None]) -> None:
         """Call `begun` once nothing can refuse the turn. Its outcome is left in the progress."""
@@ -79,7 +81,7 @@ class TurnWork:
             live.gate.add_secret(secret)
         self._progress.redaction = Redaction(live.gate.redact, secrets)
         self._home = AgentHome(live, self._agent, self._adapter)
-        await self._home.survey()
+        await self._home.inspect()
         self._route = route = await stack.enter_async_context(
             live.gate.credential_route(
                 live.sandbox,
@@ -87,14 +89,14 @@ class TurnWork:
                 upstream.key,
                 api="openai" if upstream.api in ("responses", "chat") else upstream.api,
                 trusted=upstream.trusted,
-                watcher=self._steps,
+                watcher=self._watcher,
                 list_models=False,
                 reuse=self._home.last_route,
             )
         )
         if files := options.get("files"):
             await session.files.write_all(files)
-            await self._home.survey()
+            await self._home.inspect()
         return Endpoint(upstream.name, upstream.api, route.base_url, route.placeholder)
 
     def _instructions(self, forbidden: Sequence[str]) -> str:
@@ -118,7 +120,7 @@ class TurnWork:
             state=home.state,
             scratch=home.scratch,
             cache=home.cache,
-            strays=tuple(home.strays),
+            autoloaded=tuple(home.autoloaded),
             model=endpoint,
             servers=servers,
             instructions=self._instructions(disabled.instructed),
@@ -137,21 +139,21 @@ class TurnWork:
         if not re.match(CONVERSATION_ID, setup.conversation):
             raise ConversationLost
         home, progress = self._home, self._progress
-        before = Circumstances(home.record, setup, self._composition, self._env)
+        before = ClientInputs(home.record, setup, self._composition, self._env)
         client = await home.take(before) or await ClientProcess.start(
             self._sandbox, self._adapter.launch(setup), setup.scratch, self._env
         )
-        client.model_calls = self._steps.calls
+        client.model_calls = self._watcher.calls
         try:
-            async with client.attended():
-                claimed = await self._converse(setup, client, lost) or await self._unfinished(client)
-            progress.settle(self._steps.judge(claimed))
+            async with client.supervised():
+                reported = await self._converse(setup, client, lost) or await self._unfinished(client)
+            progress.settle(self._watcher.outcome(reported))
         finally:
-            for answer in self._steps.answers:
+            for answer in self._watcher.answers:
                 progress.count(answer.usage)
             if progress.outcome == Finished("completed") and self._adapter.stays and home.record:
                 resumed = replace(setup, conversation=home.record.conversation, resume=True)
-                home.keep(Kept(client, replace(before, record=home.record, setup=resumed), self._route))
+                home.keep(KeptClient(client, replace(before, record=home.record, setup=resumed), self._route))
             else:
                 await uninterrupted(client.aclose())
 
@@ -175,7 +177,7 @@ class TurnWork:
 
     async def _unfinished(self, client: ClientProcess) -> Finished:
         errors = await client.errors()
-        if lack := await self._home.lack():
+        if lack := await self._home.missing_runtime():
             return Finished.failed(lack, UnsupportedBase.code)
         ending = await self._sandbox.explain_exit(await client.process.wait())
         return Finished.failed(f"The agent `{self._agent}` {ending}" + (f": {errors}" if errors else "."))

@@ -5,22 +5,24 @@ from typing import Any
 
 import msgspec
 
-from plugbox.agents.answers import Answer
+from plugbox.agents.answers import ModelAnswer
 from plugbox.agents.events import Finished
-from plugbox.sessions.turns.progress import Progress
+from plugbox.sessions.turns.progress import TurnProgress
 
 #: For a client to report its last tool results and tokens, once the model is refused to it.
 _GRACE_SECONDS = 0.8
 _MESSAGE_LENGTH = 1000
 #: No retry mends a wrong key, an empty account, or a wrong model or URL; yet clients try for a while.
-_HOPELESS = (401, 402, 403, 404)
+_PERMANENT = (401, 402, 403, 404)
 
 
-class Steps:
-    def __init__(self, budget: int, progress: Progress, overheard: bool) -> None:
+class ModelWatcher:
+    """Enforces the step budget, and records how each request ended."""
+
+    def __init__(self, budget: int, progress: TurnProgress, overheard: bool) -> None:
         self._budget, self._progress, self._overheard = budget, progress, overheard
         #: The good answers so far, and the tool calls in them, if they are overheard.
-        self.answers: list[Answer] = []
+        self.answers: list[ModelAnswer] = []
         self.calls: list[dict[str, Any]] = []
         self._taken = 0
         self._failure: Finished | None = None
@@ -38,20 +40,20 @@ class Steps:
             self._failure = None
             if not self._overheard:
                 return None
-            self.answers.append(Answer(self.calls.append))
+            self.answers.append(ModelAnswer(self.calls.append))
             return self.answers[-1].feed
         self._taken -= 1
         message = f"The model's provider answered {status}: {_cause(error)}" if status else error
         self._failure = Finished.failed(message[:_MESSAGE_LENGTH], "provider_error")
-        if status and (status < 400 or status in _HOPELESS):
+        if status and (status < 400 or status in _PERMANENT):
             self._progress.end(self._failure, _GRACE_SECONDS)
         return None
 
-    def judge(self, claimed: Finished) -> Finished:
-        """The turn's outcome, given the client's word for it. If its last request failed, so did the turn."""
+    def outcome(self, reported: Finished) -> Finished:
+        """The turn's outcome, given the one that the client reported. If its last request failed, so did the turn."""
         if not self._failure and self.answers and self.answers[-1].outcome.status != "completed":
             return self.answers[-1].outcome
-        return self._failure or claimed
+        return self._failure or reported
 
 
 def _cause(body: str) -> str:

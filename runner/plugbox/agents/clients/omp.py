@@ -3,9 +3,9 @@
 import json
 from collections.abc import AsyncGenerator
 
-from plugbox.agents.adapter import Adapter, Client, ConversationLost, Launch, Setup
+from plugbox.agents.adapter import Adapter, ClientStreams, ConversationLost, Launch, Setup
+from plugbox.agents.clients.pi import API_NAMES, ask, model_url, prompt_events
 from plugbox.agents.events import Event
-from plugbox.agents.pi import API_NAMES, ask, model_url, prompted
 from plugbox.sandbox import layout
 
 #: Its others need a person or a download, work on after the turn, or reach the web past the session's policy.
@@ -99,10 +99,10 @@ class Omp(Adapter):
             },
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         if not client.warm:
             match await ask(client, "get_state"):
                 case {"data": {"messageCount": 0}} if setup.resume:
                     raise ConversationLost
-        async for event in prompted(setup, prompt, client, "agent_end", joint="_"):
+        async for event in prompt_events(setup, prompt, client, "agent_end", joint="_"):
             yield event

@@ -5,7 +5,7 @@ from typing import Any
 
 import tomli_w
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Launch, Setup
 from plugbox.agents.content import content_text, usage
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolCall, ToolResult
 from plugbox.agents.rpc import ask, messages, request
@@ -74,7 +74,7 @@ class Codex(Adapter):
             links={f"{setup.scratch}/sessions": f"{setup.state}/sessions"},
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         thread = setup.conversation
         if not client.warm:
             await ask(client, "initialize", {"clientInfo": {"name": "plugbox", "version": "1"}})
@@ -93,7 +93,7 @@ class Codex(Adapter):
         start = {"threadId": thread, "input": [{"type": "text", "text": prompt}]}
         request(client, "turn/start", start)
         yield Conversation(thread)
-        turn = _Turn(client.notes)
+        turn = _TurnReader(client.notes)
         async for line in messages(client):
             match line:
                 case {"id": "turn/start", "error": {"message": str(message)}}:
@@ -103,7 +103,7 @@ class Codex(Adapter):
                         yield event
 
 
-class _Turn:
+class _TurnReader:
     """Reads one turn's notifications. Those of earlier turns can still arrive, such as a resumed thread's usage."""
 
     def __init__(self, notes: dict[str, Any]) -> None:

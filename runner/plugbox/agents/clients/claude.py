@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Launch, Setup
 from plugbox.agents.content import content_text
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
 from plugbox.sandbox import layout
@@ -64,7 +64,7 @@ class Claude(Adapter):
             links={f"{folder}/projects": f"{setup.state}/projects"},
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         # `client_composed` keeps it from reading `/command` and `@file` in the text.
         client.send({"type": "user", "message": {"role": "user", "content": prompt}, "client_composed": True})
         streamed: object = None
@@ -96,10 +96,10 @@ def _events(setup: Setup, line: dict[str, Any], streamed: object) -> Iterator[Ev
             yield Notice(f"Trying the model again after: {line.get('error')}")
         case {"type": "assistant" | "user" as role, "message": {"content": list(parts)} as message}:
             # It words its own errors as an answer, and asks again without streaming after a stream that broke.
-            unheard = role == "assistant" and message.get("model") != "<synthetic>" and message.get("id") != streamed
+            unstreamed = role == "assistant" and message.get("model") != "<synthetic>" and message.get("id") != streamed
             for part in parts:
                 match part:
-                    case {"type": "text", "text": str(text)} if unheard:
+                    case {"type": "text", "text": str(text)} if unstreamed:
                         yield Text(text)
                     case {"type": "tool_use", "id": str(call), "name": str(name)}:
                         yield setup.tool_call(call, name, part.get("input"), "mcp__")

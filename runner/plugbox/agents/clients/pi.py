@@ -4,10 +4,10 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Endpoint, Launch, Setup
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Endpoint, Launch, Setup
+from plugbox.agents.clients.node import NODE, node_command
 from plugbox.agents.content import content_text, plain_prompt, usage
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
-from plugbox.agents.node import NODE, node_command
 
 #: As Pi's library for models calls them, which Oh My Pi and DeepSeek Harness also use.
 API_NAMES = {"chat": "openai-completions", "responses": "openai-responses", "anthropic": "anthropic-messages"}
@@ -50,7 +50,7 @@ class Pi(Adapter):
             },
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         if not client.warm:
             match await ask(client, "get_state"):
                 case {"data": {"messageCount": 0}} if setup.resume:
@@ -62,11 +62,13 @@ class Pi(Adapter):
                     break
             else:
                 yield Finished.failed(f"Pi refused the model: {answer['error']}")
-        async for event in prompted(setup, prompt, client, "agent_settled"):
+        async for event in prompt_events(setup, prompt, client, "agent_settled"):
             yield event
 
 
-async def prompted(setup: Setup, prompt: str, client: Client, last: str, joint: str = "__") -> AsyncIterator[Event]:
+async def prompt_events(
+    setup: Setup, prompt: str, client: ClientStreams, last: str, joint: str = "__"
+) -> AsyncIterator[Event]:
     """One prompt's events. `last` is the type of the line that ends them, and `joint` is in MCP tools' names."""
     client.send({"type": "prompt", "message": plain_prompt(prompt)})
     yield Conversation(setup.conversation)
@@ -87,7 +89,7 @@ def model_url(model: Endpoint) -> str:
     return model.origin if model.api == "anthropic" else model.base_url
 
 
-async def ask(client: Client, command: str, **fields: str) -> dict[str, Any]:
+async def ask(client: ClientStreams, command: str, **fields: str) -> dict[str, Any]:
     """The response, or nothing if Pi ends first."""
     client.send({"type": command, **fields})
     async for line in client:

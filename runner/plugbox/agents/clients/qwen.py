@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from plugbox.agents.acp import AcpAdapter
-from plugbox.agents.adapter import ARGUMENT_BYTES, TOOL_SECONDS, Client, Launch, Setup
+from plugbox.agents.adapter import ARGUMENT_BYTES, TOOL_SECONDS, ClientStreams, Launch, Setup
+from plugbox.agents.clients.node import NODE, node_command
 from plugbox.agents.events import ToolCall
-from plugbox.agents.node import NODE, node_command
 
 _OWN = frozenset({"run_shell_command", "read_file", "write_file", "edit", "notebook_edit", "glob", "grep_search"})
 #: These need a person, work on after the turn, or reach the web past the session's policy.
@@ -65,7 +65,7 @@ class Qwen(AcpAdapter):
             links={f"{folder}/projects": f"{setup.state}/projects"},
         )
 
-    def tool_call(self, setup: Setup, update: dict[str, Any], client: Client) -> ToolCall | None:
+    def tool_call(self, setup: Setup, update: dict[str, Any], client: ClientStreams) -> ToolCall | None:
         match update:
             case {"_meta": {"toolName": str(name)} as meta} if meta.get("phase") != "preparing":
                 return setup.tool_call(update["toolCallId"], name, update.get("rawInput"), "mcp__")

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Client, ConversationLost, Launch, Setup
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Launch, Setup
+from plugbox.agents.clients.pi import API_NAMES, model_url
 from plugbox.agents.content import content_text
 from plugbox.agents.events import Conversation, Event, Finished, Reasoning, Text, ToolResult
-from plugbox.agents.pi import API_NAMES, model_url
-from plugbox.agents.rpc import ask, complaint, messages, request
+from plugbox.agents.rpc import ask, error_text, messages, request
 from plugbox.sandbox import layout
 
 _KEY = "PLUGBOX_MODEL_KEY"
@@ -88,7 +88,7 @@ class Dsh(Adapter):
             },
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         conversation = {"sessionId": setup.conversation}
         if not client.warm:
             choice = {"cwd": layout.WORKSPACE, "provider": "plugbox", "model": setup.model.name}
@@ -96,16 +96,16 @@ class Dsh(Adapter):
             if setup.resume and "result" in answer:
                 answer = await ask(client, "session/resume", conversation)
             if "error" in answer:
-                if complaint(answer["error"]) == f'session "{setup.conversation}" not found':
+                if error_text(answer["error"]) == f'session "{setup.conversation}" not found':
                     raise ConversationLost
-                yield Finished.failed(f"The agent cannot open the conversation: {complaint(answer['error'])}")
+                yield Finished.failed(f"The agent cannot open the conversation: {error_text(answer['error'])}")
         request(client, "session/prompt", conversation | {"contentBlocks": [{"type": "text", "text": prompt}]})
         yield Conversation(setup.conversation)
         outcome = None
         async for line in messages(client):
             match line:
                 case {"id": "session/prompt", "error": error}:
-                    yield Finished.failed(f"The agent refused the prompt: {complaint(error)}")
+                    yield Finished.failed(f"The agent refused the prompt: {error_text(error)}")
                 case {"params": {"event": {"type": "turn/end", "data": {"reason": reason}}}}:
                     outcome = _outcome(reason)
                 case {"params": {"event": {"type": str(kind), "data": dict(data)}}}:

@@ -9,7 +9,7 @@ from plugbox.agents.adapter import (
     ARGUMENT_BYTES,
     TOOL_SECONDS,
     Adapter,
-    Client,
+    ClientStreams,
     ConversationLost,
     Endpoint,
     Launch,
@@ -27,7 +27,7 @@ _EXTENSIONS_OFF = (
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_write_input_tokens")
 # A resumed conversation uses the extensions that are stored with it, and those of the config only if there are
 # none. Its token counts would include the earlier turns.
-_FORGET = """
+_RESET = """
 DELETE FROM usage_ledger;
 UPDATE sessions SET
     extension_data = json_remove(extension_data, '$."enabled_extensions.v0"'),
@@ -58,7 +58,7 @@ class Goose(Adapter):
         ]
         config = {
             "extensions": {extension["name"]: extension for extension in extensions},
-            "plugins": {path: {"enabled": False} for path in setup.strays},
+            "plugins": {path: {"enabled": False} for path in setup.autoloaded},
         }
         return Launch(
             argv=(
@@ -78,10 +78,10 @@ class Goose(Adapter):
             },
             files={f"{setup.scratch}/config/config.yaml": yaml.safe_dump(config)},
             links={f"{setup.scratch}/data/sessions": f"{setup.state}/sessions"},
-            sql={f"{setup.state}/sessions/sessions.db": _FORGET} if setup.resume else {},
+            sql={f"{setup.state}/sessions/sessions.db": _RESET} if setup.resume else {},
         )
 
-    async def converse(self, setup: Setup, prompt: str, client: Client) -> AsyncGenerator[Event, None]:
+    async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         client.write(plain_prompt(prompt).encode())
         client.write_eof()
         # Goose is silent until the model answers. Only a missing conversation makes it exit before that.

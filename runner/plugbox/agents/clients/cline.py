@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from plugbox.agents.acp import AcpAdapter
-from plugbox.agents.adapter import Client, Launch, Setup
+from plugbox.agents.adapter import ClientStreams, Launch, Setup
 from plugbox.agents.content import content_text
 from plugbox.agents.events import ToolCall, ToolResult
 from plugbox.sandbox import layout
@@ -68,18 +68,18 @@ class Cline(AcpAdapter):
         )
 
     def literal(self, prompt: str) -> str:
-        """It adds each file that is named as `@path` after a space, and has no switch for that.
+        """Keep Cline from attaching each file that the prompt names as ` @path`, for which it has no switch.
 
-        It strips this tag of its own once before it looks for those, and once after. So one within another hides the
-        space from it, and the model sees neither.
+        Cline strips its `<user_command>` tag once before it looks for those names, and once after. So a tag nested in
+        another separates the space from the `@` during the search, and the model sees neither tag.
         """
         return re.sub(r"(?<![^\s\ufeff])@", "<user_<user_command>command>@", prompt)
 
     def choices(self, setup: Setup) -> dict[str, dict[str, str]]:
-        """Told in any other way, it swaps a model that it does not know for one that it does."""
+        """Set the model by request. Cline replaces an unknown model that is named in any other way."""
         return {"session/set_model": {"modelId": setup.model.name}}
 
-    def tool_call(self, setup: Setup, update: dict[str, Any], client: Client) -> ToolCall:
+    def tool_call(self, setup: Setup, update: dict[str, Any], client: ClientStreams) -> ToolCall:
         name = str(update.get("title")).partition(":")[0]
         return setup.tool_call(update["toolCallId"], name, update.get("rawInput"))
 

@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from plugbox.agents.acp import AcpAdapter
-from plugbox.agents.adapter import TOOL_SECONDS, Client, Launch, Setup
+from plugbox.agents.adapter import TOOL_SECONDS, ClientStreams, Launch, Setup
+from plugbox.agents.clients.node import NODE, node_command
 from plugbox.agents.events import ToolCall
-from plugbox.agents.node import NODE, node_command
 from plugbox.sandbox import layout
 
 _OWN = frozenset(
@@ -76,12 +76,12 @@ class Gemini(AcpAdapter):
             links={f"{home}/tmp": f"{setup.state}/tmp"},
         )
 
-    def tool_call(self, setup: Setup, update: dict[str, Any], client: Client) -> ToolCall:
-        """An update has no arguments, and the name only as the start of its id. The gate has heard both."""
+    def tool_call(self, setup: Setup, update: dict[str, Any], client: ClientStreams) -> ToolCall:
+        """An update has no arguments, and the name only as the start of its id. The gate saw both in the answer."""
         call = update["toolCallId"]
         name = call.partition("__")[0]
-        for index, heard in enumerate(client.model_calls):
-            if heard.get("name") == name:
+        for index, made in enumerate(client.model_calls):
+            if made.get("name") == name:
                 return setup.tool_call(call, name, client.model_calls.pop(index).get("args"), "mcp_", "_")
         return setup.tool_call(call, name, {}, "mcp_", "_")
 
