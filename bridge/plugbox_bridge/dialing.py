@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import pycurl
 
 from plugbox_bridge.remote import Remote, Route
-from plugbox_bridge.urls import bracketed
+from plugbox_bridge.urls import authority
 
 Options = dict[int, object]
 
@@ -61,7 +61,7 @@ def routed_ways(route: Route, port: int) -> list[Options]:
     """The ways to try, in order. Each sets the same options, so that none is left over from an earlier one."""
     from ipaddress import ip_address
 
-    addresses = [bracketed(str(ip_address(address))) for address in route.addresses]
+    addresses = [authority(str(ip_address(address)), None) for address in route.addresses]
     way: Options = {pycurl.PROXY: route.proxy or "", pycurl.NOPROXY: "", pycurl.CONNECT_TO: [], pycurl.RESOLVE: []}
     if route.proxy:
         return [way | {pycurl.CONNECT_TO: [f"::{address}:{port}"]} for address in addresses] or [way]

@@ -1,31 +1,40 @@
-"""What the client has told a session, kept so that a new session can be told the same."""
+"""What a client has told a session, kept so that a new session can be told the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec import Raw
 
-from plugbox_bridge.messages import members
+from plugbox_bridge import jsonrpc
 
 INITIALIZE, INITIALIZED = "initialize", "notifications/initialized"
-REMEMBERED = frozenset({INITIALIZE, "logging/setLevel", "resources/subscribe", "resources/unsubscribe"})
+_SUBSCRIBE, _UNSUBSCRIBE, _SET_LEVEL = "resources/subscribe", "resources/unsubscribe", "logging/setLevel"
+REMEMBERED = frozenset({INITIALIZE, _SUBSCRIBE, _UNSUBSCRIBE, _SET_LEVEL})
+
+
+def restore(resources: Iterable[str], level: str | None) -> Iterator[tuple[str, Raw]]:
+    """The method and params of each request that gives a new session these subscriptions and this log level."""
+    for uri in resources:
+        yield _SUBSCRIBE, jsonrpc.raw({"uri": uri})
+    if level:
+        yield _SET_LEVEL, jsonrpc.raw({"level": level})
 
 
 class Handshake:
+    """The `initialize`, subscriptions and log level that the server has accepted."""
+
     def __init__(self) -> None:
-        #: The params of the `initialize` that the server accepted.
         self.params: Raw | None = None
-        self._settings: dict[tuple[str, str], Raw] = {}
+        self.resources: set[str] = set()
+        self.level: str | None = None
 
     def remember(self, method: str, params: Raw) -> None:
         """Note a request that succeeded."""
-        uri = str(members(params).get("uri"))
-        if method == INITIALIZE:
-            self.params, self._settings = params or Raw(b"{}"), {}
-        elif method == "resources/unsubscribe":
-            self._settings.pop(("resources/subscribe", uri), None)
-        elif params:
-            self._settings[method, uri] = params
-
-    def settings(self) -> Iterator[tuple[str, Raw]]:
-        """The method and params of each request that restores the log level or a subscription."""
-        return ((method, params) for (method, _), params in self._settings.items())
+        match method, jsonrpc.read(params, dict[str, object]):
+            case "initialize", _:
+                self.params, self.resources, self.level = params or Raw(b"{}"), set(), None
+            case "resources/subscribe", {"uri": str(uri)}:
+                self.resources.add(uri)
+            case "resources/unsubscribe", {"uri": str(uri)}:
+                self.resources.discard(uri)
+            case "logging/setLevel", {"level": str(level)}:
+                self.level = level

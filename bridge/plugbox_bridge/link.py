@@ -6,7 +6,7 @@ from collections.abc import Callable
 from plugbox_bridge import messages, replies, urls
 from plugbox_bridge.calls import Calls, Outcome
 from plugbox_bridge.client import Router
-from plugbox_bridge.handshake import INITIALIZE, INITIALIZED, REMEMBERED, Handshake
+from plugbox_bridge.handshake import INITIALIZE, INITIALIZED, REMEMBERED, Handshake, restore
 from plugbox_bridge.lines import Oversized
 from plugbox_bridge.loop import Alarm, Loop
 from plugbox_bridge.messages import Envelope, Failure
@@ -221,7 +221,7 @@ class Link(Calls):
         if isinstance(outcome, Failure):
             self._give_up_handshake(outcome)
             return
-        for method, params in self._handshake.settings():
+        for method, params in restore(self._handshake.resources, self._handshake.level):
             call = self._own_call(method, params, lambda _: None)
             call.retried = True  # so that it goes ahead of the client's requests
             self._outbox.add(call)
