@@ -30,7 +30,7 @@ class Share:
 
 
 class Ration:
-    """For work that nobody asked for. Past a burst it gets a tenth of the time, and so its source blocks as well."""
+    """Limits work that nobody asked for to a tenth of the time, after a burst. Its source then blocks as well."""
 
     def __init__(self) -> None:
         self._paid_until = 0.0

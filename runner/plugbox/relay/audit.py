@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from plugbox.log import Log
 from plugbox.relay import wire
-from plugbox.relay.call import Call
+from plugbox.relay.client import Call
 from plugbox.relay.wire import Message
 
 
@@ -21,14 +21,14 @@ _PLAIN = _Result()
 
 
 class Audit:
-    """Writes in the loop's next step, so that answers leave first, and calls that end together share one write."""
+    """Logs tool calls in the loop's next step, so that answers leave first and a burst shares one write."""
 
     def __init__(self, log: Log, clean: Callable[[str], str]) -> None:
         self._log, self._clean = log, clean
         self._ended: list[tuple[Call, Message | None]] = []
 
     def note(self, call: Call, answer: Message | None) -> None:
-        """A cancelled call has no answer."""
+        """Log a call that has ended. `answer` is None if it was cancelled."""
         if self._log.enabled("info"):
             if not self._ended:
                 asyncio.get_running_loop().call_soon(self._write)

@@ -1,27 +1,43 @@
-"""One MCP client of a relay."""
+"""One MCP client of a relay, and its calls."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from msgspec import UNSET, UnsetType
 
-from plugbox.relay import wire
-from plugbox.relay.call import Call
+from plugbox.relay import revisions, wire
 from plugbox.relay.link import until
 from plugbox.relay.wire import Id, Malformed, Message
 from plugbox_bridge.lines import Oversized
 
-if TYPE_CHECKING:
-    from plugbox.relay.relay import Relay
-
 #: A client with this much unread is behind, and one with this much waiting for the server must pause.
 BACKLOG_BYTES = 4 << 20
 MAX_CALLS = 4096
+
+
+class Endpoint(Protocol):
+    """What a client is connected to."""
+
+    message_bytes: int
+
+    def accept(self, call: Call, message: Message) -> None: ...
+
+    def answered(self, client: Client, answer: Message) -> bool:
+        """Take the answer to a server's request, and return whether this client had been asked."""
+
+    async def drain(self, client: Client) -> None: ...
+
+    def caught_up(self, client: Client) -> None: ...
+
+    def input_ended(self, client: Client) -> None: ...
+
+    def disconnect(self, client: Client) -> None: ...
 
 
 class Batch:
@@ -32,21 +48,82 @@ class Batch:
         self.answers: list[bytes] = []
 
 
-class Client:
-    """Messages go in with `send` and come out of `receive`, each without a line ending."""
+class Call:
+    """A request, or a notification if it has no id. Its parameters are taken apart by one level."""
 
-    def __init__(self, relay: Relay, *, agent: bool) -> None:
+    #: The relay's number for it, which the server sees as its progress token.
+    number = 0
+    #: Its id at the server, while the server has it.
+    sent_as: int | None = None
+    tool: str | None = None
+    progress_token = wire.ABSENT
+    #: The revision that a 2026-07-28 request names for itself, and the least level of the log lines it wants.
+    revision: str | None = None
+    level: str | None = None
+    done = refused = False
+
+    def __init__(self, client: Client, message: Message, size: int, batch: Batch | None) -> None:
+        self.client = client
+        self.id: Id | UnsetType = UNSET if message.id is None else message.id
+        self.method = message.method or ""
+        #: What it costs to hold, in bytes.
+        self.weight = size + 1024
+        self.batch = batch
+        self.started = time.monotonic()
+        self.capabilities: dict[str, Any] = client.capabilities
+        self.has_params = bool(message.params)
+        self.params: wire.Members = {}
+        self.meta: wire.Members = {}
+
+    def parse(self, message: Message) -> None:
+        self.params = wire.members(message.params)
+        if self.method == "tools/call":
+            self.tool = _text(self.params, "name")
+        elif self.method == "initialize":
+            offered = wire.read_small(self.params.get("capabilities"), dict[str, Any])
+            self.capabilities = self.client.capabilities = offered or {}
+            return
+        if (meta := self.params.get("_meta")) is None or meta == wire.NULL:
+            return
+        self.meta = wire.members(meta)
+        if self.id is not UNSET and (token := self.meta.get("progressToken", wire.NULL)) != wire.NULL:
+            self.progress_token = token.copy()
+        if revisions.META_REVISION in self.meta:
+            self.revision = _text(self.meta, revisions.META_REVISION)
+            self.capabilities = wire.read_small(self.meta.get(revisions.META_CAPABILITIES), dict[str, Any]) or {}
+            self.level = wire.read(self.meta.get(revisions.META_LEVEL), str)
+
+    def cancels(self) -> Call | None:
+        """Return the call that this `notifications/cancelled` names, if its client has it in flight."""
+        request = wire.read_small(self.params.get("requestId"), object)
+        return self.client.calls.get(request) if isinstance(request, int | float | str) else None
+
+    def text(self, name: str) -> str:
+        """A parameter that must be a string."""
+        return _text(self.params, name)
+
+
+def _text(members: wire.Members, name: str) -> str:
+    if (text := wire.read_small(members.get(name), str)) is None:
+        raise Malformed(f"`{name}` must be a string")
+    return text
+
+
+class Client:
+    """One client's connection. Messages go in with `send` and come out of `receive`, each without a line ending."""
+
+    def __init__(self, endpoint: Endpoint, *, agent: bool) -> None:
         #: An agent CLI takes the server as it finds it, and never causes a new handshake.
         self.agent = agent
-        self.limit = relay.message_bytes
+        self.limit = endpoint.message_bytes
         self.calls: dict[Id, Call] = {}
         self.held_bytes = 0
         #: What its `initialize` asked for and was given. A 2026-07-28 client has no `revision`.
         self.capabilities: dict[str, Any] = {}
         self.revision: str | None = None
-        self.has_spoken = self.has_listed = self.is_stateless = False
-        #: It has waited long enough for a handshake that suits it.
-        self.makes_do = False
+        self.has_sent = self.has_listed = self.is_stateless = False
+        #: True once this client has stopped waiting for a new handshake, and uses the current one.
+        self.takes_any_handshake = False
         self.level: str | None = None
         self.resources: set[str] = set()
         #: The filter of each open `subscriptions/listen`.
@@ -55,12 +132,12 @@ class Client:
         self.changed = asyncio.Event()
         #: Takes an answer at once, in place of `receive`, unless other messages wait. It must not call back.
         self.on_answer: Callable[[Id | None, bytes], None] | None = None
-        self._relay = relay
+        self._endpoint = endpoint
         #: Each message, and whether it is a notification.
         self._outbox: deque[tuple[bytes, bool]] = deque()
         self._unread = self._unread_notes = self._batched = 0
         self._changes: set[bytes] = set()
-        self._dismissed = self._introduced = False
+        self._end_requested = self._has_requested = False
 
     def send(self, message: bytes | Oversized) -> None:
         """Hand over a message. Whatever is wrong with it comes back as a JSON-RPC error."""
@@ -79,7 +156,7 @@ class Client:
         """Wait until the server has taken what was sent, and the client is not far behind in reading."""
         await until(self.changed, lambda: self.closed or (self.held_bytes < BACKLOG_BYTES and not self._overfull))
         if not self.closed:
-            await self._relay.drain()
+            await self._endpoint.drain(self)
 
     async def receive(self) -> bytes | None:
         """The next message. None once closed, or once the input has ended and every request has its answer."""
@@ -98,30 +175,30 @@ class Client:
                 self._changes.discard(message)
         if was_behind:
             self.changed.set()
-            self._relay.changed.set()
+            self._endpoint.caught_up(self)
         return message
 
     def end_input(self) -> None:
         """The client will send no more. Its requests in flight are still answered."""
         if not self.input_ended:
             self.input_ended = True
-            self._relay.input_ended(self)
+            self._endpoint.input_ended(self)
             self.changed.set()
 
     def end_after_answering(self) -> None:
-        """Have `receive` end, though not before an `initialize` has been told why."""
-        self._dismissed = True
+        """Make `receive` end, but only after a first request has had its answer, which carries the cause."""
+        self._end_requested = True
         self.changed.set()
 
     @property
     def _ending(self) -> bool:
-        return self.input_ended or (self._dismissed and self._introduced)
+        return self.input_ended or (self._end_requested and self._has_requested)
 
     def close(self) -> None:
         """Leave, cancelling what is in flight."""
         if not self.closed:
             self.closed, self.on_answer = True, None
-            self._relay.disconnect(self)
+            self._endpoint.disconnect(self)
             self.end_input()
             self._outbox.clear()
             self._unread = 0
@@ -143,7 +220,7 @@ class Client:
         return True
 
     def tell(self, notification: Message, *, is_change: bool = False) -> None:
-        """A client that has stopped reading misses notifications, but still learns of each change once."""
+        """Queue a notification. A client that has stopped reading misses them, but learns of each change once."""
         line = wire.encode(notification)
         if self._unread_notes > BACKLOG_BYTES:
             if not is_change or line in self._changes or self._unread_notes > 2 * BACKLOG_BYTES:
@@ -176,7 +253,7 @@ class Client:
         try:
             message = wire.decode(line.removeprefix(BOM_UTF8))
             if message.method is None:
-                self._relay.fanout.answered(self, message)
+                self._endpoint.answered(self, message)
                 return
             self._admit(message.id)
         except Malformed as error:
@@ -184,11 +261,11 @@ class Client:
             return
         call = Call(self, message, len(line), batch)
         if call.id is not UNSET:
-            self._introduced |= call.method != "server/discover"
+            self._has_requested |= call.method != "server/discover"
             self.calls[call.id] = call
             if batch:
                 batch.open += 1
-        self._relay.accept(call, message)
+        self._endpoint.accept(call, message)
 
     def _admit(self, request: Id | UnsetType | None) -> None:
         if request is None or request in self.calls:
@@ -200,7 +277,7 @@ class Client:
         refusal = wire.failure(error.code, f"The message was refused: {error}.")
         refusal.id = request = wire.id_of(ends)
         # An unreadable answer fails the server's request, which would otherwise wait for ever.
-        if ends.method is not None or not self._relay.fanout.answered(self, refusal):
+        if ends.method is not None or not self._endpoint.answered(self, refusal):
             self._answer(request, refusal, batch)
 
     def _answer(self, request: Id | None, answer: Message | None, batch: Batch | None) -> None:

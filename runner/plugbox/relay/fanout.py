@@ -1,25 +1,24 @@
 """Which clients get a server's own notifications and requests."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from itertools import count
 from typing import Any
 
 from msgspec import UNSET, Raw, Struct
 
 from plugbox.relay import revisions, wire
-from plugbox.relay.call import Call
-from plugbox.relay.client import Client
-from plugbox.relay.input_required import Rounds
+from plugbox.relay.client import Call, Client
 from plugbox.relay.peer import OnAnswer
 from plugbox.relay.revisions import LEVELS, LIST_CHANGES, META_SUBSCRIPTION
-from plugbox.relay.wire import Id, Message
+from plugbox.relay.wire import Id, Malformed, Message
 
 MAX_QUESTIONS = 1024
-MAX_TASKS = 1024
+MAX_RESOURCES = 1024
+MAX_LISTENS = 64
+MAX_URI_LENGTH = 8192
 
 
 class _Params(Struct, rename="camel"):
-    progress_token: Id | None = None
     request_id: Id | None = None
     level: str = ""
     uri: str = ""
@@ -34,13 +33,14 @@ class _Question(Struct):
 
 
 class Fanout:
-    def __init__(self, flight: dict[int, Call], rounds: Rounds) -> None:
+    """The clients of one server, what each has subscribed to, and the server's requests that each has yet to answer."""
+
+    def __init__(self, interrupt: Callable[[Call, str, Raw, OnAnswer], bool]) -> None:
+        """`interrupt` puts a request to a 2026-07-28 client."""
         self.clients: list[Client] = []
-        self._flight = flight
-        self._rounds = rounds
+        self._interrupt = interrupt
         self._questions: dict[Id, _Question] = {}
         self._numbers = count(1)
-        self._tasks: dict[Id, Call] = {}
 
     def resources(self) -> set[str]:
         """Every resource to which a client has subscribed."""
@@ -52,21 +52,43 @@ class Fanout:
         asked = {*also, *(client.level for client in self.clients)}
         return next((level for level in LEVELS if level in asked), None)
 
-    def keep_progress(self, call: Call) -> None:
-        """A task reports progress after its request has been answered (2025-11-25, Tasks)."""
-        self._tasks[call.number] = call
-        if len(self._tasks) > MAX_TASKS:
-            del self._tasks[next(iter(self._tasks))]
+    def set_level(self, call: Call) -> None:
+        if (level := call.text("level")) not in LEVELS:
+            raise Malformed(f"`level` must be one of {', '.join(LEVELS)}")
+        call.client.level = level
+
+    def subscribe(self, client: Client, uri: str) -> None:
+        self._check_room([uri])
+        client.resources.add(uri)
+
+    def listen(self, call: Call, capabilities: dict[str, dict[str, Any]]) -> None:
+        """Open a 2026-07-28 subscription to what the server's `capabilities` offer. Its request stays unanswered."""
+        asked = wire.read_small(call.params.get("notifications"), dict[str, Any])
+        if asked is None or call.id is UNSET:
+            raise Malformed("`notifications` must be an object")
+        if len(call.client.listens) >= MAX_LISTENS:
+            raise Malformed(f"a client may have {MAX_LISTENS} subscriptions open")
+        offered = revisions.announced_lists(capabilities).values()
+        granted: dict[str, Any] = {name: True for name in offered if asked.get(name)}
+        if (uris := asked.get("resourceSubscriptions")) and capabilities.get("resources", {}).get("subscribe"):
+            if not isinstance(uris, list) or not all(isinstance(uri, str) for uri in uris):
+                raise Malformed("`resourceSubscriptions` must be a list of strings")
+            self._check_room(uris)
+            granted["resourceSubscriptions"] = uris
+        call.client.listens[call.id] = granted
+        params = {"_meta": {META_SUBSCRIPTION: call.id}, "notifications": granted}
+        call.client.tell(wire.notification("notifications/subscriptions/acknowledged", params), is_change=True)
+
+    def announce(self, method: str) -> None:
+        self.notify(wire.notification(method))
 
     def notify(self, message: Message) -> None:
         method = message.method or ""
-        if method == "notifications/progress":
-            self._progress(message, _params(message).progress_token)
-        elif method == "notifications/message":
+        if method == "notifications/message":
             self._log(message, _params(message).level)
         elif method == "notifications/cancelled":
             if (request := _params(message).request_id) is not None:
-                self._withdraw(number for number, it in self._questions.items() if it.origin == request)
+                self.withdraw_questions(request)
         elif method == "notifications/resources/updated":
             uri = _params(message).uri
             # An update may name a part of a subscribed resource, in a spelling that only the server knows.
@@ -79,8 +101,8 @@ class Fanout:
                 if client.revision or (client.is_stateless and client.calls):
                     client.tell(message)
 
-    def ask(self, method: str, params: Raw, on_answer: OnAnswer, origin: Id | None, call: Call | None = None) -> None:
-        """Put a request of the server to a client. stdio does not say which call caused it; the newest is taken."""
+    def ask(self, calls: Sequence[Call], method: str, params: Raw, on_answer: OnAnswer, origin: Id | None) -> None:
+        """Put the server's request `origin` to the first able client of `calls`; with no calls, to the newest one."""
         if method in ("roots/list", "ping"):
             on_answer(wire.success(revisions.ROOTS if method == "roots/list" else {}))
             return
@@ -89,10 +111,9 @@ class Fanout:
         def offers(capabilities: dict[str, Any]) -> bool:
             return feature is None or feature in revisions.features(capabilities)
 
-        calls = [call] if call else list(reversed(self._flight.values()))
         for caller in (it for it in calls if offers(it.capabilities)):
             if caller.revision:
-                if feature and self._rounds.interrupt(caller, method, params, on_answer):
+                if feature and self._interrupt(caller, method, params, on_answer):
                     return
             elif self._put(caller.client, method, params, on_answer, origin):
                 return
@@ -100,10 +121,6 @@ class Fanout:
             if offers(client.capabilities) and self._put(client, method, params, on_answer, origin):
                 return
         on_answer(wire.failure(wire.METHOD_NOT_FOUND, f"The client cannot answer {method:.200}."))
-
-    def ask_for(self, call: Call, method: str, params: Raw, on_answer: OnAnswer) -> None:
-        """Put a question to the client that made this call."""
-        self.ask(method, params, on_answer, None, call)
 
     def answered(self, client: Client, answer: Message) -> bool:
         """Pass a client's answer on, if that client was asked."""
@@ -116,14 +133,20 @@ class Fanout:
         question.on_answer(answer)
         return True
 
-    def give_up_on(self, client: Client) -> None:
+    def fail_questions_to(self, client: Client) -> None:
         for number in [number for number, it in self._questions.items() if it.client is client]:
             if question := self._questions.pop(number, None):
                 question.on_answer(wire.failure(wire.UNAVAILABLE, "The client has left."))
 
-    def forget_server(self) -> None:
-        self._withdraw(self._questions)
-        self._tasks.clear()
+    def withdraw_questions(self, origin: Id | None = None) -> None:
+        """Cancel one request of the server at its client, or all of them."""
+        for number in [number for number, it in self._questions.items() if origin in (None, it.origin)]:
+            cancelled = wire.notification("notifications/cancelled", {"requestId": number})
+            self._questions.pop(number).client.tell(cancelled, is_change=True)
+
+    def _check_room(self, uris: list[str]) -> None:
+        if len(self.resources().union(uris)) > MAX_RESOURCES or max(map(len, uris)) > MAX_URI_LENGTH:
+            raise Malformed(f"the limit is {MAX_RESOURCES} subscribed resources, of {MAX_URI_LENGTH} characters each")
 
     def _put(self, client: Client, method: str, params: Raw, on_answer: OnAnswer, origin: Id | None) -> bool:
         number = next(self._numbers)
@@ -133,17 +156,6 @@ class Fanout:
             return False
         self._questions[number] = _Question(client, on_answer, origin)
         return True
-
-    def _withdraw(self, numbers: Iterable[Id]) -> None:
-        for number in list(numbers):
-            cancelled = wire.notification("notifications/cancelled", {"requestId": number})
-            self._questions.pop(number).client.tell(cancelled, is_change=True)
-
-    def _progress(self, message: Message, token: Id | None) -> None:
-        call = (self._flight.get(token) or self._tasks.get(token)) if isinstance(token, int) else None
-        if call and call.progress_token:
-            message.params = wire.raw(wire.members(message.params) | {"progressToken": call.progress_token})
-            call.client.tell(message)
 
     def _log(self, message: Message, level: str) -> None:
         wanted = LEVELS[: LEVELS.index(level) + 1] if level in LEVELS else LEVELS

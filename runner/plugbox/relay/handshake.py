@@ -1,16 +1,15 @@
 """Opening a connection to a server of any revision, and answering clients from what it said."""
 
-from collections.abc import Callable
 from typing import Any
 
 from msgspec import Raw
 
 from plugbox.errors import ServerFailed
 from plugbox.relay import revisions, wire
-from plugbox.relay.call import Call
-from plugbox.relay.peer import OnAnswer, Peer
+from plugbox.relay.client import Call
+from plugbox.relay.peer import Peer
 from plugbox.relay.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
-from plugbox.relay.stateless_server import OWN_ENVELOPE, StatelessUpstream
+from plugbox.relay.stateless_server import OWN_ENVELOPE, AskClient, StatelessUpstream
 from plugbox.relay.upstream import Greeting, Upstream
 from plugbox.relay.wire import Message
 
@@ -19,8 +18,8 @@ _SPOKEN = ", ".join((*HANDSHAKE_REVISIONS, STATELESS_REVISION))
 _TRANSIENT = ("protocolVersion", "supportedVersions", "capabilities", "serverInfo", "resultType", "ttlMs", "cacheScope")
 
 
-async def greet(peer: Peer, capabilities: dict[str, Any], put: Callable[[Call, str, Raw, OnAnswer], None]) -> Upstream:
-    """`initialize` goes first, since some earlier servers exit on `server/discover` and others never answer it."""
+async def greet(peer: Peer, capabilities: dict[str, Any], ask_client: AskClient) -> Upstream:
+    """Make the handshake. `initialize` goes first, since some earlier servers exit or hang on `server/discover`."""
     params = {"capabilities": capabilities, "clientInfo": revisions.IDENTITY}
     answer = await peer.ask("initialize", {"protocolVersion": HANDSHAKE_REVISIONS[-1]} | params)
     if answer.error and (older := _offered(answer)):
@@ -40,14 +39,16 @@ async def greet(peer: Peer, capabilities: dict[str, Any], put: Callable[[Call, s
     result = wire.members(answer.result)
     if STATELESS_REVISION in (wire.read_small(result.get("supportedVersions"), list[str]) or ()):
         info = wire.members(result.get("_meta")).get(revisions.META_SERVER)
-        return StatelessUpstream(peer, _greeting(STATELESS_REVISION, result, info), put)
+        return StatelessUpstream(peer, _greeting(STATELESS_REVISION, result, info), ask_client)
     if not answer.error or wire.problem(answer).code == revisions.UNSUPPORTED_REVISION:
         raise ServerFailed(f"it speaks none of the MCP revisions {_SPOKEN}")
     raise ServerFailed(f"it refused initialize: {refusal.message}")
 
 
-def initialized(greeting: Greeting, revision: str) -> Message:
-    """The answer to a client's `initialize`."""
+def initialized(call: Call, greeting: Greeting) -> Message:
+    """Answer a client's `initialize`, which settles its revision."""
+    asked = wire.read_small(call.params.get("protocolVersion"), str)
+    call.client.revision = revision = revisions.agreed(asked, greeting.revision)
     own = {"protocolVersion": revision, "capabilities": greeting.capabilities, "serverInfo": greeting.info}
     return wire.success(own | greeting.rest)
 
@@ -57,27 +58,37 @@ def use_initialize(reason: str) -> Message:
     return wire.failure(wire.METHOD_NOT_FOUND, f"Open with `initialize`: the server {reason}.")
 
 
-def at_once(call: Call, server: Upstream | None) -> Message | None:
+def at_once(call: Call, *, forward_ping: bool) -> Message | None:
     """The answer to a request that need not wait for the server."""
     if call.revision is not None and call.revision != STATELESS_REVISION:
         data = {"supported": [STATELESS_REVISION, *reversed(HANDSHAKE_REVISIONS)], "requested": call.revision[:80]}
         return wire.failure(revisions.UNSUPPORTED_REVISION, "Unsupported protocol version", data)
     if call.method == "server/discover" and call.client.agent:
         return use_initialize("may be slower to start than an agent waits for a probe")
-    if call.method == "ping" and (server is None or server.stateless):
+    if call.method == "ping" and not forward_ping:
         return wire.success({})
     return None
 
 
-def discovered(call: Call, server: Upstream) -> Message:
+def discovered(call: Call, greeting: Greeting) -> Message:
     """The answer to a client's `server/discover`."""
-    greeting = server.greeting
     if call.revision is None:
         return use_initialize("was probed without a protocol version in `_meta`")
     if "tasks" in greeting.capabilities and not call.client.is_stateless:
         return use_initialize(f"offers the tasks of {greeting.revision}, which {STATELESS_REVISION} cannot carry")
     capabilities = {name: offer for name, offer in greeting.capabilities.items() if name != "tasks"}
     return wire.success({"supportedVersions": [STATELESS_REVISION], "capabilities": capabilities} | greeting.rest)
+
+
+def translated(call: Call, answer: Message, greeting: Greeting) -> Message:
+    """A server's answer, in the revision of the client that made the call."""
+    if call.revision:
+        return revisions.for_stateless_client(call.method, answer, greeting.info)
+    if greeting.revision == STATELESS_REVISION:
+        answer = revisions.for_handshake_client(call.method, answer)
+    if (revision := call.client.revision) and revision < "2025-06-18" and revision < greeting.revision:
+        answer = revisions.for_older_client(call.method, answer, revision)
+    return answer
 
 
 def _greeting(revision: str, result: wire.Members, info: Raw | None) -> Greeting:

@@ -11,7 +11,7 @@ from itertools import count
 from msgspec import UNSET, Raw
 
 from plugbox.relay import revisions, wire
-from plugbox.relay.call import Call
+from plugbox.relay.client import Call
 from plugbox.relay.peer import OnAnswer
 from plugbox.relay.wire import Malformed, Message
 
@@ -34,6 +34,8 @@ class _Round:
 
 
 class Rounds:
+    """The calls that have been interrupted by a question, and wait for their client's retry."""
+
     def __init__(self, reply: Callable[[Call, Message], None], abandon: Callable[[Call], None]) -> None:
         self._reply = reply
         self._abandon = abandon
@@ -42,7 +44,7 @@ class Rounds:
         self._keys = count(1)
 
     def interrupt(self, call: Call, method: str, params: Raw, on_answer: OnAnswer) -> bool:
-        """Whether the question could be put."""
+        """Answer the call with a question for its client. Return False if that is not possible."""
         if call.method not in revisions.INTERRUPTIBLE:
             return False
         if call not in self._by_call and len(self._by_call) >= MAX_WAITING:

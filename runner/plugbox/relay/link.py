@@ -1,4 +1,4 @@
-"""What the relay needs of the things around it."""
+"""The connections that a relay is given: a link to its server, and a stream to each client."""
 
 import asyncio
 from collections.abc import Callable

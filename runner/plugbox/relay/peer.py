@@ -2,7 +2,7 @@
 
 import asyncio
 from codecs import BOM_UTF8
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from time import thread_time
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec import UNSET, Raw
 
 from plugbox.pacing import Ration, Share
 from plugbox.relay import wire
+from plugbox.relay.client import Call
 from plugbox.relay.link import Link
 from plugbox.relay.wire import Malformed, Message
 from plugbox_bridge.lines import Oversized
@@ -18,23 +19,23 @@ OnAnswer = Callable[[Message], None]
 
 
 class Peer:
-    """Gives each request an id of its own, and hands each answer to whoever asked."""
+    """Sends requests over a link, each under a new id, and hands each answer to whoever asked."""
 
-    def __init__(self, link: Link, limit: int, stray: Callable[[bytes], Awaitable[None]]) -> None:
+    def __init__(self, link: Link, limit: int, log_output: Callable[[bytes], Awaitable[None]]) -> None:
         self.link = link
         #: Takes the server's own requests and notifications.
-        self.heard: OnAnswer = lambda _: None
+        self.on_message: OnAnswer = lambda _: None
         self._limit = limit
-        self._stray = stray
+        self._log_output = log_output
         self._pending: dict[wire.Id, OnAnswer] = {}
         self._last_id = 0
         self._answered_bytes = 0
         #: Whether the server has answered a request during the reader's present share of the loop.
         self._has_answered = False
 
-    def is_deaf(self, awaited: Callable[[], int]) -> bool:
+    def ignores_input(self, awaited: Iterable[Call]) -> bool:
         """Whether more than a message's worth lies unread, beyond the bytes of the calls that are still `awaited`."""
-        return self.link.backlog > self._limit and self.link.backlog > self._limit + awaited()
+        return (over := self.link.backlog - self._limit) > 0 and over > sum(call.weight for call in awaited)
 
     def request(self, method: str, params: Raw, on_answer: OnAnswer) -> int:
         self._last_id += 1
@@ -72,7 +73,7 @@ class Peer:
                 text = self._take(part)
                 took = thread_time() - began
                 if text:
-                    await self._stray(text + b"\n")
+                    await self._log_output(text + b"\n")
                 if share.spent:
                     if not self._has_answered:
                         await ration.charge(took)
@@ -117,7 +118,7 @@ class Peer:
         if banner:  # A server that prints what it has received is not asking the same.
             return line
         if message.method is not None:
-            self.heard(message)
+            self.on_message(message)
             return b""
         if wire.problem(message).code == wire.PARSE_ERROR:
             self._unattributed(message)
@@ -134,7 +135,7 @@ class Peer:
         return b"[plugbox] Dropped a message that is %b. %b" % (reason.encode(), start)
 
     def _unattributed(self, error: Message) -> None:
-        """An error without an id may be any request's. Failing each is better than leaving one to hang."""
+        """Fail every pending request with an error that has no id, so that the one it belongs to does not hang."""
         pending, self._pending = self._pending, {}
         for number, on_answer in pending.items():
             on_answer(Message("2.0", number, error=error.error))

@@ -1,56 +1,67 @@
-"""One server, shared among any number of clients, through all its restarts."""
+"""The relay: one MCP server, shared among any number of clients, through all its restarts."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 from msgspec import UNSET
 
 from plugbox.relay import handshake, revisions, wire
 from plugbox.relay.audit import Audit
-from plugbox.relay.call import Call
-from plugbox.relay.client import Client
-from plugbox.relay.dispatch import Dispatcher
+from plugbox.relay.client import Call, Client
+from plugbox.relay.fanout import Fanout
+from plugbox.relay.input_required import Rounds
 from plugbox.relay.link import until
 from plugbox.relay.peer import Peer
+from plugbox.relay.tools import Tools
 from plugbox.relay.upstream import Upstream
 from plugbox.relay.wire import Malformed, Message
 
 #: How long a probe waits for a start, and a new handshake for other calls to end. Codex and Goose give up at 10 s.
 PATIENCE_SECONDS = 5.0
-#: How long a handshake waits for a client that has just connected, whose needs would otherwise cost a second start.
-FIRST_WORD_SECONDS = 0.25
+#: How long a handshake waits for a new client's first message, whose capabilities could otherwise cost a restart.
+FIRST_MESSAGE_SECONDS = 0.25
+MAX_TASKS = 1024
 
 _TOOLS_CHANGED = "notifications/tools/list_changed"
-#: The relay has made the handshake and keeps the roots.
+#: These are not forwarded, because the relay makes the handshake and answers for the roots.
 _OWN_NOTIFICATIONS = ("notifications/initialized", "notifications/roots/list_changed")
 
 
 class Relay:
-    """Holds each client's messages, in order, until there is a server that suits them."""
+    """Routes clients' calls to one server and its answers back. Calls are held, in order, while there is no server."""
 
     def __init__(self, name: str, message_bytes: int, audit: Audit, on_tools: Callable[[], None]) -> None:
-        self.name = name
-        self.message_bytes = message_bytes
+        self.name, self.message_bytes = name, message_bytes
         self.changed = asyncio.Event()
-        self.dispatcher = Dispatcher(audit, on_tools, self._landed)
-        self.fanout, self.tools = self.dispatcher.fanout, self.dispatcher.tools
+        self.tools = Tools(on_tools)
+        #: When a request last ended, by `time.monotonic`.
+        self.last_used = time.monotonic()
+        #: Called whenever a call is held for lack of a server.
+        self.on_held: Callable[[], None] = lambda: None
+        self._rounds = Rounds(self._reply, lambda call: self._cancel(call, {}))
+        self.fanout = Fanout(self._rounds.interrupt)
+        self._audit = audit
+        #: The server's latest run, and whether it takes calls now.
         self._server: Upstream | None = None
+        self._serving = False
         self._failure: str | None = None
         self._held: dict[Call, asyncio.TimerHandle | None] = {}
+        #: By `Call.number`: the calls that the server has, and answered ones whose task may still report progress.
+        self._in_flight: dict[int, Call] = {}
+        self._task_calls: dict[int, Call] = {}
+        self._numbers = count(1)
+        #: The capabilities for the next handshake, and the features that the last one declared.
         self._wanted: dict[str, Any] = {"roots": {}}
         self._declared: frozenset[str] = frozenset()
 
     @property
     def busy(self) -> bool:
-        return bool(self._held or self.dispatcher.flight)
-
-    @property
-    def last_used(self) -> float:
-        """When a request last ended, by `time.monotonic`."""
-        return self.dispatcher.last_used
+        return bool(self._held or self._in_flight)
 
     @property
     def agent_clients(self) -> int:
@@ -63,19 +74,21 @@ class Relay:
         return client
 
     def disable(self, names: frozenset[str]) -> bool:
-        """Whether that changes the list of tools."""
+        """Set the disabled tools, and return whether that changed the list."""
         if changed := self.tools.disable(names):
-            self._announce(_TOOLS_CHANGED)
+            self.fanout.announce(_TOOLS_CHANGED)
         return changed
 
+    # The server's side
+
     async def open(self, peer: Peer) -> Upstream:
-        """Make the handshake with a server that has just started."""
-        peer.heard = partial(self._heard, peer)
+        """Make the handshake with a server that has just started, and list its tools."""
+        peer.on_message = partial(self._from_server, peer)
         with suppress(TimeoutError):
-            async with asyncio.timeout(FIRST_WORD_SECONDS):
-                await until(self.changed, lambda: all(it.has_spoken or it.agent for it in self.fanout.clients))
+            async with asyncio.timeout(FIRST_MESSAGE_SECONDS):
+                await until(self.changed, lambda: all(it.has_sent or it.agent for it in self.fanout.clients))
         self._declared = revisions.features(self._wanted)
-        server = await handshake.greet(peer, self._wanted, self.fanout.ask_for)
+        server = await handshake.greet(peer, self._wanted, self.fanout.ask)
         await self.tools.load(server)
         return server
 
@@ -83,28 +96,30 @@ class Relay:
         """Pass messages on. This returns when a client needs a new handshake and no call is in flight."""
         server.watch(self.fanout.resources())
         server.set_level(self.fanout.level())
-        for method in revisions.LIST_CHANGES:
-            if server.greeting.capabilities.get(method.split("/")[1], {}).get("listChanged"):
-                self._announce(method)
-        self._server = self.dispatcher.server = server
+        for method in revisions.announced_lists(server.greeting.capabilities):
+            self.fanout.announce(method)
+        self._server, self._serving = server, True
         async with asyncio.TaskGroup() as group:
-            following = group.create_task(self.tools.follow(server, partial(self._announce, _TOOLS_CHANGED)))
+            following = group.create_task(self.tools.follow(server, partial(self.fanout.announce, _TOOLS_CHANGED)))
             maintaining = group.create_task(server.maintain())
             try:
                 self._release()
-                await until(self.changed, lambda: self._held and not self.dispatcher.flight)
+                await until(self.changed, lambda: self._held and not self._in_flight)
             finally:
-                self._server = None
+                self._serving = False
                 following.cancel()
                 maintaining.cancel()
 
     def room(self) -> Awaitable[None] | None:
-        """Something to wait for while every client is behind. One slow client among others holds up nobody."""
+        """Return something to wait for while every client is behind. One slow client among others holds up nobody."""
         return until(self.changed, lambda: not self._all_behind()) if self._all_behind() else None
 
     def lose(self, cause: str) -> None:
-        """The server has ended. Its calls fail, since they may have run; those that were held wait for the next."""
-        self.dispatcher.fail_all(wire.failure(wire.UNAVAILABLE, f"The MCP server {self.name!r} stopped: {cause}"))
+        """Fail the calls of a server that has ended, since they may have run. Held calls wait for the next."""
+        self.fanout.withdraw_questions()
+        self._task_calls.clear()
+        for call in list(self._in_flight.values()):
+            self._finish(call, wire.failure(wire.UNAVAILABLE, f"The MCP server {self.name!r} stopped: {cause}"))
 
     def refuse(self, cause: str | None) -> None:
         """Fail every request with this cause from now on; with None, hold them again."""
@@ -112,77 +127,112 @@ class Relay:
         if cause:
             self._release()
             for client in self.fanout.clients:
-                self.dispatcher.end_listens(client)
+                self._end_listens(client)
 
     def close(self) -> None:
         """Give each client the end of its messages."""
-        self.dispatcher.rounds.close()
+        self._rounds.close()
         for client in list(self.fanout.clients):
             client.end_input()
 
+    def _all_behind(self) -> bool:
+        clients = self.fanout.clients
+        return bool(self._serving and clients and clients[0].behind and all(client.behind for client in clients))
+
+    def _from_server(self, peer: Peer, message: Message) -> None:
+        if message.id is not UNSET and message.id is not None:
+            # stdio does not say which call caused a request, so the newest is tried first.
+            calls, reply = [*reversed(self._in_flight.values())], partial(peer.answer, message.id)
+            self.fanout.ask(calls, message.method or "", message.params, reply, message.id)
+            return
+        if message.method == _TOOLS_CHANGED:
+            self.tools.outdate()
+        with suppress(Malformed):  # Nobody waits for a notification, so there is nobody to tell that it is unreadable.
+            if message.method != "notifications/progress":
+                self.fanout.notify(message)
+            elif token := wire.read((params := wire.members(message.params)).get("progressToken"), int):
+                call = self._in_flight.get(token) or self._task_calls.get(token)
+                if call and call.progress_token:
+                    message.params = wire.raw(params | {"progressToken": call.progress_token})
+                    call.client.tell(message)
+
+    # The clients' side: the `Endpoint` protocol
+
     def accept(self, call: Call, message: Message) -> None:
         client = call.client
-        if not client.has_spoken:
-            client.has_spoken = True
+        if not client.has_sent:
+            client.has_sent = True
             self.changed.set()
         try:
             call.parse(message)
         except Malformed as error:
-            self.dispatcher.refuse(call, error)
+            self._reject(call, error)
             return
         if call.id is UNSET and call.method == "notifications/cancelled":
-            request = wire.read_small(call.params.get("requestId"), object)
-            if isinstance(request, int | float | str) and request in client.calls:
-                self._cancel(client.calls[request], call.params)
+            if cancelled := call.cancels():
+                self._cancel(cancelled, call.params)
         elif call.id is not UNSET or call.method not in _OWN_NOTIFICATIONS:
-            if call.method == "initialize":
-                client.capabilities = call.capabilities
             self._offer(call)
 
-    async def drain(self) -> None:
-        if self._server:
+    def answered(self, client: Client, answer: Message) -> bool:
+        return self.fanout.answered(client, answer)
+
+    async def drain(self, client: Client) -> None:
+        if self._server and self._serving:
             await self._server.peer.link.drain()
 
+    def caught_up(self, client: Client) -> None:
+        self.changed.set()
+
     def input_ended(self, client: Client) -> None:
-        client.has_spoken = True
-        self.fanout.give_up_on(client)
-        self.dispatcher.end_listens(client)
+        client.has_sent = True
+        self.fanout.fail_questions_to(client)
+        self._end_listens(client)
         self.changed.set()
 
     def disconnect(self, client: Client) -> None:
         self.fanout.clients.remove(client)
         for call in [*client.calls.values(), *(call for call in self._held if call.client is client)]:
             self._cancel(call, {"reason": wire.raw("The client has left.")})
-        if self._server and client.resources:
+        if self._server and self._serving and client.resources:
             self._server.watch(self.fanout.resources())
 
+    # A call's way: offered, perhaps held, dispatched, finished
+
     def _offer(self, call: Call) -> None:
-        client, server = call.client, self._server
-        introduces = not client.agent and (call.revision is not None or call.method == "initialize")
-        outgrows = introduces and not client.makes_do and not revisions.features(call.capabilities) <= self._declared
+        client, server = call.client, self._server if self._serving else None
+        declares = not client.agent and (call.revision is not None or call.method == "initialize")
+        needs_handshake = (
+            declares and not client.takes_any_handshake and not revisions.features(call.capabilities) <= self._declared
+        )
         if self._failure:
             reason = f"The MCP server {self.name!r} is not running: {self._failure}"
-            self.dispatcher.finish(call, wire.failure(wire.UNAVAILABLE, reason))
-        elif answer := handshake.at_once(call, server):
-            self.dispatcher.finish(call, answer)
-        elif server and not client.held_bytes and (server.stateless or not outgrows):
-            self.dispatcher.dispatch(call, server)
+            self._finish(call, wire.failure(wire.UNAVAILABLE, reason))
+        elif answer := handshake.at_once(call, forward_ping=bool(server and not server.stateless)):
+            self._finish(call, answer)
+        elif server and not client.held_bytes and (server.stateless or not needs_handshake):
+            try:
+                self._dispatch(call, server)
+            except Malformed as error:
+                self._reject(call, error)
         else:
-            if introduces:
+            if declares:
                 self._wanted = revisions.merged(self._wanted, call.capabilities)
-            timed = call.method == "server/discover" or (server and outgrows)
+            timed = call.method == "server/discover" or (server and needs_handshake)
             later = asyncio.get_running_loop().call_later
-            self._held[call] = later(PATIENCE_SECONDS, self._lose_patience, call) if timed else None
+            self._held[call] = later(PATIENCE_SECONDS, self._stop_waiting, call) if timed else None
             client.held_bytes += call.weight
             self.changed.set()
+            if not server:
+                self.on_held()
 
-    def _lose_patience(self, call: Call) -> None:
-        if self._server:
-            call.client.makes_do = True
+    def _stop_waiting(self, call: Call) -> None:
+        if self._serving:
+            call.client.takes_any_handshake = True
             self._release()
         elif call.method == "server/discover":
             self._unhold(call)
-            self.dispatcher.finish(call, handshake.use_initialize("is still starting"))
+            self._finish(call, handshake.use_initialize("is still starting"))
 
     def _release(self) -> None:
         held = list(self._held)
@@ -192,36 +242,111 @@ class Relay:
             self._offer(call)
 
     def _unhold(self, call: Call) -> None:
-        if call in self._held:
-            if timer := self._held.pop(call):
-                timer.cancel()
-            call.client.held_bytes -= call.weight
-            call.client.changed.set()
+        if timer := self._held.pop(call):
+            timer.cancel()
+        call.client.held_bytes -= call.weight
+        call.client.changed.set()
+
+    def _dispatch(self, call: Call, server: Upstream) -> None:
+        if server.peer.ignores_input(self._in_flight.values()):
+            raise Malformed("the server does not read its input", wire.UNAVAILABLE)
+        if call.client.agent:
+            self.tools.restore_name(call)
+        if self.tools.disabled:
+            self.tools.check(call)
+        if call.id is UNSET:
+            if call.tool is not None:  # Some servers would run it, with an outcome that nobody learns.
+                raise Malformed("a tool call needs an id", wire.INVALID_REQUEST)
+            server.forward(call, lambda _: None)
+            return
+        if call.revision:
+            if self._rounds.resume(call):
+                return
+            if call.method == "subscriptions/listen":
+                self.fanout.listen(call, server.greeting.capabilities)
+                server.watch(self.fanout.resources())
+                if call.client.input_ended:
+                    self._end_listens(call.client)
+                return
+            if call.level:
+                server.set_level(self.fanout.level(call.level, server.level))
+            call.client.is_stateless |= call.method != "server/discover"
+        if call.tool is None and (answer := self._own_answer(call, server)):
+            self._finish(call, answer)
+            return
+        call.number = next(self._numbers)
+        self._in_flight[call.number] = call
+        if call.progress_token and "task" in call.params:
+            self._task_calls[call.number] = call
+            if len(self._task_calls) > MAX_TASKS:
+                del self._task_calls[next(iter(self._task_calls))]
+        server.forward(call, partial(self._finish, call))
+
+    def _own_answer(self, call: Call, server: Upstream) -> Message | None:
+        """Return the answer to a request that the relay can settle itself, or None if the server must."""
+        client = call.client
+        match call.method:
+            case "server/discover":
+                return handshake.discovered(call, server.greeting)
+            case "initialize":
+                return handshake.initialized(call, server.greeting)
+            case "tools/list" if not client.has_listed:
+                # Only the first: a client that asks again may know of a change that the server did not announce.
+                client.has_listed = True
+                return None if call.params.get("cursor", wire.NULL) != wire.NULL else self.tools.remembered()
+            case "resources/subscribe" | "resources/unsubscribe":
+                uri, subscribes = call.text("uri"), call.method == "resources/subscribe"
+                self.fanout.subscribe(client, uri) if subscribes else client.resources.discard(uri)
+                wanted = self.fanout.resources()
+                if server.stateless or (not subscribes and uri in wanted):
+                    server.watch(wanted)
+                    return wire.success({})
+                server.watched = wanted
+            case "logging/setLevel":
+                self.fanout.set_level(call)
+                if server.stateless:
+                    return wire.success({})
+                server.level = self.fanout.level()
+                call.params["level"] = wire.raw(server.level)
+        return None
+
+    def _end_listens(self, client: Client) -> None:
+        for request in list(client.listens):
+            self._finish(client.calls[request], revisions.end_of_listen(request))
+
+    def _reject(self, call: Call, error: Malformed) -> None:
+        call.refused = True
+        self._finish(call, wire.failure(error.code, f"The request was refused: {error}."))
 
     def _cancel(self, call: Call, params: wire.Members) -> None:
-        was_held = call in self._held
-        self._unhold(call)
-        self.dispatcher.cancel(call, params)
-        if was_held and self._server and not call.client.closed:
+        if was_held := call in self._held:
+            self._unhold(call)
+        elif self._server:
+            self._server.cancel(call, params)
+        self._finish(call, None)
+        if was_held and self._serving and not call.client.closed:
             self._release()
 
-    def _landed(self) -> None:
-        if self._held:
-            self.changed.set()
-
-    def _all_behind(self) -> bool:
-        clients = self.fanout.clients
-        return bool(self._server and clients and clients[0].behind and all(client.behind for client in clients))
-
-    def _announce(self, method: str) -> None:
-        self.fanout.notify(wire.notification(method))
-
-    def _heard(self, peer: Peer, message: Message) -> None:
-        if message.id is not UNSET and message.id is not None:
-            self.fanout.ask(message.method or "", message.params, partial(peer.answer, message.id), message.id)
+    def _finish(self, call: Call, answer: Message | None) -> None:
+        if call.done:
             return
-        if message.method == _TOOLS_CHANGED:
-            self.tools.outdate()
-        # Nobody waits for a notification, so one with unreadable parameters has nobody to be reported to.
-        with suppress(Malformed):
-            self.fanout.notify(message)
+        call.done = True
+        self.last_used = time.monotonic()
+        if self._in_flight.pop(call.number, None) and self._held:
+            self.changed.set()
+        if call.revision and call.id is not UNSET and call.client.listens.pop(call.id, None) and self._server:
+            self._server.watch(self.fanout.resources())
+        if not (call.revision and self._rounds.keeps(call, answer)):
+            self._reply(call, answer)
+        if call.tool is not None:
+            self._audit.note(call, answer)
+
+    def _reply(self, call: Call, answer: Message | None) -> None:
+        try:
+            if answer and call.method == "tools/list":
+                answer = self.tools.as_shown(answer, call.client)
+            if answer and self._server:
+                answer = handshake.translated(call, answer, self._server.greeting)
+        except Malformed as error:
+            answer = wire.failure(wire.INTERNAL_ERROR, f"The server's answer cannot be read: {error}.")
+        call.client.reply(call, answer)

@@ -40,6 +40,16 @@ _CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 _RESOURCE_NOT_FOUND = -32002
 
 
+def announced_lists(capabilities: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """The part of `LIST_CHANGES` that a server with these capabilities sends."""
+    return {it: name for it, name in LIST_CHANGES.items() if capabilities.get(it.split("/")[1], {}).get("listChanged")}
+
+
+def end_of_listen(request: wire.Id) -> Message:
+    """The answer that closes a `subscriptions/listen` in good order."""
+    return wire.success({"_meta": {META_SUBSCRIPTION: request}})
+
+
 def features(capabilities: dict[str, Any]) -> frozenset[str]:
     """What a client offers that a server must learn in its handshake, such as `elicitation.url`."""
     found = set()

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import UNSET, Raw, Struct
 
 from plugbox.relay import revisions, wire
-from plugbox.relay.call import Call
+from plugbox.relay.client import Call
 from plugbox.relay.peer import OnAnswer, Peer
 from plugbox.relay.upstream import Greeting, Upstream
 from plugbox.relay.wire import Message
@@ -17,6 +17,9 @@ from plugbox.relay.wire import Message
 MAX_ROUNDS = 32
 #: The pause before a subscription that has ended is opened again: the first, and the longest.
 RELISTEN_SECONDS = 0.5, 30.0
+
+#: `Fanout.ask`.
+AskClient = Callable[[list[Call], str, Raw, OnAnswer, None], None]
 
 #: What the relay's own requests carry in `_meta`.
 OWN_ENVELOPE = {
@@ -42,18 +45,18 @@ class StatelessUpstream(Upstream):
 
     stateless = True
 
-    def __init__(self, peer: Peer, greeting: Greeting, put: Callable[[Call, str, Raw, OnAnswer], None]) -> None:
+    def __init__(self, peer: Peer, greeting: Greeting, ask_client: AskClient) -> None:
         super().__init__(peer, greeting)
-        self._put = put
+        self._ask_client = ask_client
         self._listening: int | None = None
-        self._cut = asyncio.Event()
+        self._listen_lost = asyncio.Event()
         self._listen()
 
     async def maintain(self) -> None:
-        """A subscription over HTTP ends with its connection, and only the client can open it again."""
+        """Open the subscription again whenever it ends, as it does with its HTTP connection."""
         pause, longest = RELISTEN_SECONDS
         while True:
-            await self._cut.wait()
+            await self._listen_lost.wait()
             await asyncio.sleep(pause)
             pause = min(2 * pause, longest)
             self._listen()
@@ -79,18 +82,13 @@ class StatelessUpstream(Upstream):
             self._listen()
 
     def set_level(self, level: str | None) -> None:
-        """Each request names its own."""
+        """Do nothing: in this revision each request carries its own log level."""
 
     def _listen(self) -> None:
-        capabilities = self.greeting.capabilities
-        wanted: dict[str, Any] = {
-            name: True
-            for name in revisions.LIST_CHANGES.values()
-            if capabilities.get(name.removesuffix("ListChanged"), {}).get("listChanged")
-        }
+        wanted: dict[str, Any] = dict.fromkeys(revisions.announced_lists(self.greeting.capabilities).values(), True)
         if self.watched:
             wanted["resourceSubscriptions"] = sorted(self.watched)
-        self._cut.clear()
+        self._listen_lost.clear()
         earlier, self._listening = self._listening, None
         if wanted:
             params = wire.raw({"notifications": wanted, "_meta": OWN_ENVELOPE})
@@ -100,7 +98,7 @@ class StatelessUpstream(Upstream):
 
     def _listen_ended(self, answer: Message) -> None:
         if wire.problem(answer).code not in (wire.METHOD_NOT_FOUND, wire.INVALID_PARAMS):
-            self._cut.set()
+            self._listen_lost.set()
 
     def _round(self, call: Call, params: wire.Members, on_answer: OnAnswer, left: int) -> None:
         answered = partial(self._answered, call, params, on_answer, left)
@@ -140,4 +138,4 @@ class StatelessUpstream(Upstream):
             retry()
         for key, question in questions.items():
             if not call.done:
-                self._put(call, question.method, question.params, partial(responded, key))
+                self._ask_client([call], question.method, question.params, partial(responded, key), None)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from msgspec import Raw, Struct
 
 from plugbox.relay import wire
-from plugbox.relay.call import Call
-from plugbox.relay.client import Client
+from plugbox.relay.client import Call, Client
 from plugbox.relay.upstream import Upstream
 from plugbox.relay.wire import Malformed, Message
 
@@ -24,7 +23,7 @@ PAUSE_SECONDS = 0.25
 #: Gives each tool's name the one that agents see, one to one.
 Rename = Callable[[Sequence[str]], Mapping[str, str]]
 
-_IGNORED = re.compile(r"\0.*|[\W_]+", re.DOTALL)
+_PUNCTUATION = re.compile(r"\0.*|[\W_]+", re.DOTALL)
 
 
 class _Tool(Struct):
@@ -33,7 +32,7 @@ class _Tool(Struct):
 
 def fold(name: str) -> str:
     """What a lenient reader may take for the same name: Go's JSON ignores case, and C ends a string at NUL."""
-    return _IGNORED.sub("", name).casefold()
+    return _PUNCTUATION.sub("", name).casefold()
 
 
 def disabled_for(server: str, entries: Iterable[str]) -> frozenset[str]:
@@ -42,6 +41,8 @@ def disabled_for(server: str, entries: Iterable[str]) -> frozenset[str]:
 
 
 class Tools:
+    """Keeps a server's list of tools current, and filters calls and listings by what is disabled."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.disabled: frozenset[str] = frozenset()
         self._folded: frozenset[str] = frozenset()
@@ -49,7 +50,7 @@ class Tools:
         self._listed: dict[str, Raw] = {}
         self._listed_at = 0.0
         self._current = False
-        self._doubted = asyncio.Event()
+        self._needs_check = asyncio.Event()
         self._rename: Rename | None = None
         self._real_names: dict[str, str] | None = None
 
@@ -95,7 +96,7 @@ class Tools:
     def remembered(self) -> Message | None:
         """The whole list in one page, unless the server has announced a change since."""
         if time.monotonic() - self._listed_at > FRESH_SECONDS:
-            self._doubted.set()
+            self._needs_check.set()
         return wire.success({"tools": [self._listed[name] for name in self.names]}) if self._current else None
 
     def as_shown(self, page: Message, client: Client) -> Message:
@@ -114,22 +115,22 @@ class Tools:
 
     def outdate(self) -> None:
         self._current = False
-        self._doubted.set()
+        self._needs_check.set()
 
     async def load(self, server: Upstream) -> None:
         """Read the list of a server that has just started."""
         self._listed, self._real_names = {}, None
         await self._read(server)
         # Some servers add tools once they know their client, and say so while the first list is on its way.
-        if self._doubted.is_set():
+        if self._needs_check.is_set():
             await self._read(server)
 
     async def _read(self, server: Upstream) -> bool:
         """Whether the list is another than before. If the server gives none, the last one stands."""
-        self._doubted.clear()
+        self._needs_check.clear()
         listed = await _read_pages(server)
         self._listed_at = time.monotonic()
-        self._current = listed is not None and not self._doubted.is_set()
+        self._current = listed is not None and not self._needs_check.is_set()
         if listed is None or list(listed.items()) == list(self._listed.items()):
             return False
         self._listed, self._real_names = listed, None
@@ -138,7 +139,7 @@ class Tools:
     async def follow(self, server: Upstream, announce: Callable[[], None]) -> None:
         """Keep the list current. `announce` tells clients of a change that the server did not."""
         while True:
-            await self._doubted.wait()
+            await self._needs_check.wait()
             unannounced = self._current
             if await self._read(server):
                 self._on_change()

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import UNSET, Raw, Struct
 
 from plugbox.relay import revisions, wire
-from plugbox.relay.call import Call
+from plugbox.relay.client import Call
 from plugbox.relay.peer import OnAnswer, Peer
 from plugbox.relay.wire import Message
 

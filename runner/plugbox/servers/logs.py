@@ -22,7 +22,7 @@ TAIL_CHARACTERS = 2000
 
 
 def _path(logs: Path, server: str) -> Path:
-    """A package picks its servers' names, so a name only hints at the file's."""
+    """The log's path. It holds a digest, because a package can give its server any name."""
     digest = hashlib.sha256(server.encode(errors="replace")).hexdigest()[:16]
     return logs / f"{re.sub(r'[^A-Za-z0-9_-]', '_', server[:40])}.{digest}.log"
 
@@ -50,7 +50,7 @@ def _append(path: Path, data: bytes) -> None:
 
 
 class ServerLog:
-    """Takes whole lines, so that no secret is cut in two before it is redacted."""
+    """Writes one server's log. It takes whole lines, so that no secret is cut in two before it is redacted."""
 
     def __init__(self, logs: Path, server: str, redact: Callable[[str], str], log: Log) -> None:
         self._path = _path(logs, server)
@@ -68,7 +68,7 @@ class ServerLog:
         return self._redact(printable(text.replace("\r\n", "\n").replace("\r", "\n")))
 
     async def write(self, lines: bytes) -> None:
-        """A server that floods is slowed down."""
+        """Append lines. This waits while much is unwritten, which slows down a server that floods."""
         if len(lines) > 4 * LINE_BYTES:
             lines = b"[plugbox] Left out %d bytes.\n" % len(lines)
         self._unwritten += lines

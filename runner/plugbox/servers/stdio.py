@@ -18,12 +18,14 @@ EXIT_SECONDS = 1.5
 
 
 class ProcessLink:
+    """Carries messages over a process's stdin and stdout, logs its stderr, and stops it in order."""
+
     def __init__(self, sandbox: Sandbox, process: Process, limit: int, log: ServerLog) -> None:
         self._sandbox, self._process, self._log = sandbox, process, log
         self._stdout = Lines(process.stdio.read, limit)
         self._lines: deque[bytes | Oversized] = deque()
         self._unsent: list[bytes] = []
-        self._gathering = self._deaf = False
+        self._gathering = self._closed_stdin = False
         self._sent = asyncio.Event()
         self._tasks = Tasks()
         self._stderr = self._tasks.start(log.follow(process.stderr.read))
@@ -58,7 +60,7 @@ class ProcessLink:
             await self._process.stdio.drain()
         except BrokenPipeError:
             # A server that has closed its stdin can answer nothing more, and its calls must not hang.
-            self._deaf = self._process.status is None
+            self._closed_stdin = self._process.status is None
             self._process.kill()
 
     async def receive(self) -> bytes | Oversized | None:
@@ -71,7 +73,7 @@ class ProcessLink:
             return "it closed its stdout"
         await asyncio.wait([self._stderr], timeout=EXIT_SECONDS)
         status = await self._process.wait()
-        if self._deaf and status == -signal.SIGKILL and self._sandbox.cause is None:
+        if self._closed_stdin and status == -signal.SIGKILL and self._sandbox.cause is None:
             return "it closed its stdin"
         return f"it {await self._sandbox.explain_exit(status)}"
 
