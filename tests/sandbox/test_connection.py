@@ -87,6 +87,6 @@ def test_any_frames_end_in_a_cause_and_no_other_error(frames):
 
 @given(frames, st.lists(st.integers(0, 500)))
 def test_frames_are_the_same_however_the_stream_is_cut(frames, cuts):
-    stream, reader = b"".join(wire.frame(*each) for each in frames), wire.Frames(wire.CHUNK)
+    stream, reader = b"".join(wire.frame(*each) for each in frames), wire.FrameDecoder(wire.CHUNK)
     pieces = [stream[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), None])]
     assert [each for piece in pieces for each in reader.feed(piece)] == frames

@@ -9,7 +9,7 @@ from plugbox.sandbox.guest.wire import CHUNK, CLOSE, CREDIT, DATA, END, NUMBER, 
 
 
 class Channel:
-    """Like an asyncio stream pair. A channel that nobody reads holds up its own peer alone."""
+    """A byte stream both ways, like an asyncio stream pair. One that nobody reads holds up its own peer alone."""
 
     def __init__(self, stream: Instance, number: int, forget: Callable[[int], object]) -> None:
         self._stream, self._number, self._forget = stream, number, forget

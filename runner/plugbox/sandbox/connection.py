@@ -16,12 +16,16 @@ ANSWER_SECONDS = 60
 
 
 class Endpoint(Protocol):
+    """A channel or a listener: what takes the frames that carry its number."""
+
     def receive(self, kind: int, payload: bytes) -> None: ...
 
     def lose(self) -> None: ...
 
 
 class Connection:
+    """Sends requests to one guest, and hands each of its frames to whatever waits for it."""
+
     def __init__(self, stream: Instance) -> None:
         self.stream = stream
         self.endpoints: dict[int, Endpoint] = {}
@@ -83,7 +87,7 @@ class Connection:
 
     async def run(self) -> None:
         """Route frames until the stream ends, or the guest breaks the protocol."""
-        frames = wire.Frames(max_payload=wire.CHUNK)
+        frames = wire.FrameDecoder(max_payload=wire.CHUNK)
         try:
             while self.cause is None and (data := await self.stream.read()):
                 for kind, number, payload in frames.feed(data):

@@ -14,7 +14,7 @@ _MAX_DATAGRAMS = 64
 
 
 class Listener:
-    """Closing it stops new connections; those under way go on."""
+    """A bound socket. Closing it stops new connections; those under way go on."""
 
     #: The port that was bound, or 0 for a unix socket.
     port = 0
@@ -36,6 +36,8 @@ class Listener:
 
 
 class StreamListener(Listener):
+    """Runs a handler for each connection."""
+
     def __init__(self, connection: Connection, tasks: Tasks, handler: ConnectionHandler) -> None:
         super().__init__(connection, tasks)
         self._handler = handler
@@ -56,6 +58,8 @@ class StreamListener(Listener):
 
 
 class DatagramListener(Listener):
+    """Answers each datagram. It drops those that come while too many are unanswered."""
+
     def __init__(self, connection: Connection, tasks: Tasks, handler: DatagramHandler) -> None:
         super().__init__(connection, tasks)
         self._handler = handler

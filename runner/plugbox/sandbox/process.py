@@ -14,7 +14,7 @@ _ERROR_BYTES = 4096
 
 
 class Process:
-    """Close it when done, or use it with `with`: that ends its whole tree, and releases its channels."""
+    """A program or a job. Closing it, as `with` does, ends its whole tree and releases its channels."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -34,6 +34,8 @@ _ENVIRONMENT = {
 
 
 class Sandbox:
+    """Starts programs and jobs, and serves sockets, through the guest of one back end's instance."""
+
     def __init__(self, instance: Instance, storage: str, limits: Limits, workspace: Workspace | None) -> None:
         self.instance, self.storage, self.limits, self.workspace = instance, storage, limits, workspace
         #: What every program starts with. The gate adds to it.
@@ -194,7 +196,7 @@ class Sandbox:
     async def pulse(self) -> int:
         """The CPU time of the living programs, in nanoseconds. This starts no process."""
         await self._greeted()
-        return await self._connection.request(self._connection.reserve(), "pulse")
+        return await self._connection.request(self._connection.reserve(), "cpu_time")
 
     def signal_all(self, number: int) -> None:
         """Signal every process but the guest, such as with SIGSTOP and SIGCONT."""

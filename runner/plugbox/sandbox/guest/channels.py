@@ -6,7 +6,7 @@ import fcntl
 import os
 import select
 
-from plugbox.sandbox.guest.loop import Loop
+from plugbox.sandbox.guest.loop import EventLoop
 from plugbox.sandbox.guest.wire import CHUNK, CLOSE, CREDIT, DATA, END, NUMBER, WINDOW
 
 TYPE_CHECKING = False
@@ -17,37 +17,41 @@ _SMALL_PIPE = 8 << 10
 _SET_PIPE_SIZE, _GET_PIPE_SIZE = 1031, 1032  # Python 3.9 does not name them.
 
 
+def resize_pipe(pipe: int, size: int) -> None:
+    try:
+        fcntl.fcntl(pipe, _SET_PIPE_SIZE, size)
+    except OSError:
+        return  # The user's allowance of pipe buffers is used up.
+
+
 def small_pipe() -> tuple[int, int]:
     """All sandboxes of one uid share an allowance of pipe buffers, which 256 would use up at the usual size."""
     ends = os.pipe()
-    try:  # noqa: SIM105  # `contextlib` would slow the guest's start.
-        fcntl.fcntl(ends[0], _SET_PIPE_SIZE, _SMALL_PIPE)
-    except OSError:
-        pass
+    resize_pipe(ends[0], _SMALL_PIPE)
     return ends
 
 
-def _widen(pipe: int, filling: int) -> None:
-    """Let a pipe grow, that so many bytes would fill by half."""
+def _widen(pipe: int, waiting: int) -> None:
+    """Enlarge a pipe if `waiting` bytes would fill half of it."""
     try:
-        if filling >= (size := fcntl.fcntl(pipe, _GET_PIPE_SIZE)) // 2 and size < CHUNK:
-            fcntl.fcntl(pipe, _SET_PIPE_SIZE, 4 * size)
+        if waiting >= (size := fcntl.fcntl(pipe, _GET_PIPE_SIZE)) // 2 and size < CHUNK:
+            resize_pipe(pipe, 4 * size)
     except OSError:
-        return  # It is no pipe, or the allowance is used up.
+        return  # It is a socket or a terminal.
 
 
-class Endpoint:
+class Receiver:
     """Whatever a channel's number stands for in the guest."""
 
     def receive(self, kind: int, payload: bytes) -> None:
         raise NotImplementedError
 
 
-class Channel(Endpoint):
+class Forwarder(Receiver):
     """Sends what `source` yields, and writes what arrives to `sink`. It owns both; -1 stands for none."""
 
     def __init__(
-        self, loop: Loop, number: int, source: int, sink: int, half_close: Callable[[int], None] | None = None
+        self, loop: EventLoop, number: int, source: int, sink: int, half_close: Callable[[int], None] | None = None
     ) -> None:
         self._loop, self._number, self.source, self._sink = loop, number, source, sink
         self._half_close = half_close

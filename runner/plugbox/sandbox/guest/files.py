@@ -7,7 +7,7 @@ import os
 import stat
 
 from plugbox.sandbox.guest.trees import remove
-from plugbox.sandbox.guest.walk import FILE, FOLDER, descend
+from plugbox.sandbox.guest.walk import FILE, FOLDER, walk_top_down
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def _receive(source: BufferedReader, folder: int, names: list[str]) -> None:
 
 def listing(source: BufferedReader, sink: BufferedWriter, root: str, path: str, deep: bool) -> None:
     top = _enter(os.open(root, FOLDER), _resolve(root, path))
-    for _, _, below, status in descend(top, deep=deep):
+    for _, _, below, status in walk_top_down(top, deep=deep):
         sink.write(describe(os.path.join(path, below), status))
 
 

@@ -6,6 +6,8 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
+from plugbox.sandbox.guest.system import pids, send_signal
+
 _PATIENCE_SECONDS = (0.25, 1, 4, 25)
 
 
@@ -14,24 +16,17 @@ def freeze() -> None:
     for patience in _PATIENCE_SECONDS:
         deadline, pause = time.monotonic() + patience, 0.0002
         while time.monotonic() < deadline:
-            _signal_others(_signal.SIGSTOP)
-            if not any(map(_is_running, set(filter(str.isdigit, os.listdir("/proc"))) - {"1", str(os.getpid())})):
+            send_signal(-1, _signal.SIGSTOP)
+            if not any(map(_is_running, set(pids()) - {os.getpid()})):
                 return
             time.sleep(pause := min(2 * pause, 0.02))  # Only a parent is told when a process stops.
         # A process in `vfork` cannot stop while its child is stopped.
-        _signal_others(_signal.SIGCONT)
+        send_signal(-1, _signal.SIGCONT)
         time.sleep(0.02)
     raise OSError("a process of the sandbox would not hold still")
 
 
-def _signal_others(number: int) -> None:
-    try:
-        os.kill(-1, number)
-    except ProcessLookupError:
-        return
-
-
-def _is_running(pid: str) -> bool:
+def _is_running(pid: int) -> bool:
     try:
         for thread in os.listdir(f"/proc/{pid}/task"):
             with open(f"/proc/{pid}/task/{thread}/stat", "rb", 0) as file:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import select
 
+from plugbox.sandbox.guest.system import write_all
 from plugbox.sandbox.guest.wire import frame
 
 TYPE_CHECKING = False
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-class Loop:
-    """Each descriptor is watched for one event. A socket that needs both is duplicated."""
+class EventLoop:
+    """Calls a handler when its descriptor is ready. Each has one event, so a socket that needs both is duplicated."""
 
     def __init__(self) -> None:
         self._poller = select.epoll()
@@ -30,9 +30,7 @@ class Loop:
 
     def send(self, kind: int, number: int, payload: bytes = b"") -> None:
         """This may block, briefly: the worker always reads, since credit bounds what it has to hold."""
-        rest = memoryview(frame(kind, number, payload))
-        while rest:
-            rest = rest[os.write(1, rest) :]
+        write_all(1, frame(kind, number, payload))
 
     def run(self) -> None:
         while True:

@@ -6,11 +6,11 @@ import marshal
 import os
 import resource
 
-from plugbox.sandbox.guest.channels import Endpoint
-from plugbox.sandbox.guest.loop import Loop
-from plugbox.sandbox.guest.processes import Processes, pulse
+from plugbox.sandbox.guest.channels import Receiver
+from plugbox.sandbox.guest.loop import EventLoop
+from plugbox.sandbox.guest.processes import Processes, cpu_time
 from plugbox.sandbox.guest.sockets import Sockets
-from plugbox.sandbox.guest.wire import CLOSE, DONE, FAILED, FIRST_ACCEPTED, NUMBER, REQUEST, WINDOW, Frames
+from plugbox.sandbox.guest.wire import CLOSE, DONE, FAILED, FIRST_ACCEPTED, NUMBER, REQUEST, WINDOW, FrameDecoder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _PR_SET_DUMPABLE = 4
 _SIGKILL = 9
 
 
-def _hide() -> None:
+def _forbid_inspection() -> None:
     """Programs share the guest's uid. This keeps them out of its memory and descriptors, the stream above all."""
     import ctypes
 
@@ -46,16 +46,18 @@ def _put(_: int, files: dict[str, bytes]) -> int:
 
 
 class Guest:
+    """Reads frames from stdin, and hands each to an operation or a channel."""
+
     def __init__(self) -> None:
-        self.loop = Loop()
-        self._frames = Frames(max_payload=1 << 30)
-        self._endpoints: dict[int, Endpoint] = {}
+        self.loop = EventLoop()
+        self._frames = FrameDecoder(max_payload=1 << 30)
+        self._endpoints: dict[int, Receiver] = {}
         self._sockets = Sockets(self.loop, self._endpoints)
         self.processes = processes = Processes(self.loop, self._endpoints)
         self._operations: dict[str, Callable[..., int | None]] = {
             "prepare": _prepare,
             "put": _put,
-            "pulse": pulse,
+            "cpu_time": cpu_time,
             "spawn": processes.spawn,
             "job": processes.job,
             "signal": processes.signal,
@@ -90,7 +92,7 @@ class Guest:
 def main() -> None:
     if os.getpid() != 1:
         raise SystemExit("the guest must be process 1 of its own PID namespace")
-    _hide()
+    _forbid_inspection()
     os.umask(0o022)
     guest = Guest()
     # The worker waits for this, so that no frame lands in the buffer from which the program was read.

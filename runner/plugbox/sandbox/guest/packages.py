@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 import os
 
+from plugbox.sandbox.guest.system import write_all
 from plugbox.sandbox.guest.trees import remove
 
 TYPE_CHECKING = False
@@ -56,11 +57,10 @@ def _fill(source: BufferedReader, root: str) -> None:
         fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if executable else 0o644)
         try:
             while size:
-                if not (piece := memoryview(source.read1(min(size, 1 << 20)))):
+                if not (piece := source.read1(min(size, 1 << 20))):
                     raise EOFError("the package was cut off")
                 size -= len(piece)
-                while piece:
-                    piece = piece[os.write(fd, piece) :]
+                write_all(fd, piece)
         finally:
             os.close(fd)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import stat
 
+from plugbox.sandbox.guest.channels import resize_pipe
 from plugbox.sandbox.guest.freezing import freeze
 from plugbox.sandbox.guest.produced import changed
-from plugbox.sandbox.guest.tar import BLOCK, DIRECTORY, END, HARD_LINK, REGULAR, SYMLINK, Budget, header, shown, widen
-from plugbox.sandbox.guest.walk import FILE, descend, nothing
+from plugbox.sandbox.guest.tar import BLOCK, DIRECTORY, END, HARD_LINK, REGULAR, SYMLINK, SizeBudget, header, shown
+from plugbox.sandbox.guest.walk import FILE, nothing, walk_top_down
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,24 +34,26 @@ def pack(
     """Begin at the first byte of input: by then the worker is ready to thaw."""
     if not source.read(1):
         return
-    widen(1)
+    resize_pipe(1, 1 << 20)  # So that this job and the guest work side by side.
     freeze()
     archive = _Archive(sink, limit)
     archive.note("format", FORMAT)
     archive.note("unacknowledged", b"".join(os.fsencode(path) + b"\0" for path, _, _ in changed(workspace, record)))
-    for folder, name, path, status in descend(os.open(workspace, os.O_RDONLY), unlock=True):
+    for folder, name, path, status in walk_top_down(os.open(workspace, os.O_RDONLY), unlock=True):
         own = path.partition("/")[0] == HARNESS
         archive.add(f"{HARNESS}/{OWN}{path[len(HARNESS) :]}" if own else path, folder, name, status)
     for root, place, omit in ((home, HOME, _is_cache), (data, DATA, nothing)):
         if os.path.isdir(root):
-            for folder, name, path, status in descend(os.open(root, os.O_RDONLY), omit, unlock=True):
+            for folder, name, path, status in walk_top_down(os.open(root, os.O_RDONLY), omit, unlock=True):
                 archive.add(f"{HARNESS}/{place}/{path}", folder, name, status)
     sink.write(END)
 
 
 class _Archive:
+    """Writes tar entries to a stream, within a size limit."""
+
     def __init__(self, sink: BufferedWriter, limit: int) -> None:
-        self._sink, self._budget = sink, Budget(limit)
+        self._sink, self._budget = sink, SizeBudget(limit)
         self._linked: dict[tuple[int, int], bytes] = {}
 
     def note(self, name: str, text: bytes) -> None:
@@ -79,7 +82,7 @@ class _Archive:
     def _file(self, member: bytes, folder: int, name: str, status: os.stat_result) -> None:
         """Jobs that began after the freeze, such as an upload, may have replaced or deleted the file since `status`."""
         try:
-            fd = open_anyway(folder, name, status.st_mode)
+            fd = open_ignoring_mode(folder, name, status.st_mode)
         except FileNotFoundError:
             return
         self._begin(member, REGULAR, status := os.fstat(fd), size := status.st_size)
@@ -94,7 +97,7 @@ class _Archive:
         self._sink.write(END[: -size % BLOCK])
 
 
-def open_anyway(folder: int, name: str, mode: int) -> int:
+def open_ignoring_mode(folder: int, name: str, mode: int) -> int:
     """Open a file for reading, even one that its owner has locked itself out of."""
     if mode & stat.S_IRUSR:
         return os.open(name, FILE, dir_fd=folder)

@@ -10,9 +10,10 @@ import sys
 import time
 
 from plugbox.sandbox.guest.boot import install
-from plugbox.sandbox.guest.channels import Channel, Endpoint, small_pipe
-from plugbox.sandbox.guest.loop import Loop
+from plugbox.sandbox.guest.channels import Forwarder, Receiver, small_pipe
+from plugbox.sandbox.guest.loop import EventLoop
 from plugbox.sandbox.guest.programs import enter, locate
+from plugbox.sandbox.guest.system import pids, send_signal
 from plugbox.sandbox.guest.wire import EXITED, NUMBER
 
 # Linux ignores RLIMIT_LOCKS, yet every descendant inherits it, through `setsid`, a double fork and a
@@ -21,16 +22,9 @@ _MARK = 10
 _FIRST_MARK = 1 << 32
 
 
-def _send_signal(pid: int, signal: int) -> None:
-    try:
-        os.kill(pid, signal)
-    except OSError:
-        return  # It has ended already.
-
-
 def _marked(mark: int) -> set[int]:
     found = set()
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+    for pid in pids():
         try:
             if resource.prlimit(pid, _MARK)[0] == mark:
                 found.add(pid)
@@ -39,12 +33,12 @@ def _marked(mark: int) -> set[int]:
     return found
 
 
-def pulse(_: int) -> int:
+def cpu_time(_: int) -> int:
     """The nanoseconds for which the living programs have run. While that stands still, they change nothing."""
     total = 0
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+    for pid in pids():
         try:
-            total += time.clock_gettime_ns(~pid << 3 | 2) if pid != 1 else 0  # As `clock_getcpuclockid` numbers it.
+            total += time.clock_gettime_ns(~pid << 3 | 2)  # As `clock_getcpuclockid` numbers it.
         except OSError:
             total += time.monotonic_ns()  # It has just ended, or its clock is hidden.
     return total % (1 << 63)
@@ -71,9 +65,9 @@ def _run_job(modules: list[tuple[str, bytes, bytes, bytes]], name: str, argument
 
 
 class Processes:
-    """A process has two channels: its number carries stdin and stdout, and the next one stderr."""
+    """The guest's children. Each has two channels: its number carries stdin and stdout, and the next one stderr."""
 
-    def __init__(self, loop: Loop, endpoints: dict[int, Endpoint]) -> None:
+    def __init__(self, loop: EventLoop, endpoints: dict[int, Receiver]) -> None:
         self._loop, self._endpoints = loop, endpoints
         self._numbers: dict[int, int] = {}
         wake, alarm = small_pipe()
@@ -131,21 +125,21 @@ class Processes:
     def signal(self, number: int, signal: int) -> None:
         """Signal the process and its group; SIGKILL reaches its whole tree. Number 0 means every process."""
         if not number:
-            return _send_signal(-1, signal)
+            return send_signal(-1, signal)
         for pid in [pid for pid, its in self._numbers.items() if its == number]:
-            _send_signal(-pid if os.getpgid(pid) == pid else pid, signal)
+            send_signal(-pid if os.getpgid(pid) == pid else pid, signal)
         killed: set[int] = set()
         while signal == _signal.SIGKILL and (rest := _marked(_FIRST_MARK + number) - killed):
             killed |= rest
             for pid in rest:
-                _send_signal(pid, signal)
+                send_signal(pid, signal)
         return None
 
     def resize(self, number: int, rows: int, columns: int) -> None:
         import struct
         import termios
 
-        if isinstance(channel := self._endpoints.get(number), Channel) and channel.source >= 0:
+        if isinstance(channel := self._endpoints.get(number), Forwarder) and channel.source >= 0:
             fcntl.ioctl(channel.source, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def _connect(self, number: int, terminal: bool) -> tuple[int, int, int]:
@@ -156,8 +150,8 @@ class Processes:
             feed, stdout = os.dup(output), os.dup(stdin)
         else:
             (stdin, feed), (output, stdout) = small_pipe(), small_pipe()
-        self._endpoints[number] = Channel(self._loop, number, output, feed)
-        self._endpoints[number + 1] = Channel(self._loop, number + 1, errors, -1)
+        self._endpoints[number] = Forwarder(self._loop, number, output, feed)
+        self._endpoints[number + 1] = Forwarder(self._loop, number + 1, errors, -1)
         return stdin, stdout, stderr
 
     def _reap(self, wake: int) -> None:

@@ -6,7 +6,7 @@ import os
 import stat
 
 from plugbox.sandbox.guest.files import describe
-from plugbox.sandbox.guest.walk import FILE, FOLDER, descend
+from plugbox.sandbox.guest.walk import FILE, FOLDER, walk_top_down
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def _is_by_product(path: str, name: str) -> bool:
 
 
 def _results(root: str) -> Iterator[tuple[str, os.stat_result]]:
-    for _, _, path, status in descend(os.open(root, FOLDER), _is_by_product):
+    for _, _, path, status in walk_top_down(os.open(root, FOLDER), _is_by_product):
         if stat.S_ISREG(status.st_mode):
             yield path, status
 

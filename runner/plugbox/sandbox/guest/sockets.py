@@ -5,8 +5,8 @@ from __future__ import annotations
 import _socket  # `socket` imports `enum` and more, which would add a third to the guest's start.
 import os
 
-from plugbox.sandbox.guest.channels import Channel, Endpoint
-from plugbox.sandbox.guest.loop import Loop
+from plugbox.sandbox.guest.channels import Forwarder, Receiver
+from plugbox.sandbox.guest.loop import EventLoop
 from plugbox.sandbox.guest.wire import ACCEPTED, ADDRESS, CLOSE, DATAGRAM, FIRST_ACCEPTED, MAX_ACCEPTED, NUMBER
 
 
@@ -41,21 +41,21 @@ def _bind(address: str | tuple[str, int], kind: int) -> _socket.socket:
 class Sockets:
     """All listeners. With too many connections open they stop accepting, and new ones wait in the backlog."""
 
-    def __init__(self, loop: Loop, endpoints: dict[int, Endpoint]) -> None:
+    def __init__(self, loop: EventLoop, endpoints: dict[int, Receiver]) -> None:
         self.loop, self._endpoints = loop, endpoints
-        self.listeners: set[Listener] = set()
+        self.listeners: set[Acceptor] = set()
         self._next = FIRST_ACCEPTED
         self._open = 0
 
     def listen(self, number: int, address: str | tuple[str, int], datagrams: bool) -> int:
         sock = _bind(address, _socket.SOCK_DGRAM if datagrams else _socket.SOCK_STREAM)
-        self._endpoints[number] = Mailbox(self.loop, number, sock) if datagrams else Listener(self, number, sock)
+        self._endpoints[number] = DatagramSocket(self.loop, number, sock) if datagrams else Acceptor(self, number, sock)
         self.count(0)
         return 0 if isinstance(address, str) else int(sock.getsockname()[1])
 
     def adopt(self, listener: int, fd: int) -> None:
         self._next += 1
-        self._endpoints[self._next] = Channel(self.loop, self._next, fd, os.dup(fd), _half_close)
+        self._endpoints[self._next] = Forwarder(self.loop, self._next, fd, os.dup(fd), _half_close)
         self.loop.send(ACCEPTED, listener, NUMBER.pack(self._next))
         self.count(+1)
 
@@ -66,7 +66,9 @@ class Sockets:
                 listener.watch(self._open < MAX_ACCEPTED)
 
 
-class Listener(Endpoint):
+class Acceptor(Receiver):
+    """A listening socket, whose connections become channels."""
+
     def __init__(self, sockets: Sockets, number: int, sock: _socket.socket) -> None:
         self._sockets, self._number, self._sock = sockets, number, sock
         sock.listen(1024)
@@ -92,10 +94,10 @@ class Listener(Endpoint):
         self._sockets.adopt(self._number, fd)
 
 
-class Mailbox(Endpoint):
+class DatagramSocket(Receiver):
     """A UDP socket on IPv4. A datagram that cannot be passed on is dropped, as on any network."""
 
-    def __init__(self, loop: Loop, number: int, sock: _socket.socket) -> None:
+    def __init__(self, loop: EventLoop, number: int, sock: _socket.socket) -> None:
         self._loop, self._number, self._sock = loop, number, sock
         loop.watch(sock.fileno(), self._read)
 

@@ -120,17 +120,7 @@ def _extension(source: BufferedReader, kind: bytes, size: int) -> dict[bytes, by
     return records
 
 
-def widen(pipe: int) -> None:
-    """A larger pipe lets the job and the guest work side by side."""
-    import fcntl
-
-    try:
-        fcntl.fcntl(pipe, 1031, 1 << 20)  # F_SETPIPE_SZ, which Python 3.9 does not name.
-    except OSError:
-        return  # The user's share of pipe buffers is used up.
-
-
-class Budget:
+class SizeBudget:
     """Counts what an archive takes on disk. Packing and unpacking count alike, so what was packed can be unpacked."""
 
     def __init__(self, limit: int) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import stat
 
+from plugbox.sandbox.guest.system import pids
+from plugbox.sandbox.guest.walk import FOLDER
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from io import BufferedReader, BufferedWriter
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
-
-def walk(path: str, access: int = stat.S_IRUSR | stat.S_IXUSR) -> Iterator[tuple[int, str, os.stat_result]]:
+def walk_bottom_up(path: str, access: int = stat.S_IRUSR | stat.S_IXUSR) -> Iterator[tuple[int, str, os.stat_result]]:
     """Yield `path` and all below it, children first, as (folder's descriptor, name, status).
 
     It follows no symlink, and holds one descriptor however deep the tree is. A folder whose mode lacks `access`
@@ -54,14 +55,14 @@ def _locked(folder: os.stat_result, access: int) -> bool:
 
 
 def _move(folder: int, name: str) -> int:
-    there = os.open(name, _FOLDER, dir_fd=folder)
+    there = os.open(name, FOLDER, dir_fd=folder)
     os.close(folder)
     return there
 
 
 def remove(path: str) -> None:
     if os.path.lexists(path):
-        for folder, name, status in walk(path, stat.S_IRWXU):
+        for folder, name, status in walk_bottom_up(path, stat.S_IRWXU):
             (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
 
 
@@ -79,7 +80,7 @@ def usage(source: BufferedReader, sink: BufferedWriter, paths: list[str]) -> Non
     total = 0
     shared = {}  # Files that may be met twice, by inode.
     for path in paths:
-        for _, _, status in walk(path):
+        for _, _, status in walk_bottom_up(path):
             if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
                 shared[status.st_dev, status.st_ino] = status.st_blocks
             else:
@@ -91,7 +92,7 @@ def usage(source: BufferedReader, sink: BufferedWriter, paths: list[str]) -> Non
 
 
 def _open_files() -> Iterator[os.stat_result]:
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in pids():
         try:
             for fd in os.listdir(f"/proc/{pid}/fd"):
                 yield os.stat(f"/proc/{pid}/fd/{fd}")

@@ -6,21 +6,12 @@ import errno
 import os
 import stat
 
+from plugbox.sandbox.guest.channels import resize_pipe
 from plugbox.sandbox.guest.journal import begin, lock
-from plugbox.sandbox.guest.packing import DATA, FORMAT, HARNESS, HOME, NOTES, OWN, open_anyway
+from plugbox.sandbox.guest.packing import DATA, FORMAT, HARNESS, HOME, NOTES, OWN, open_ignoring_mode
 from plugbox.sandbox.guest.produced import note
-from plugbox.sandbox.guest.tar import (
-    DIRECTORY,
-    HARD_LINK,
-    REGULAR,
-    SYMLINK,
-    Budget,
-    bad,
-    entries,
-    exactly,
-    shown,
-    widen,
-)
+from plugbox.sandbox.guest.system import write_all
+from plugbox.sandbox.guest.tar import DIRECTORY, HARD_LINK, REGULAR, SYMLINK, SizeBudget, bad, entries, exactly, shown
 from plugbox.sandbox.guest.walk import FOLDER
 
 TYPE_CHECKING = False
@@ -45,13 +36,13 @@ def unpack(
 ) -> None:
     """Print how many files there were. `home`, `data` and `record` lie beside the journal."""
     lock(journal)
-    widen(0)
+    resize_pipe(0, 1 << 20)  # So that this job and the guest work side by side.
     state, workspace = begin(journal, workspace)
     home, data, record = (f"{state}/{os.path.basename(path)}" for path in (home, data, record))
     os.mkdir(home)
     os.mkdir(data)
     os.umask(0)
-    tree = _Tree(source, Budget(limit), {"": workspace, HOME: home, DATA: data})
+    tree = _Tree(source, SizeBudget(limit), {"": workspace, HOME: home, DATA: data})
     for entry in entries(source):
         try:
             tree.add(*entry)
@@ -81,7 +72,7 @@ def place(member: bytes) -> list[str]:
 class _Cursor:
     """Holds the folders of the last path open, since the next entry is mostly beside it."""
 
-    def __init__(self, roots: dict[str, str], budget: Budget) -> None:
+    def __init__(self, roots: dict[str, str], budget: SizeBudget) -> None:
         self._roots, self._budget = roots, budget
         self._names: list[str] = []
         self._folders: list[int] = []
@@ -110,7 +101,9 @@ class _Cursor:
 
 
 class _Tree:
-    def __init__(self, source: BufferedReader, budget: Budget, roots: dict[str, str]) -> None:
+    """Makes the files, folders and links of tar entries."""
+
+    def __init__(self, source: BufferedReader, budget: SizeBudget, roots: dict[str, str]) -> None:
         self._source, self._budget = source, budget
         self._here, self._there = _Cursor(roots, budget), _Cursor(roots, budget)
         self._folders: dict[tuple[str, ...], tuple[int, int]] = {}
@@ -163,7 +156,7 @@ class _Tree:
                 raise
             status = os.lstat(first, dir_fd=there)  # The two lie on different mounts here.
             self._budget.spend(link, status.st_size)
-            with open(open_anyway(there, first, status.st_mode), "rb") as file:
+            with open(open_ignoring_mode(there, first, status.st_mode), "rb") as file:
                 _fill(os.open(name, _NEW_FILE, status.st_mode & 0o777, dir_fd=folder), file, status.st_size, mtime)
 
     def _note(self, name: str, size: int) -> None:
@@ -185,9 +178,7 @@ class _Tree:
 
 def _fill(fd: int, source: BufferedReader, size: int, mtime: int) -> None:
     while size:
-        piece = memoryview(exactly(source, min(size, _PIECE)))
+        write_all(fd, piece := exactly(source, min(size, _PIECE)))
         size -= len(piece)
-        while piece:
-            piece = piece[os.write(fd, piece) :]
     os.utime(fd, (mtime, mtime))
     os.close(fd)

@@ -18,7 +18,7 @@ def nothing(path: str, name: str) -> bool:
     return False
 
 
-def descend(
+def walk_top_down(
     top: int, omit: Callable[[str, str], bool] = nothing, *, unlock: bool = False, deep: bool = True
 ) -> Iterator[tuple[int, str, str, os.stat_result]]:
     """Yield (folder's descriptor, name, path, status) for all below `top`, by name, each folder before its content.
@@ -29,9 +29,10 @@ def descend(
     stack: list[tuple[int, str, Iterator[str], int | None]] = [(os.dup(top), "", iter(sorted(os.listdir(top))), None)]
     try:
         while stack:
-            folder, prefix, names, _ = stack[-1]
+            folder, prefix, names, locked_mode = stack[-1]
             if (name := next(names, None)) is None:
-                _leave(*stack.pop()[::3])
+                stack.pop()
+                _leave(folder, locked_mode)
                 continue
             if omit(path := prefix + name, name):
                 continue
@@ -54,8 +55,8 @@ def descend(
                     continue
                 stack.append((inner, f"{path}/", iter(sorted(os.listdir(inner))), status.st_mode if locked else None))
     finally:
-        while stack:
-            _leave(*stack.pop()[::3])
+        for folder, _, _, locked_mode in reversed(stack):
+            _leave(folder, locked_mode)
 
 
 def _leave(folder: int, mode: int | None) -> None:

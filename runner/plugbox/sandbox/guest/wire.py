@@ -35,7 +35,7 @@ def frame(kind: int, number: int, payload: bytes | memoryview = b"") -> bytes:
     return HEADER.pack(kind, number, len(payload)) + payload
 
 
-class Frames:
+class FrameDecoder:
     """Cuts a byte stream into frames."""
 
     def __init__(self, max_payload: int) -> None:

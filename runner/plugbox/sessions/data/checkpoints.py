@@ -27,9 +27,9 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.guest import journal, packing, tar, unpacking
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.sessions.data.compression import Checkpoint, Deflater, Inflater, begun
+from plugbox.sessions.data.compression import Checkpoint, Deflater, Inflater, require_gzip
 from plugbox.sessions.data.files import ACKNOWLEDGED
-from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
+from plugbox.sessions.data.transfer import Content, feeding, pieces, send, unless_stalled
 from plugbox.settings import Limits
 from plugbox.state import nameless_file
 from plugbox.tasks import uninterrupted, within
@@ -47,6 +47,8 @@ _KILL_SECONDS = 5
 
 
 class Restored(Struct, frozen=True):
+    """What a restore brought in."""
+
     #: Files and links, of the workspace and the state.
     files: int
     #: The archive's size.
@@ -73,11 +75,11 @@ async def checkpoint(session: Session) -> AsyncIterator[Checkpoint]:
 
 async def _pack(sandbox: Sandbox, deflater: Deflater) -> None:
     limit, size = sandbox.limits.disk_bytes, 0
-    with await promptly(sandbox.job(packing.pack, *_PLACES, limit)) as job, _explaining(limit):
+    with await unless_stalled(sandbox.job(packing.pack, *_PLACES, limit)) as job, _explaining(limit):
         try:
             job.stdio.write(b".")
             async with asyncio.timeout(_PASS_SECONDS):
-                while data := await promptly(job.stdio.read()):
+                while data := await unless_stalled(job.stdio.read()):
                     _check_size(size := size + len(data), sandbox.limits)
                     await asyncio.to_thread(deflater.add, data)
                 await job.succeeded()
@@ -88,7 +90,7 @@ async def _pack(sandbox: Sandbox, deflater: Deflater) -> None:
 
 
 async def _thaw(sandbox: Sandbox, job: Process) -> None:
-    if job.status is None:  # Else it could freeze the others again.
+    if job.status is None:  # A job that still ran could freeze the others again.
         await within(_KILL_SECONDS, job.finish())
     sandbox.signal_all(signal.SIGCONT)
 
@@ -100,7 +102,7 @@ async def restore(session: Session, archive: Content) -> Restored:
             f"Session `{session.id}` uses your folder {session.workspace.path}, which is never restored."
         )
     with session.claim_turn():
-        archive = await begun(pieces(archive))  # What is plainly no checkpoint makes no session, and starts no sandbox.
+        archive = await require_gzip(pieces(archive))  # Before a session is made or a sandbox started for it.
         async with session.using() as live, _restoring(live.sandbox), live.session_lock.alone():
             try:
                 restored = await _unpack(live.sandbox, archive)
@@ -140,7 +142,7 @@ async def _unpack(sandbox: Sandbox, archive: Content) -> Restored:
                 inflater.finish()
                 await send(job)
                 job.stdio.write_eof()
-                count = await promptly(job.stdio.read())
+                count = await unless_stalled(job.stdio.read())
     except JobFailed as failure:
         if failure.errno == errno.EBADMSG:
             raise BadCheckpoint(failure.message.partition("] ")[2].removesuffix(".")) from None

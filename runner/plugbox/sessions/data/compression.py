@@ -30,7 +30,7 @@ class Checkpoint:
 
 
 class Deflater:
-    """Its methods block."""
+    """Compresses a checkpoint into a file, and hashes it. Its methods block."""
 
     def __init__(self, file: IO[bytes], reserve: int) -> None:
         self._file, self._reserve = file, reserve
@@ -58,7 +58,7 @@ class Deflater:
                 raise StorageFull(f"The checkpoint would leave the worker under {self._reserve >> 20} MiB of disk.")
 
 
-async def begun(archive: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def require_gzip(archive: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """The same pieces, once the first is there and starts as gzip does."""
     if not (first := await anext(archive, b"")):
         raise BadCheckpoint("it is empty")

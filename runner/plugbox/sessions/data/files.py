@@ -27,7 +27,7 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.guest import files, produced
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Job
-from plugbox.sessions.data.transfer import Content, feeding, pieces, promptly, send
+from plugbox.sessions.data.transfer import Content, feeding, pieces, send, unless_stalled
 
 if TYPE_CHECKING:
     from plugbox.sessions.session import Session
@@ -42,6 +42,8 @@ _KINDS: dict[int, Kind] = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_
 
 
 class Entry(Struct, frozen=True):
+    """A file, folder or link of the workspace."""
+
     #: Relative to the workspace. Bytes of a name that are not UTF-8 show as U+FFFD.
     path: str
     kind: Kind
@@ -51,6 +53,8 @@ class Entry(Struct, frozen=True):
 
 
 class Produced(Entry, frozen=True):
+    """A file that is new or has changed."""
+
     #: False for a file that was acknowledged, and has changed since.
     new: bool
 
@@ -65,15 +69,15 @@ class Download:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         left, self._first, data = self.size, b"", self._first
         while left:
-            if not (data := data or await promptly(self._job.stdio.read())):
-                await promptly(self._job.succeeded())
+            if not (data := data or await unless_stalled(self._job.stdio.read())):
+                await unless_stalled(self._job.succeeded())
                 raise FileConflict(f"`{self.path}` shrank while it was read; read it again.")
             yield data[:left]
             left, data = max(left - len(data), 0), b""
 
 
 class Files:
-    """Paths are relative to the workspace. A symlink is followed for as long as it stays inside."""
+    """Reads and changes the workspace. Paths are relative to it, and a symlink is followed while it stays inside."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -107,13 +111,13 @@ class Files:
         """A regular file, to stream."""
         path = checked_path(path)
         async with self._session.using() as live:
-            with await promptly(live.sandbox.job(files.read, layout.WORKSPACE, path)) as job:
+            with await unless_stalled(live.sandbox.job(files.read, layout.WORKSPACE, path)) as job:
                 data = b""
-                while b"\0" not in data and len(data) < 100 and (more := await promptly(job.stdio.read())):
+                while b"\0" not in data and len(data) < 100 and (more := await unless_stalled(job.stdio.read())):
                     data += more
                 if not data:
                     with _explaining(path):
-                        await promptly(job.succeeded())
+                        await unless_stalled(job.succeeded())
                 head, _, first = data.partition(b"\0")
                 yield Download(_entry(head[:100] + path.encode()), first, job)
 
@@ -168,8 +172,8 @@ class Files:
     async def _ask(self, job: Job, *arguments: object) -> bytes:
         async with self._session.using() as live:
             output = bytearray()
-            with await promptly(live.sandbox.job(job, layout.WORKSPACE, *arguments)) as process:
-                await promptly(_collect(process, output))
+            with await unless_stalled(live.sandbox.job(job, layout.WORKSPACE, *arguments)) as process:
+                await unless_stalled(_collect(process, output))
             return bytes(output)
 
 

@@ -18,7 +18,7 @@ STALL_SECONDS = 300
 _TIDY_SECONDS = 2
 
 
-async def promptly(step: Awaitable[T]) -> T:
+async def unless_stalled(step: Awaitable[T]) -> T:
     """Bound one wait for the sandbox. Waits for the caller's own source or reader are the caller's to bound."""
     try:
         async with asyncio.timeout(STALL_SECONDS):
@@ -48,7 +48,7 @@ async def pieces(content: Content) -> AsyncIterator[bytes]:
 @asynccontextmanager
 async def feeding(sandbox: Sandbox, job: Job, *arguments: object) -> AsyncIterator[Process]:
     """A job to `send` to. Leaving the block ends its input, and raises its error."""
-    with await promptly(sandbox.job(job, *arguments)) as process:
+    with await unless_stalled(sandbox.job(job, *arguments)) as process:
         try:
             yield process
         except BaseException:
@@ -56,14 +56,14 @@ async def feeding(sandbox: Sandbox, job: Job, *arguments: object) -> AsyncIterat
             await within(_TIDY_SECONDS, process.wait())
             raise
         process.stdio.write_eof()
-        await promptly(process.succeeded())
+        await unless_stalled(process.succeeded())
 
 
 async def send(process: Process, *parts: bytes) -> None:
     try:
-        await promptly(process.stdio.drain())
+        await unless_stalled(process.stdio.drain())
     except BrokenPipeError:
-        await promptly(process.succeeded())
+        await unless_stalled(process.succeeded())
         raise JobFailed("File work in the sandbox ended before its input did.") from None
     for part in parts:
         process.stdio.write(part)
