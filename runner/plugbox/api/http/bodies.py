@@ -15,8 +15,6 @@ from plugbox.state import nameless_file, using_state
 
 T = TypeVar("T")
 STALL_SECONDS = 120
-#: In the scope of a request that has come whole, and so cannot stall.
-ARRIVED = "plugbox.arrived"
 _LARGE_BYTES, _TRIM_BYTES = 1 << 20, 16 << 20
 #: From here on, a process for the packages costs their sender less than they would cost all others without it.
 _SHELVED_BYTES = 8 << 20
@@ -30,7 +28,6 @@ class Body:
     def __init__(self, request: Request, limit: int) -> None:
         self._receive, self._limit = request.receive, limit
         self._size, self._more = 0, True
-        self._arrived = ARRIVED in request.scope
         for name, value in request.scope["headers"]:
             if name == b"content-length":
                 self._check(int(value))
@@ -39,7 +36,7 @@ class Body:
         """At least `enough` bytes, or all that are left."""
         taken, goal = [], self._size + enough
         while self._more and self._size < goal:
-            message = await (self._receive() if self._arrived else self._in_time())
+            message = await self._in_time()
             if message["type"] != "http.request":
                 raise ClientDisconnect
             taken.append(message.get("body", b""))
