@@ -1,7 +1,7 @@
 """What a back end does: it starts the guest in isolation, and hands over one byte stream to it.
 
 Every back end gives the guest:
-- `layout.WORKSPACE` and `layout.STATE`, writable and lasting, and a writable `/tmp` that allows execution;
+- `layout.WORKSPACE` and `layout.STATE`, writable and lasting, and `/tmp` and `layout.SCRATCH`, in memory;
 - a PID namespace in which the guest is process 1, so that its exit ends every process;
 - no network but its own loopback, where any port may be bound, and `layout.RESOLVER` as name server;
 - no root, no capabilities, no new privileges, and a read-only root file system.

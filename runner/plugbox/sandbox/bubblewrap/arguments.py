@@ -38,7 +38,7 @@ ISOLATION = (
 
 def file_system(tools: Toolchains, sources: Mapping[str, str], home: str, data: Callable[[bytes], str]) -> list[str]:
     """All but the two lasting folders. `sources` maps a path to where bubblewrap finds it, if that differs."""
-    arguments = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+    arguments = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", layout.SCRATCH]
     for path in SYSTEM:
         if os.path.islink(path):
             arguments += ["--symlink", os.readlink(path), path]

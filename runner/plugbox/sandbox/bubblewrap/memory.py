@@ -4,6 +4,9 @@ import os
 import re
 from contextlib import suppress
 
+from plugbox.sandbox.layout import SCRATCH
+
+_IN_MEMORY = ("/tmp", "/dev", SCRATCH)
 _PROPORTIONAL = re.compile(rb"(?m)^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)")
 _RESIDENT = re.compile(rb"(?m)^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)")
 
@@ -14,7 +17,7 @@ def used(guest: int, limit: int) -> int:
     The paths are mount points on the sandbox's read-only root, so nothing in it can redirect them.
     """
     root = f"/proc/{guest}/root"
-    files = sum((fs.f_blocks - fs.f_bfree) * fs.f_frsize for fs in map(os.statvfs, [f"{root}/tmp", f"{root}/dev"]))
+    files = sum((fs.f_blocks - fs.f_bfree) * fs.f_frsize for fs in (os.statvfs(root + path) for path in _IN_MEMORY))
     pids = [f"{root}/proc/{name}" for name in os.listdir(f"{root}/proc") if name.isdigit()]
     rough = {pid: _sum(f"{pid}/status", _RESIDENT) for pid in pids}
     if files + sum(rough.values()) <= limit:

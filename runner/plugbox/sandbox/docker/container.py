@@ -76,7 +76,7 @@ def configuration(
             "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
             "ReadonlyRootfs": True,
             "Mounts": [*lasting, *shared],
-            "Tmpfs": {"/tmp": f"rw,exec,nosuid,nodev,mode=1777,size={limits.memory_bytes}"},
+            "Tmpfs": dict.fromkeys(("/tmp", layout.SCRATCH), f"exec,nosuid,nodev,mode=1777,size={limits.memory_bytes}"),
             "ShmSize": limits.memory_bytes,
             "Memory": limits.memory_bytes,
             "MemorySwap": limits.memory_bytes,

@@ -61,7 +61,7 @@ def pod(settings: Settings, storage: str, runner: str, *, prepared: bool) -> dic
         "group": f"root:x:0:\nplugbox:x:{uid}:\n",
     }
     files = [{"path": it, "fieldRef": {"fieldPath": f"metadata.annotations['plugbox/{it}']"}} for it in accounts]
-    scratch = {"tmp": "/tmp", "shm": "/dev/shm"}
+    scratch = {"tmp": "/tmp", "shm": "/dev/shm", "scratch": layout.SCRATCH}
     mounts = [
         *({"name": "data", "mountPath": path, "subPath": folder} for path, folder in _FOLDERS.items()),
         *({"name": name, "mountPath": path} for name, path in scratch.items()),
