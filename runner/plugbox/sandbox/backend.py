@@ -115,6 +115,9 @@ class Backend(ABC):
     Storage is not named for its session, because a warm sandbox starts before its session is known.
     """
 
+    #: Whether workers on other machines can reach the same storage, so that sessions are recorded in the cluster.
+    clustered = False
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 

@@ -35,14 +35,14 @@ class Launch:
         self._settings, self._tools, self._hierarchy = settings, tools, hierarchy
         self.cgroup = Cgroup(hierarchy)
         self.stream, self._guest_end = socket.socketpair()
-        self._stderr = os.memfd_create("stderr")
+        self._stderr, self._guest_stderr = socket.socketpair()
         self.process: subprocess.Popen[bytes] | None = None
         #: The guest's pid as the host sees it, or 0 if bubblewrap failed before there was one.
         self.guest = 0
 
     def run(self, storage: Path, workspace: Workspace | None) -> None:
         """Call this on a thread that ends afterwards: its mounts, cgroup and affinity are changed for the child."""
-        with ExitStack() as stack, self._guest_end:
+        with ExitStack() as stack, self._guest_end, self._guest_stderr:
             passed: list[int] = []
 
             def keep(fd: int) -> str:
@@ -51,8 +51,11 @@ class Launch:
                 return str(fd)
 
             def data(content: bytes) -> str:
-                os.pwrite(fd := os.memfd_create("data"), content, 0)
-                return keep(fd)
+                # Each fits a pipe's least size. Many builds of Python have no `os.memfd_create`.
+                reader, writer = os.pipe()
+                with open(writer, "wb") as file:
+                    file.write(content)
+                return keep(reader)
 
             bwrap = find_bwrap()
             state, work = self._make_storage(storage)
@@ -82,7 +85,7 @@ class Launch:
                     [*command, "--info-fd", str(writer), self._tools.python, *GUEST_ARGUMENTS],
                     stdin=self._guest_end.fileno(),
                     stdout=self._guest_end.fileno(),
-                    stderr=self._stderr,
+                    stderr=self._guest_stderr.fileno(),
                     pass_fds=[*passed, writer],
                     env={"LC_ALL": "C.UTF-8", "PATH": "/usr/bin:/bin:/run/current-system/sw/bin"},
                     cwd="/",
@@ -125,7 +128,10 @@ class Launch:
 
     def last_words(self) -> str:
         """The last line that bubblewrap or the guest wrote to stderr."""
-        tail = os.pread(self._stderr, 500, max(0, os.fstat(self._stderr).st_size - 500))
+        try:
+            tail = self._stderr.recv(1 << 20, socket.MSG_DONTWAIT | socket.MSG_PEEK)[-500:]
+        except OSError:
+            return ""
         return tail.decode(errors="replace").strip().rpartition("\n")[2].rstrip(".")
 
     def wait(self, seconds: float) -> int | None:
@@ -141,4 +147,4 @@ class Launch:
                 os.kill(self.guest or self.process.pid, 9)
             self.wait(10)
         self.cgroup.remove()
-        os.close(self._stderr)
+        self._stderr.close()

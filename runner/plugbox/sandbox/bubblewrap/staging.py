@@ -13,7 +13,8 @@ from contextlib import ExitStack
 
 from plugbox.errors import SandboxError
 
-_STAGE = "/tmp"
+#: The mount covers this folder for the thread, so it must be one that holds no code and no data.
+_STAGE = "/dev/pts"
 _CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
@@ -28,7 +29,7 @@ def _checked(result: int) -> int:
 
 
 def stage(paths: Sequence[str], workspace: str | None, uid: int) -> dict[str, str]:
-    """Map each path to its stand-in. Only a thread that ends afterwards may call this."""
+    """Map each path to where bubblewrap finds it. Only a thread that ends afterwards may call this."""
     with ExitStack() as stack:
         try:
             _checked(_libc.unshare(_CLONE_FS | _CLONE_NEWNS))
@@ -38,7 +39,6 @@ def stage(paths: Sequence[str], workspace: str | None, uid: int) -> dict[str, st
                 f"Root may not make a mount namespace here ({error.strerror}); run Plugbox as an ordinary user, "
                 "or use --sandbox docker."
             ) from None
-        # Opened first, since the stage may cover them.
         sources = {path: os.open(path, os.O_PATH) for path in [*paths, *([workspace] if workspace else [])]}
         for fd in sources.values():
             stack.callback(os.close, fd)

@@ -24,6 +24,10 @@ _NO_IMAGE = "Set kubernetes.image (PLUGBOX_KUBERNETES__IMAGE) to an image that t
 
 
 class KubernetesBackend(Backend):
+    """Runs each sandbox in a pod, with its storage on a claim."""
+
+    clustered = True
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.cluster = Cluster(settings.kubernetes)
