@@ -20,7 +20,7 @@ class ProtectedPath(NamedTuple):
     access: Literal["writable", "read-only", "hidden"]
 
 
-def shields(workspace: Workspace, home: Path, kind: Kind) -> list[ProtectedPath]:
+def protected_paths(workspace: Workspace, home: Path, kind: Kind) -> list[ProtectedPath]:
     """The mounts, each after its parent, starting with the workspace itself. Both folders are resolved paths."""
     if workspace.path.is_relative_to(home):
         raise InvalidInput(f"The workspace {workspace.path} lies in Plugbox's state folder; name another.")
@@ -30,8 +30,8 @@ def shields(workspace: Workspace, home: Path, kind: Kind) -> list[ProtectedPath]
         # The folders above are pinned, so that the state folder cannot be swapped for one with other settings.
         hidden = PurePath(home.relative_to(workspace.path))
         for folder in reversed(hidden.parents):
-            if all(folder != shield.path for shield in found):
-                above = [shield for shield in found if folder.is_relative_to(shield.path)]
+            if all(folder != each.path for each in found):
+                above = [each for each in found if folder.is_relative_to(each.path)]
                 found.append(ProtectedPath(folder, above[-1].access))
         found.append(ProtectedPath(hidden, "hidden"))
     return found
@@ -42,7 +42,7 @@ def _git(kind: Kind) -> list[ProtectedPath]:
     if (git := kind(_GIT)) is None:
         return []
     if git == stat.S_IFLNK:
-        raise InvalidInput("The workspace's .git is a symlink, which cannot be shielded; share it with `:ro`.")
+        raise InvalidInput("The workspace's .git is a symlink, which cannot be protected; share it with `:ro`.")
     usual = {"hooks": stat.S_IFDIR, "config": stat.S_IFREG}
     if git != stat.S_IFDIR or any(kind(_GIT / name) != expected for name, expected in usual.items()):
         return [ProtectedPath(_GIT, "read-only")]  # What is absent or a link cannot be mounted over.

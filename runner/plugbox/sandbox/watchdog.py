@@ -1,6 +1,6 @@
 """Holds the limits that no cgroup or quota does: disk always, and memory where there is no cgroup.
 
-Measuring a sandbox is dear, so the watchdog reads two figures of the whole machine, and looks closer only when
+Measuring a sandbox is slow, so the watchdog reads two figures of the whole machine, and looks closer only when
 they fall, and then only at sandboxes whose programs have run. Idle ones cost next to nothing, however many they are.
 """
 
@@ -55,7 +55,7 @@ class _DiskUse:
         #: The least that it has held since the disk fell below its reserve.
         self.floor: int | None = None
         self.activity = 0
-        #: Its starts and its pulse when it was last measured, and whether they had changed at the last look.
+        #: Its count of starts and its CPU time when last measured, and whether those had changed at the last check.
         self.measured_at: tuple[int, int] | None = None
         self.working = False
         self.failures = 0
@@ -63,6 +63,8 @@ class _DiskUse:
 
 
 class Watchdog:
+    """Measures the sandboxes that it watches, and stops one that passes a limit."""
+
     def __init__(self, settings: Settings) -> None:
         self._home, self._limits = settings.home, settings.limits
         self._disk: dict[Sandbox, _DiskUse] = {}
@@ -108,7 +110,7 @@ class Watchdog:
         limits = self._limits
         fine = min(limits.disk_bytes // 8, limits.disk_reserve_bytes // 8, 64 * MIB)
         free = self._free_disk()
-        for_lively, for_all = Gauge(free), Gauge(free)
+        for_active, for_all = Gauge(free), Gauge(free)
         next_round = time.monotonic() + _DISK_ROUND
         while self._disk:
             await asyncio.sleep(_DISK_TICK)
@@ -118,7 +120,7 @@ class Watchdog:
                 next_round = began + _DISK_ROUND
             # A sandbox that says nothing seldom writes, so while there is room it is asked only after a larger fall.
             everyone = for_all.has_fallen(free, max(fine, min(limits.disk_bytes, room) // 8))
-            filling = for_lively.has_fallen(free, fine)
+            filling = for_active.has_fallen(free, fine)
             if due or everyone or filling:
                 suspects = [
                     (sandbox, use)
@@ -127,16 +129,16 @@ class Watchdog:
                     or (filling and (use.working or sandbox.activity != use.activity))
                     or (due and not sandbox.instance.stores_locally)
                 ]
-                await self._look_at(suspects, short=room < 0)
+                await self._measure_all(suspects, short=room < 0)
                 if room >= 0:
                     await asyncio.sleep(min(4 * (time.monotonic() - began), _DISK_ROUND / 4))
 
-    async def _look_at(self, suspects: list[tuple[Sandbox, _DiskUse]], short: bool) -> None:
-        """Those that have shown life come first."""
+    async def _measure_all(self, suspects: list[tuple[Sandbox, _DiskUse]], short: bool) -> None:
+        """Measure each suspect, starting with those that were active."""
         for sandbox, use in sorted(suspects, key=lambda it: not it[1].working and it[0].activity == it[1].activity):
             if use.measuring and not use.measuring.done():
                 use.failures += short
-                self._judge_silence(sandbox, use)
+                self._stop_if_unmeasurable(sandbox, use)
             else:
                 use.measuring = self._tasks.start(self._examine(sandbox, use, short))
                 await asyncio.wait([use.measuring], timeout=1)
@@ -150,7 +152,7 @@ class Watchdog:
                 use.measured_at = starts + 1, pulse  # The measuring is itself a start.
         except (SandboxError, ValueError):
             use.failures += 1
-            self._judge_silence(sandbox, use)
+            self._stop_if_unmeasurable(sandbox, use)
         else:
             use.activity, use.failures = sandbox.activity, 0
 
@@ -170,8 +172,8 @@ class Watchdog:
         if used > use.floor + _DISK_SLACK:
             sandbox.abort(f"it kept writing with under {self._limits.disk_reserve_bytes >> 20} MiB of disk left")
 
-    def _judge_silence(self, sandbox: Sandbox, use: _DiskUse) -> None:
-        """A plugin can kill or stop the job that measures it."""
+    def _stop_if_unmeasurable(self, sandbox: Sandbox, use: _DiskUse) -> None:
+        """Stop a sandbox that cannot be measured, since a plugin can kill or stop the job that measures it."""
         if use.failures >= 5:
             sandbox.abort("its use of disk could not be measured, five times in a row")
 

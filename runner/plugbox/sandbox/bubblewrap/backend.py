@@ -10,13 +10,15 @@ from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import Backend, Check, Instance, SocketInstance, Workspace, out_of_memory
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
-from plugbox.sandbox.bubblewrap.launch import Launch
+from plugbox.sandbox.bubblewrap.launch import Launcher
 from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.settings import Limits
 from plugbox.tasks import in_spare_thread, uninterrupted
 
 
 class Bubblewrap(Backend):
+    """Runs each sandbox in namespaces of its own, as a child of the worker."""
+
     @cached_property
     def tools(self) -> toolchains.Toolchains:
         return toolchains.discover(os.environ.get("PATH", ""), self.settings.toolchains)
@@ -26,7 +28,7 @@ class Bubblewrap(Backend):
         return Hierarchy()
 
     async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
-        launch = Launch(self.settings, self.tools, self.hierarchy)
+        launch = Launcher(self.settings, self.tools, self.hierarchy)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 
@@ -66,17 +68,19 @@ class Bubblewrap(Backend):
         return await asyncio.to_thread(diagnose, self.settings.limits, self.hierarchy)
 
 
-def _abandon(thread: threading.Thread, launch: Launch) -> None:
+def _abandon(thread: threading.Thread, launch: Launcher) -> None:
     thread.join()
     launch.release()
     launch.stream.close()
 
 
 class _Instance(SocketInstance):
+    """One running bubblewrap process, and the socket to its guest."""
+
     stores_locally = True
 
     def __init__(
-        self, launch: Launch, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, backend: Bubblewrap
+        self, launch: Launcher, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, backend: Bubblewrap
     ) -> None:
         super().__init__(reader, writer)
         self._launch = launch
@@ -90,7 +94,7 @@ class _Instance(SocketInstance):
 
     async def explain(self) -> str:
         status = await in_spare_thread(self._launch.wait, 1)
-        if words := self._launch.last_words():
+        if words := self._launch.last_error():
             return words
         if await self.memory_kills():
             return f"it {out_of_memory(self._limits)}"

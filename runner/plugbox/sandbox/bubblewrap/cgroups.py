@@ -29,7 +29,7 @@ class Hierarchy:
                 self.parents |= {name: folder for name in controllers.split(",") if name in _CONTROLLERS}
 
     def _claim(self, own: Path) -> None:
-        """A v2 cgroup that holds processes cannot limit its children. A worker alone in its own steps aside."""
+        """Use `own` as the parent. Under v2 a parent may hold no process, so a lone worker moves to a child."""
         if own.name == _WORKER_LEAF:
             own = own.parent
         offered = set((own / "cgroup.controllers").read_text().split()).intersection(_CONTROLLERS)
@@ -58,6 +58,8 @@ def _pid_namespace() -> int:
 
 
 class Cgroup:
+    """Holds one sandbox's limits, in each controller that the hierarchy offers."""
+
     def __init__(self, hierarchy: Hierarchy) -> None:
         name = f"plugbox-{_pid_namespace()}-{os.getpid()}-{os.urandom(4).hex()}"
         self._version = hierarchy.version

@@ -28,7 +28,7 @@ def find_bwrap() -> str:
     raise SandboxError(f"bubblewrap is not installed; {INSTALL}.")
 
 
-class Launch:
+class Launcher:
     """One sandbox's processes and cgroup. `run` and `release` block."""
 
     def __init__(self, settings: Settings, tools: Toolchains, hierarchy: Hierarchy) -> None:
@@ -61,7 +61,7 @@ class Launch:
             state, work = self._make_storage(storage)
             home = self._settings.home.resolve()
             shared = str(workspace.path) if workspace else None
-            prefix, sources = self._leave_root([bwrap, state, work, *self._tools.paths], shared)
+            prefix, sources = self._drop_root([bwrap, state, work, *self._tools.paths], shared)
             command = [*prefix, sources.get(bwrap, bwrap), *arguments.ISOLATION]
             command += arguments.file_system(self._tools, sources, str(home), data)
             command += ["--bind", sources.get(state, state), layout.STATE]
@@ -107,8 +107,8 @@ class Launch:
                 os.chown(folder, self._settings.sandbox_uid, self._settings.sandbox_uid)
         return folders
 
-    def _leave_root(self, paths: list[str], workspace: str | None) -> tuple[list[str], dict[str, str]]:
-        """The words that go before bubblewrap, and where it then finds each path."""
+    def _drop_root(self, paths: list[str], workspace: str | None) -> tuple[list[str], dict[str, str]]:
+        """As root: a command prefix that drops to the sandbox's uid, and where bubblewrap then finds each path."""
         if os.geteuid():
             return [], {}
         from plugbox.sandbox.bubblewrap.staging import stage
@@ -126,7 +126,7 @@ class Launch:
         os.sched_setaffinity(0, {cores[(first + step) % len(cores)] for step in range(allowed)})
         return True
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         """The last line that bubblewrap or the guest wrote to stderr."""
         try:
             tail = self._stderr.recv(1 << 20, socket.MSG_DONTWAIT | socket.MSG_PEEK)[-500:]

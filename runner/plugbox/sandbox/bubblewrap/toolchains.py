@@ -26,6 +26,8 @@ _VERSIONS = ("versions/*/bin", "installs/*/*/bin", "installs/*/*", "tools/image/
 
 
 class Toolchains(Struct, frozen=True):
+    """The host's programs that a sandbox gets."""
+
     #: The real file of each command.
     commands: dict[str, str]
     #: Files and folders to show at their own paths, beyond the system's.

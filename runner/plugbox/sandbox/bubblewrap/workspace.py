@@ -1,4 +1,4 @@
-"""Mounts the user's own project, with its shields."""
+"""Mounts the user's own project, with its protected paths."""
 
 import os
 import stat
@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from plugbox.sandbox.backend import Workspace
 from plugbox.sandbox.layout import WORKSPACE
-from plugbox.sandbox.protected_paths import shields
+from plugbox.sandbox.protected_paths import protected_paths
 
 #: Keeps a descriptor open for bubblewrap, and returns its number as an argument.
 Keep = Callable[[int], str]
@@ -38,7 +38,7 @@ def mounts(workspace: Workspace, source: str, home: Path, keep: Keep) -> list[st
 
     arguments = []
     with ExitStack() as stack:
-        for path, access in shields(workspace, home, kind):
+        for path, access in protected_paths(workspace, home, kind):
             target = str(WORKSPACE / path)
             if access == "hidden":
                 arguments += ["--tmpfs", target, "--remount-ro", target]

@@ -15,7 +15,7 @@ from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import CALLS, Engine
 from plugbox.sandbox.docker.images import Images
 from plugbox.sandbox.docker.instance import Container
-from plugbox.sandbox.docker.workspace import Share, check_engine, choose_user, share
+from plugbox.sandbox.docker.workspace import WorkspaceMounts, check_engine, choose_user, share
 from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 
 
 class DockerBackend(Backend):
+    """Runs each sandbox in a container, with its storage in named volumes."""
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.engine = Engine()
         self.images = Images(self.engine, settings.docker)
-        self._lease: leases.Lease | None = None
+        self._lease: leases.RunnerLock | None = None
         # In a burst the first sandboxes are then ready early, and threads stay free for stopping others.
         self._starting = asyncio.Semaphore(CALLS - 2)
         #: Containers that may exist.
@@ -103,7 +105,7 @@ class DockerBackend(Backend):
             raise SandboxError(f"The sandbox did not start: {error}.") from None
         return self._lease.label
 
-    async def _share(self, workspace: Workspace) -> Share:
+    async def _share(self, workspace: Workspace) -> WorkspaceMounts:
         check_engine(await self.engine.call(lambda client: client.info()), workspace)
         try:
             self._runner()  # This makes the state folder, which may have to be hidden.

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 T = TypeVar("T")
-Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+StreamPair = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 ANSWER_SECONDS = 60
 #: Calls in flight. More would only queue inside the engine.
@@ -78,12 +78,12 @@ class Engine:
             raise EngineUnreachable(f"What answers at {self.host} is no Docker engine; check DOCKER_HOST.")
         return version
 
-    async def attach(self, container: str) -> Stream:
+    async def attach(self, container: str) -> StreamPair:
         """A container's stdin, and its stdout and stderr in frames."""
         path = await self._path(f"containers/{container}/attach", {"stream": 1, "stdin": 1, "stdout": 1, "stderr": 1})
         return (await self._request(f"POST {path} HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: tcp"))[0]
 
-    async def follow(self, route: str, query: Mapping[str, object]) -> Stream:
+    async def follow(self, route: str, query: Mapping[str, object]) -> StreamPair:
         """The body of an answer that does not end. With HTTP/1.0 it comes without chunks."""
         return (await self._request(f"GET {await self._path(route, query)} HTTP/1.0"))[0]
 
@@ -101,7 +101,7 @@ class Engine:
     async def _path(self, route: str, query: Mapping[str, object]) -> str:
         return f"/v{(await self.client()).api_version}/{route}?{urlencode(query)}"
 
-    async def _request(self, head: str) -> tuple[Stream, dict[str, str]]:
+    async def _request(self, head: str) -> tuple[StreamPair, dict[str, str]]:
         connect = asyncio.open_unix_connection if self.socket else asyncio.open_connection
         try:
             async with asyncio.timeout(ANSWER_SECONDS):

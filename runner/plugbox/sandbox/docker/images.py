@@ -27,6 +27,8 @@ _PERSONAL = ("HOME", "USER", "LOGNAME")
 
 
 class Image(Struct, frozen=True):
+    """An image that is ready for sandboxes."""
+
     id: str
     #: As `uname -m` spells it.
     machine: str
@@ -34,6 +36,8 @@ class Image(Struct, frozen=True):
 
 
 class Images:
+    """Pulls or builds the configured image, and adapts it to each user."""
+
     def __init__(self, engine: Engine, settings: Docker) -> None:
         self._engine = engine
         self._source = settings.image or (recipes.agents() if settings.agents else recipes.sandbox())
@@ -134,6 +138,8 @@ class Images:
 
 
 class _Failed(SandboxError):
+    """A pull or a build failed."""
+
     def __init__(self, verb: str, name: str, cause: str) -> None:
         # The engine quotes a step that failed in full.
         head, quoted, rest = cause.partition("The command '")

@@ -11,7 +11,7 @@ import msgspec
 from plugbox.errors import EngineUnreachable, SandboxError
 from plugbox.sandbox.backend import SocketInstance, out_of_memory
 from plugbox.sandbox.docker.container import PYTHON
-from plugbox.sandbox.docker.engine import Engine, Stream
+from plugbox.sandbox.docker.engine import Engine, StreamPair
 from plugbox.settings import Limits
 
 _HEADER = struct.Struct(">B3xI")
@@ -45,10 +45,12 @@ class Frames:
 
 
 class Container(SocketInstance):
+    """One running container, and the attached stream to its guest."""
+
     python = PYTHON
 
     def __init__(
-        self, engine: Engine, name: str, stream: Stream, limits: Limits, remove: Callable[[str], Awaitable[None]]
+        self, engine: Engine, name: str, stream: StreamPair, limits: Limits, remove: Callable[[str], Awaitable[None]]
     ) -> None:
         super().__init__(*stream)
         self.name = name

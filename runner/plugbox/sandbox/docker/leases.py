@@ -9,7 +9,9 @@ from plugbox.locks import FileLock
 from plugbox.state import private_folder
 
 
-class Lease:
+class RunnerLock:
+    """A locked file that shows that a runner is alive."""
+
     def __init__(self, path: Path, lock: FileLock) -> None:
         self._path, self._lock = path, lock
         #: It has the inode, so that a copy of the state folder does not take the original's containers for its own.
@@ -26,16 +28,16 @@ def _folder(home: Path, host: str) -> Path:
     return home / "docker" / sha256(host.encode()).hexdigest()[:12]
 
 
-def acquire(home: Path, host: str) -> Lease:
+def acquire(home: Path, host: str) -> RunnerLock:
     folder = private_folder(_folder(home, host))
     while True:
         (path := folder / os.urandom(8).hex()).touch(0o600, exist_ok=False)
         # Another runner may take a new file for abandoned, in the moment before it is locked.
         if lock := FileLock.take(path, create=False):
-            return Lease(path, lock)
+            return RunnerLock(path, lock)
 
 
-def abandoned(home: Path, host: str) -> Iterator[Lease]:
+def abandoned(home: Path, host: str) -> Iterator[RunnerLock]:
     for path in list(_folder(home, host).glob("*")):
         if lock := FileLock.take(path, create=False):
-            yield Lease(path, lock)
+            yield RunnerLock(path, lock)

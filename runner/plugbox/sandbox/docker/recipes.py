@@ -18,6 +18,8 @@ _FOLDERS = (layout.WORKSPACE, layout.STATE)
 
 
 class Recipe(Struct, frozen=True):
+    """All the inputs of one image build."""
+
     kind: str
     #: The build's context, with its `Dockerfile`.
     files: Mapping[str, bytes]

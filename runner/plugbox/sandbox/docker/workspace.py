@@ -11,17 +11,19 @@ from plugbox.errors import InvalidInput
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Workspace
 from plugbox.sandbox.docker.container import User
-from plugbox.sandbox.protected_paths import shields
+from plugbox.sandbox.protected_paths import protected_paths
 
 
-class Share(Struct, frozen=True):
+class WorkspaceMounts(Struct, frozen=True):
+    """The mounts that show a workspace in a container."""
+
     owner: User
     mounts: list[dict[str, Any]]
     #: For `entry.check_mounts`. Another sandbox may plant a link between this look and the engine's.
     inodes: list[tuple[str, int | None]]
 
 
-def share(workspace: Workspace, home: Path, socket: str | None) -> Share:
+def share(workspace: Workspace, home: Path, socket: str | None) -> WorkspaceMounts:
     """This blocks."""
     root = workspace.path
     if socket and Path(socket).resolve().is_relative_to(root):
@@ -37,7 +39,7 @@ def share(workspace: Workspace, home: Path, socket: str | None) -> Share:
 
     mounts: list[dict[str, Any]] = []
     inodes: list[tuple[str, int | None]] = []
-    for path, access in shields(workspace, home.resolve(), kind):
+    for path, access in protected_paths(workspace, home.resolve(), kind):
         target = str(layout.WORKSPACE / path)
         if access == "hidden":
             mounts.append({"Type": "tmpfs", "Target": target, "ReadOnly": True})
@@ -47,7 +49,7 @@ def share(workspace: Workspace, home: Path, socket: str | None) -> Share:
         options = {"ReadOnly": access == "read-only", "BindOptions": {"NonRecursive": True}}
         mounts.append({"Type": "bind", "Source": str(root / path), "Target": target, **options})
         inodes.append((target, (seen.get(path) or os.lstat(root / path)).st_ino))
-    return Share(User(seen[PurePath()].st_uid, seen[PurePath()].st_gid), mounts, inodes)
+    return WorkspaceMounts(User(seen[PurePath()].st_uid, seen[PurePath()].st_gid), mounts, inodes)
 
 
 def choose_user(

@@ -14,7 +14,7 @@ from plugbox.sandbox.kubernetes.heartbeat import Heartbeat
 from plugbox.sandbox.kubernetes.instance import Pod
 from plugbox.sandbox.kubernetes.isolation import Isolation
 from plugbox.sandbox.kubernetes.objects import DOOR, PREPARED, RUNNER
-from plugbox.sandbox.kubernetes.watch import Followed, PodWatch
+from plugbox.sandbox.kubernetes.watch import PodWatch, WatchedPod
 from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 
@@ -50,7 +50,7 @@ class KubernetesBackend(Backend):
                 raise SandboxError(f"The sandbox did not start: {followed.ending or await self._delay(followed)}.")
             socket = await self.cluster.execute(followed.name, DOOR, objects.command("hand_over", 60))
             pod = Pod(self.cluster, followed, socket, self._discard)
-            await self._greet(pod)
+            await self._set_up(pod)
             if not prepared:
                 await self.cluster.patch(CLAIMS, followed.name, {"metadata": {"annotations": {PREPARED: "1"}}})
         except BaseException:
@@ -101,8 +101,8 @@ class KubernetesBackend(Backend):
         wanted = objects.claim(self.settings, storage, {RUNNER: self.heartbeat.id})
         return found or await uninterrupted(self.cluster.create(CLAIMS, wanted))
 
-    async def _create(self, wanted: Object) -> Followed:
-        created: list[Followed] = []
+    async def _create(self, wanted: Object) -> WatchedPod:
+        created: list[WatchedPod] = []
 
         async def create() -> None:
             with tolerating(409):
@@ -114,7 +114,7 @@ class KubernetesBackend(Backend):
                 while not created:
                     await uninterrupted(create())
                     if not created:
-                        await self._vacate(name)
+                        await self._delete_previous(name)
         except BaseException as error:
             if created:
                 await uninterrupted(self._discard(created[0]))
@@ -126,7 +126,7 @@ class KubernetesBackend(Backend):
             raise
         return created[0]
 
-    async def _vacate(self, name: str) -> None:
+    async def _delete_previous(self, name: str) -> None:
         """Delete the pod that has the name, unless a live runner uses it, and wait until its node has ended it."""
         if not (old := await self.cluster.get(PODS, name)):
             return
@@ -145,7 +145,7 @@ class KubernetesBackend(Backend):
                         return
                 await asyncio.sleep(0.5)
 
-    async def _greet(self, pod: Pod) -> None:
+    async def _set_up(self, pod: Pod) -> None:
         machine, pod.python, variables = await pod.ask("describe()", tuple[str, str, dict[str, str]])
         pod.environment = {
             name: value
@@ -157,7 +157,7 @@ class KubernetesBackend(Backend):
             await self._isolation.check(pod)
         pod.write(bundle.entry(seccomp.program(machine, shares_files=False, pins_cpus=False)))
 
-    async def _delay(self, followed: Followed) -> str:
+    async def _delay(self, followed: WatchedPod) -> str:
         """Trouble with a volume or the network shows only in events, of the pod or of its claim."""
         said = [reasons.delay(followed.pod)]
         with suppress(SandboxError):
@@ -167,7 +167,7 @@ class KubernetesBackend(Backend):
         seconds = self.settings.kubernetes.start_seconds
         return f"its pod was not running after {seconds:g} s ({'; '.join(filter(None, said)) or 'Pending'})"
 
-    async def _discard(self, followed: Followed) -> None:
+    async def _discard(self, followed: WatchedPod) -> None:
         self._pods.followed.pop(followed.uid, None)
         try:
             await self.cluster.delete(PODS, followed.name, uid=followed.uid)

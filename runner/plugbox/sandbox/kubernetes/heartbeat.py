@@ -25,6 +25,8 @@ _URL = "plugbox/url"
 
 
 class Peer(NamedTuple):
+    """Another runner that is alive."""
+
     id: str
     #: Where it takes forwarded requests, if it does.
     url: str | None
@@ -38,6 +40,8 @@ def expiry(lease: Object) -> float:
 
 
 class Heartbeat:
+    """Renews this runner's Lease, and tells which other runners are alive."""
+
     def __init__(self, cluster: Cluster, seconds: int, home: Path) -> None:
         self.id = os.urandom(8).hex()
         self.url: str | None = None
@@ -66,13 +70,13 @@ class Heartbeat:
     async def find(self, runner: str) -> Peer | None:
         """The runner, if it is alive."""
         while lease := await self._cluster.get(LEASES, _name(runner)):
-            if not await self._bury(lease):
+            if not await self._delete_if_expired(lease):
                 return Peer(runner, lease["metadata"]["annotations"][_URL] or None)
         return None
 
     async def alive(self) -> list[str]:
         leases = await self._cluster.list(LEASES, labelSelector=f"{ROLE}=runner")
-        return [lease["spec"]["holderIdentity"] for lease in leases if not await self._bury(lease)]
+        return [lease["spec"]["holderIdentity"] for lease in leases if not await self._delete_if_expired(lease)]
 
     async def aclose(self) -> None:
         await self._tasks.aclose()
@@ -99,7 +103,8 @@ class Heartbeat:
         self._joined = True
         self._tasks.start(self._keep())
 
-    async def _bury(self, lease: Object) -> bool:
+    async def _delete_if_expired(self, lease: Object) -> bool:
+        """Whether the Lease had expired, and is now deleted."""
         if self._joined:
             await self.ensure()
         if self._cluster.now() <= expiry(lease) or time.monotonic() < self._lenient_until:

@@ -15,7 +15,7 @@ from plugbox.sandbox.backend import Instance
 from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.sandbox.kubernetes.cluster import Cluster, Socket
 from plugbox.sandbox.kubernetes.objects import DOOR
-from plugbox.sandbox.kubernetes.watch import Followed
+from plugbox.sandbox.kubernetes.watch import WatchedPod
 from plugbox.tasks import Tasks, within
 
 T = TypeVar("T")
@@ -26,8 +26,10 @@ _STATUS_SECONDS = 8
 
 
 class Pod(Instance):
+    """One running pod, and the exec stream to its guest."""
+
     def __init__(
-        self, cluster: Cluster, followed: Followed, socket: Socket, remove: Callable[[Followed], Awaitable[None]]
+        self, cluster: Cluster, followed: WatchedPod, socket: Socket, remove: Callable[[WatchedPod], Awaitable[None]]
     ) -> None:
         self.name = followed.name
         self._cluster, self._followed, self._socket, self._remove = cluster, followed, socket, remove

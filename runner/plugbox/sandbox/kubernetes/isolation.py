@@ -22,11 +22,15 @@ _GRACE_SECONDS = 10
 
 
 class Witness(NamedTuple):
+    """A pod that listens, and that a sandbox must fail to reach."""
+
     name: str
     address: str
 
 
 class Isolation:
+    """Checks each new pod against a witness."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._asking = asyncio.Lock()

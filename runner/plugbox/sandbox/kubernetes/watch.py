@@ -11,7 +11,7 @@ from plugbox.sandbox.kubernetes.objects import RUNNER
 from plugbox.tasks import Tasks
 
 
-class Followed:
+class WatchedPod:
     """What is known of one pod."""
 
     def __init__(self, pod: Object) -> None:
@@ -48,16 +48,18 @@ class Followed:
 
 
 class PodWatch:
+    """Keeps the state of each of a runner's pods current."""
+
     def __init__(self, cluster: Cluster, runner: str) -> None:
         self._cluster, self._selector = cluster, f"{RUNNER}={runner}"
-        self.followed: dict[str, Followed] = {}
+        self.followed: dict[str, WatchedPod] = {}
         #: A pod's events may come before the answer to its creation.
         self._latest: dict[str, Object] = {}
         self._tasks = Tasks()
         self._running = False
 
-    def follow(self, pod: Object) -> Followed:
-        followed = Followed(pod)
+    def follow(self, pod: Object) -> WatchedPod:
+        followed = WatchedPod(pod)
         self.followed[followed.uid] = followed
         followed.update(self._latest.get(followed.uid, pod))
         if not self._running:
