@@ -195,7 +195,7 @@ async def test_a_batch_is_answered_as_one_array(bench):
     [
         (b"{nope", None, -32700),
         (b"[]", None, -32600),
-        (b'{"id":9,"method":"ping"}', 9, -32600),
+        (b'{"jsonrpc":"2.0","id":9,"method":7}', 9, -32600),
         (b'{"jsonrpc":"2.0","id":null,"method":"ping"}', None, -32600),
         (b'{"jsonrpc":"2.0","id":9,"method":"tools/call","params":[]}', 9, -32602),
         (b'{"jsonrpc":"2.0","id":9,"method":"tools/call","params":{"name":["echo"]}}', 9, -32602),
@@ -232,7 +232,7 @@ async def test_a_message_of_many_megabytes_passes_and_one_over_the_limit_fails_a
         ('Working... {"jsonrpc":"2.0","id":ID,"result":{"n":1}}', {"n": 1}),
         ('{"jsonrpc":"2.0","id":ID,"result":{"n":NaN}}', None),
         ('{"jsonrpc":"2.0","id":ID}', None),
-        ('{"id":ID,"result":{"n":1}}', None),
+        ('{"id":ID,"result":{"n":1}}', {"n": 1}),
         ('{"jsonrpc":"2.0","id":null,"error":{"code":-32700,"message":"Parse error"}}', None),
     ],
 )

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from plugbox.relay import wire
 from plugbox.relay.audit import Audit
 from plugbox.relay.peer import Peer
 from plugbox.relay.relay import Relay
+from plugbox_bridge import jsonrpc
 from tests.servers.conftest import LATEST, META, STATELESS
 from tests.support.logs import Recorded
 
@@ -35,15 +35,15 @@ requests |= st.tuples(st.just("tools/call"), calls, st.booleans())
 @quick
 @given(st.text(st.sampled_from(["\ud83d", "\ude00", "\\", "u", "d800", "é", '"', "\n"]).map(lambda it: it[0])))
 def test_half_a_surrogate_pair_becomes_the_replacement_character_and_all_else_stays(text):
-    message = wire.decode(json.dumps({"jsonrpc": "2.0", "id": 1, "result": text}).encode())
+    message = jsonrpc.decode(json.dumps({"jsonrpc": "2.0", "id": 1, "result": text}).encode())
     expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     assert json.loads(bytes(message.result)) == expected
 
 
 def test_a_large_object_is_taken_apart_only_if_it_has_few_members():
-    assert list(wire.members(wire.raw({"a": list(range(300_000)), "b": 1}))) == ["a", "b"]
-    with pytest.raises(wire.Malformed, match="more than 1024 members"):
-        wire.members(wire.raw(dict.fromkeys(map(str, range(300_000)))))
+    assert list(jsonrpc.members(jsonrpc.raw({"a": list(range(300_000)), "b": 1}))) == ["a", "b"]
+    with pytest.raises(jsonrpc.Malformed, match="more than 1024 members"):
+        jsonrpc.members(jsonrpc.raw(dict.fromkeys(map(str, range(300_000)))))
 
 
 class Babbler:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from plugbox.log import Log
-from plugbox.relay import wire
 from plugbox.relay.client import Call
-from plugbox.relay.wire import Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Message
 
 
 class _Result(Struct, rename="camel"):
@@ -54,5 +54,5 @@ def _outcome(call: Call, answer: Message | None) -> str:
         return "cancelled"
     if answer.error:
         return "refused" if call.refused else "failed"
-    result = wire.read(answer.result, _Result) or _PLAIN
+    result = jsonrpc.read(answer.result, _Result) or _PLAIN
     return "tool_error" if result.is_error else "input_required" if result.result_type == "input_required" else "ok"

@@ -11,9 +11,10 @@ from typing import Any, Protocol
 
 from msgspec import UNSET, UnsetType
 
-from plugbox.relay import revisions, wire
+from plugbox.relay import revisions
 from plugbox.relay.link import until
-from plugbox.relay.wire import Id, Malformed, Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Id, Malformed, Message
 from plugbox_bridge.lines import Oversized
 
 #: A client with this much unread is behind, and one with this much waiting for the server must pause.
@@ -56,7 +57,7 @@ class Call:
     #: Its id at the server, while the server has it.
     sent_as: int | None = None
     tool: str | None = None
-    progress_token = wire.ABSENT
+    progress_token = jsonrpc.ABSENT
     #: The revision that a 2026-07-28 request names for itself, and the least level of the log lines it wants.
     revision: str | None = None
     level: str | None = None
@@ -72,30 +73,30 @@ class Call:
         self.started = time.monotonic()
         self.capabilities: dict[str, Any] = client.capabilities
         self.has_params = bool(message.params)
-        self.params: wire.Members = {}
-        self.meta: wire.Members = {}
+        self.params: jsonrpc.Members = {}
+        self.meta: jsonrpc.Members = {}
 
     def parse(self, message: Message) -> None:
-        self.params = wire.members(message.params)
+        self.params = jsonrpc.members(message.params)
         if self.method == "tools/call":
             self.tool = _text(self.params, "name")
         elif self.method == "initialize":
-            offered = wire.read_small(self.params.get("capabilities"), dict[str, Any])
+            offered = jsonrpc.read_small(self.params.get("capabilities"), dict[str, Any])
             self.capabilities = self.client.capabilities = offered or {}
             return
-        if (meta := self.params.get("_meta")) is None or meta == wire.NULL:
+        if (meta := self.params.get("_meta")) is None or meta == jsonrpc.NULL:
             return
-        self.meta = wire.members(meta)
-        if self.id is not UNSET and (token := self.meta.get("progressToken", wire.NULL)) != wire.NULL:
+        self.meta = jsonrpc.members(meta)
+        if self.id is not UNSET and (token := self.meta.get("progressToken", jsonrpc.NULL)) != jsonrpc.NULL:
             self.progress_token = token.copy()
         if revisions.META_REVISION in self.meta:
             self.revision = _text(self.meta, revisions.META_REVISION)
-            self.capabilities = wire.read_small(self.meta.get(revisions.META_CAPABILITIES), dict[str, Any]) or {}
-            self.level = wire.read(self.meta.get(revisions.META_LEVEL), str)
+            self.capabilities = jsonrpc.read_small(self.meta.get(revisions.META_CAPABILITIES), dict[str, Any]) or {}
+            self.level = jsonrpc.read(self.meta.get(revisions.META_LEVEL), str)
 
     def cancels(self) -> Call | None:
         """Return the call that this `notifications/cancelled` names, if its client has it in flight."""
-        request = wire.read_small(self.params.get("requestId"), object)
+        request = jsonrpc.read_small(self.params.get("requestId"), object)
         return self.client.calls.get(request) if isinstance(request, int | float | str) else None
 
     def text(self, name: str) -> str:
@@ -103,8 +104,8 @@ class Call:
         return _text(self.params, name)
 
 
-def _text(members: wire.Members, name: str) -> str:
-    if (text := wire.read_small(members.get(name), str)) is None:
+def _text(members: jsonrpc.Members, name: str) -> str:
+    if (text := jsonrpc.read_small(members.get(name), str)) is None:
         raise Malformed(f"`{name}` must be a string")
     return text
 
@@ -144,9 +145,9 @@ class Client:
         if self.input_ended:
             return
         if isinstance(message, Oversized) or len(message) > self.limit:
-            ends = wire.ends_of(message)
+            ends = jsonrpc.ends_of(message)
             reason = f"{ends.size} bytes long, over the limit of {self.limit} (message_bytes)"
-            self._refuse(ends, Malformed(reason, wire.INVALID_REQUEST), None)
+            self._refuse(ends, Malformed(reason, jsonrpc.INVALID_REQUEST), None)
         elif message[:64].lstrip().startswith(b"["):
             self._take_batch(message)
         else:
@@ -216,12 +217,12 @@ class Client:
         """Queue a request of the server, if the client can still answer."""
         if self.input_ended or self._overfull:
             return False
-        self._queue(wire.encode(request))
+        self._queue(jsonrpc.encode(request))
         return True
 
     def tell(self, notification: Message, *, is_change: bool = False) -> None:
         """Queue a notification. A client that has stopped reading misses them, but learns of each change once."""
-        line = wire.encode(notification)
+        line = jsonrpc.encode(notification)
         if self._unread_notes > BACKLOG_BYTES:
             if not is_change or line in self._changes or self._unread_notes > 2 * BACKLOG_BYTES:
                 return
@@ -240,9 +241,9 @@ class Client:
 
     def _take_batch(self, line: bytes) -> None:
         try:
-            parts = wire.batch(line)
+            parts = jsonrpc.batch(line)
         except Malformed as error:
-            self._answer(None, wire.failure(error.code, f"The message was refused: {error}."), None)
+            self._answer(None, jsonrpc.failure(error.code, f"The message was refused: {error}."), None)
             return
         batch = Batch()
         for part in parts:
@@ -251,13 +252,13 @@ class Client:
 
     def _take(self, line: bytes, batch: Batch | None) -> None:
         try:
-            message = wire.decode(line.removeprefix(BOM_UTF8))
+            message = jsonrpc.decode(line.removeprefix(BOM_UTF8))
             if message.method is None:
                 self._endpoint.answered(self, message)
                 return
             self._admit(message.id)
         except Malformed as error:
-            self._refuse(wire.ends_of(line), error, batch)
+            self._refuse(jsonrpc.ends_of(line), error, batch)
             return
         call = Call(self, message, len(line), batch)
         if call.id is not UNSET:
@@ -269,13 +270,13 @@ class Client:
 
     def _admit(self, request: Id | UnsetType | None) -> None:
         if request is None or request in self.calls:
-            raise Malformed("a request's id must be neither null nor in use", wire.INVALID_REQUEST)
+            raise Malformed("a request's id must be neither null nor in use", jsonrpc.INVALID_REQUEST)
         if request is not UNSET and len(self.calls) >= MAX_CALLS:
-            raise Malformed(f"past the limit of {MAX_CALLS} requests in flight", wire.UNAVAILABLE)
+            raise Malformed(f"past the limit of {MAX_CALLS} requests in flight", jsonrpc.UNAVAILABLE)
 
     def _refuse(self, ends: Oversized, error: Malformed, batch: Batch | None) -> None:
-        refusal = wire.failure(error.code, f"The message was refused: {error}.")
-        refusal.id = request = wire.id_of(ends)
+        refusal = jsonrpc.failure(error.code, f"The message was refused: {error}.")
+        refusal.id = request = jsonrpc.id_of(ends)
         # An unreadable answer fails the server's request, which would otherwise wait for ever.
         if ends.method is not None or not self._endpoint.answered(self, refusal):
             self._answer(request, refusal, batch)
@@ -284,9 +285,11 @@ class Client:
         if answer is None:
             return
         if self._overfull and len(answer.result) + len(answer.error) > 1024:
-            answer = wire.failure(wire.UNAVAILABLE, "The answer was dropped: this client has left too much unread.")
+            answer = jsonrpc.failure(
+                jsonrpc.UNAVAILABLE, "The answer was dropped: this client has left too much unread."
+            )
         answer.id = request
-        line = wire.encode(answer)
+        line = jsonrpc.encode(answer)
         if batch:
             batch.answers.append(line)
             self._batched += len(line)

@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec import UNSET, Raw, Struct
 
-from plugbox.relay import revisions, wire
+from plugbox.relay import revisions
 from plugbox.relay.client import Call, Client
 from plugbox.relay.peer import OnAnswer
 from plugbox.relay.revisions import LEVELS, LIST_CHANGES, META_SUBSCRIPTION
-from plugbox.relay.wire import Id, Malformed, Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Id, Malformed, Message
 
 MAX_QUESTIONS = 1024
 MAX_RESOURCES = 1024
@@ -63,7 +64,7 @@ class Fanout:
 
     def listen(self, call: Call, capabilities: dict[str, dict[str, Any]]) -> None:
         """Open a 2026-07-28 subscription to what the server's `capabilities` offer. Its request stays unanswered."""
-        asked = wire.read_small(call.params.get("notifications"), dict[str, Any])
+        asked = jsonrpc.read_small(call.params.get("notifications"), dict[str, Any])
         if asked is None or call.id is UNSET:
             raise Malformed("`notifications` must be an object")
         if len(call.client.listens) >= MAX_LISTENS:
@@ -77,10 +78,10 @@ class Fanout:
             granted["resourceSubscriptions"] = uris
         call.client.listens[call.id] = granted
         params = {"_meta": {META_SUBSCRIPTION: call.id}, "notifications": granted}
-        call.client.tell(wire.notification("notifications/subscriptions/acknowledged", params), is_change=True)
+        call.client.tell(jsonrpc.notification("notifications/subscriptions/acknowledged", params), is_change=True)
 
     def announce(self, method: str) -> None:
-        self.notify(wire.notification(method))
+        self.notify(jsonrpc.notification(method))
 
     def notify(self, message: Message) -> None:
         method = message.method or ""
@@ -104,7 +105,7 @@ class Fanout:
     def ask(self, calls: Sequence[Call], method: str, params: Raw, on_answer: OnAnswer, origin: Id | None) -> None:
         """Put the server's request `origin` to the first able client of `calls`; with no calls, to the newest one."""
         if method in ("roots/list", "ping"):
-            on_answer(wire.success(revisions.ROOTS if method == "roots/list" else {}))
+            on_answer(jsonrpc.success(revisions.ROOTS if method == "roots/list" else {}))
             return
         feature = revisions.feature_for(method, params)
 
@@ -120,7 +121,7 @@ class Fanout:
         for client in () if calls else reversed(self.clients):
             if offers(client.capabilities) and self._put(client, method, params, on_answer, origin):
                 return
-        on_answer(wire.failure(wire.METHOD_NOT_FOUND, f"The client cannot answer {method:.200}."))
+        on_answer(jsonrpc.failure(jsonrpc.METHOD_NOT_FOUND, f"The client cannot answer {method:.200}."))
 
     def answered(self, client: Client, answer: Message) -> bool:
         """Pass a client's answer on, if that client was asked."""
@@ -136,12 +137,12 @@ class Fanout:
     def fail_questions_to(self, client: Client) -> None:
         for number in [number for number, it in self._questions.items() if it.client is client]:
             if question := self._questions.pop(number, None):
-                question.on_answer(wire.failure(wire.UNAVAILABLE, "The client has left."))
+                question.on_answer(jsonrpc.failure(jsonrpc.UNAVAILABLE, "The client has left."))
 
     def withdraw_questions(self, origin: Id | None = None) -> None:
         """Cancel one request of the server at its client, or all of them."""
         for number in [number for number, it in self._questions.items() if origin in (None, it.origin)]:
-            cancelled = wire.notification("notifications/cancelled", {"requestId": number})
+            cancelled = jsonrpc.notification("notifications/cancelled", {"requestId": number})
             self._questions.pop(number).client.tell(cancelled, is_change=True)
 
     def _check_room(self, uris: list[str]) -> None:
@@ -168,18 +169,18 @@ class Fanout:
 
     def _change(self, message: Message, topic: str, covers: Callable[[Collection[str]], bool] | None) -> None:
         """Tell those who subscribed, each in its era's form. `covers` judges a client's subscribed resources."""
-        method, params = message.method or "", wire.members(message.params)
-        meta = wire.members(params.pop("_meta", None))
+        method, params = message.method or "", jsonrpc.members(message.params)
+        meta = jsonrpc.members(params.pop("_meta", None))
         if meta.pop(META_SUBSCRIPTION, None):
-            message = wire.notification(method, params | ({"_meta": meta} if meta else {}))
+            message = jsonrpc.notification(method, params | ({"_meta": meta} if meta else {}))
         for client in self.clients:
             if client.revision and (covers is None or covers(client.resources)):
                 client.tell(message, is_change=True)
             for request, topics in client.listens.items():
                 if topic in topics and (covers is None or covers(topics[topic])):
                     tagged = params | {"_meta": meta | {META_SUBSCRIPTION: request}}
-                    client.tell(wire.notification(method, tagged), is_change=True)
+                    client.tell(jsonrpc.notification(method, tagged), is_change=True)
 
 
 def _params(message: Message) -> _Params:
-    return wire.read(message.params, _Params) or _Params()
+    return jsonrpc.read(message.params, _Params) or _Params()

@@ -10,10 +10,11 @@ from itertools import count
 
 from msgspec import UNSET, Raw
 
-from plugbox.relay import revisions, wire
+from plugbox.relay import revisions
 from plugbox.relay.client import Call
 from plugbox.relay.peer import OnAnswer
-from plugbox.relay.wire import Malformed, Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Malformed, Message
 
 #: How long a client has to come back. A person may be filling in a form.
 RETRY_SECONDS = 600.0
@@ -50,21 +51,21 @@ class Rounds:
         if call not in self._by_call and len(self._by_call) >= MAX_WAITING:
             return False
         waiting = self._by_call.setdefault(call, _Round(call))
-        if len(waiting.questions) >= MAX_QUESTIONS or len(params) > wire.SMALL_BYTES * 8:
+        if len(waiting.questions) >= MAX_QUESTIONS or len(params) > jsonrpc.SMALL_BYTES * 8:
             return False
-        waiting.questions[str(next(self._keys))] = {"method": method, "params": params or wire.raw({})}, on_answer
+        waiting.questions[str(next(self._keys))] = {"method": method, "params": params or jsonrpc.raw({})}, on_answer
         self._ask(waiting)
         return True
 
     def resume(self, retry: Call) -> bool:
         """Whether this request is the retry of an interrupted call, which it has then taken over."""
-        state = wire.read_small(retry.params.get("requestState"), str) or ""
+        state = jsonrpc.read_small(retry.params.get("requestState"), str) or ""
         if not state.startswith(_PREFIX):
             return False
         waiting = self._by_state.get(state)
         if waiting is None or (waiting.call.method, waiting.call.tool) != (retry.method, retry.tool):
             raise Malformed("its `requestState` has expired or is another request's; send the request afresh")
-        responses = wire.members(retry.params.get("inputResponses"))
+        responses = jsonrpc.members(retry.params.get("inputResponses"))
         self._stop_waiting(waiting)
         call = waiting.call
         call.client, call.id, call.batch, call.level = retry.client, retry.id, retry.batch, retry.level
@@ -88,7 +89,7 @@ class Rounds:
             return False
         questions, waiting.questions = waiting.questions, {}
         for _, on_answer in questions.values():
-            on_answer(wire.failure(wire.UNAVAILABLE, "The call has ended."))
+            on_answer(jsonrpc.failure(jsonrpc.UNAVAILABLE, "The call has ended."))
         if waiting.state and outcome:
             waiting.outcome = outcome
             return True
@@ -107,8 +108,8 @@ class Rounds:
             self._by_state[waiting.state] = waiting
             requests = {key: request for key, (request, _) in waiting.questions.items()}
             result = {"resultType": "input_required", "inputRequests": requests, "requestState": waiting.state}
-            waiting.call.client.reply(waiting.call, wire.success(result))
-            waiting.call.id, waiting.call.progress_token = UNSET, wire.ABSENT
+            waiting.call.client.reply(waiting.call, jsonrpc.success(result))
+            waiting.call.id, waiting.call.progress_token = UNSET, jsonrpc.ABSENT
 
     def _stop_waiting(self, waiting: _Round) -> None:
         if waiting.state and waiting.expiry:

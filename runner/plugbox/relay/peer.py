@@ -9,10 +9,10 @@ from typing import Any
 from msgspec import UNSET, Raw
 
 from plugbox.pacing import Ration, Share
-from plugbox.relay import wire
 from plugbox.relay.client import Call
 from plugbox.relay.link import Link
-from plugbox.relay.wire import Malformed, Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Malformed, Message
 from plugbox_bridge.lines import Oversized
 
 OnAnswer = Callable[[Message], None]
@@ -27,7 +27,7 @@ class Peer:
         self.on_message: OnAnswer = lambda _: None
         self._limit = limit
         self._log_output = log_output
-        self._pending: dict[wire.Id, OnAnswer] = {}
+        self._pending: dict[jsonrpc.Id, OnAnswer] = {}
         self._last_id = 0
         self._answered_bytes = 0
         #: Whether the server has answered a request during the reader's present share of the loop.
@@ -40,27 +40,27 @@ class Peer:
     def request(self, method: str, params: Raw, on_answer: OnAnswer) -> int:
         self._last_id += 1
         self._pending[self._last_id] = on_answer
-        self.link.send(wire.encode(Message("2.0", self._last_id, method, params)))
+        self.link.send(jsonrpc.encode(Message("2.0", self._last_id, method, params)))
         return self._last_id
 
     async def ask(self, method: str, params: Any) -> Message:
         answer: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
-        number = self.request(method, wire.raw(params), lambda it: None if answer.done() else answer.set_result(it))
+        number = self.request(method, jsonrpc.raw(params), lambda it: None if answer.done() else answer.set_result(it))
         try:
             return await answer
         finally:
             self._pending.pop(number, None)
 
-    def cancel(self, number: int, params: wire.Members) -> None:
+    def cancel(self, number: int, params: jsonrpc.Members) -> None:
         if self._pending.pop(number, None):
-            self.notify(wire.notification("notifications/cancelled", params | {"requestId": number}))
+            self.notify(jsonrpc.notification("notifications/cancelled", params | {"requestId": number}))
 
     def notify(self, message: Message) -> None:
-        self.link.send(wire.encode(message))
+        self.link.send(jsonrpc.encode(message))
 
-    def answer(self, request: wire.Id, answer: Message) -> None:
+    def answer(self, request: jsonrpc.Id, answer: Message) -> None:
         answer.id = request
-        line = wire.encode(answer)
+        line = jsonrpc.encode(answer)
         self._answered_bytes += len(line)
         self.link.send(line)
 
@@ -79,7 +79,7 @@ class Peer:
                         await ration.charge(took)
                     self._has_answered = False
                     await share.renew()
-            if self._answered_bytes > wire.SMALL_BYTES:
+            if self._answered_bytes > jsonrpc.SMALL_BYTES:
                 # A server that asks without reading must not pile answers up here.
                 self._answered_bytes = 0
                 await self.link.drain()
@@ -89,7 +89,7 @@ class Peer:
     def _parts(self, line: bytes | Oversized) -> list[bytes] | list[bytes | Oversized]:
         if isinstance(line, bytes) and line.startswith(b"["):
             try:
-                parts = wire.batch(line)
+                parts = jsonrpc.batch(line)
             except Malformed:
                 return [line]
             if all(b'"jsonrpc"' in part for part in parts):
@@ -104,29 +104,29 @@ class Peer:
             return line
         banner = line[:start].removeprefix(BOM_UTF8).strip()
         try:
-            message = wire.decode(line[start:])
+            message = jsonrpc.decode(line[start:])
         except Malformed as error:
             if banner or not (b'"jsonrpc"' in line or b'"result"' in line):
                 return line
-            return self._unreadable(wire.ends_of(line), str(error))
+            return self._unreadable(jsonrpc.ends_of(line), str(error))
         if message.method is None and message.id is not UNSET and message.id is not None:
-            # A banner without a line ending runs into the next answer.
             if on_answer := self._pending.pop(message.id, None):
                 self._has_answered = True
                 on_answer(message)
-            return banner
-        if banner:  # A server that prints what it has received is not asking the same.
+            # A banner without a line ending runs into the next answer.
+            return banner if on_answer or b'"jsonrpc"' in line else line
+        if banner or b'"jsonrpc"' not in line:  # It is a log line, perhaps a copy of what the server has received.
             return line
         if message.method is not None:
             self.on_message(message)
             return b""
-        if wire.problem(message).code == wire.PARSE_ERROR:
+        if jsonrpc.problem(message).code == jsonrpc.PARSE_ERROR:
             self._unattributed(message)
         return line
 
     def _unreadable(self, ends: Oversized, reason: str) -> bytes:
-        refusal = wire.failure(wire.INTERNAL_ERROR, f"The server's message is {reason}.")
-        request = wire.id_of(ends)
+        refusal = jsonrpc.failure(jsonrpc.INTERNAL_ERROR, f"The server's message is {reason}.")
+        request = jsonrpc.id_of(ends)
         if request is not None and ends.method is not None:
             self.answer(request, refusal)
         elif request is not None and request in self._pending:

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import UNSET
 
-from plugbox.relay import handshake, revisions, wire
+from plugbox.relay import handshake, revisions
 from plugbox.relay.audit import Audit
 from plugbox.relay.client import Call, Client
 from plugbox.relay.fanout import Fanout
@@ -19,7 +19,8 @@ from plugbox.relay.link import until
 from plugbox.relay.peer import Peer
 from plugbox.relay.tools import Tools
 from plugbox.relay.upstream import Upstream
-from plugbox.relay.wire import Malformed, Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Malformed, Message
 
 #: How long a probe waits for a start, and a new handshake for other calls to end. Codex and Goose give up at 10 s.
 PATIENCE_SECONDS = 5.0
@@ -119,7 +120,7 @@ class Relay:
         self.fanout.withdraw_questions()
         self._task_calls.clear()
         for call in list(self._in_flight.values()):
-            self._finish(call, wire.failure(wire.UNAVAILABLE, f"The MCP server {self.name!r} stopped: {cause}"))
+            self._finish(call, jsonrpc.failure(jsonrpc.UNAVAILABLE, f"The MCP server {self.name!r} stopped: {cause}"))
 
     def refuse(self, cause: str | None) -> None:
         """Fail every request with this cause from now on; with None, hold them again."""
@@ -150,10 +151,10 @@ class Relay:
         with suppress(Malformed):  # Nobody waits for a notification, so there is nobody to tell that it is unreadable.
             if message.method != "notifications/progress":
                 self.fanout.notify(message)
-            elif token := wire.read((params := wire.members(message.params)).get("progressToken"), int):
+            elif token := jsonrpc.read((params := jsonrpc.members(message.params)).get("progressToken"), int):
                 call = self._in_flight.get(token) or self._task_calls.get(token)
                 if call and call.progress_token:
-                    message.params = wire.raw(params | {"progressToken": call.progress_token})
+                    message.params = jsonrpc.raw(params | {"progressToken": call.progress_token})
                     call.client.tell(message)
 
     # The clients' side: the `Endpoint` protocol
@@ -193,7 +194,7 @@ class Relay:
     def disconnect(self, client: Client) -> None:
         self.fanout.clients.remove(client)
         for call in [*client.calls.values(), *(call for call in self._held if call.client is client)]:
-            self._cancel(call, {"reason": wire.raw("The client has left.")})
+            self._cancel(call, {"reason": jsonrpc.raw("The client has left.")})
         if self._server and self._serving and client.resources:
             self._server.watch(self.fanout.resources())
 
@@ -207,7 +208,7 @@ class Relay:
         )
         if self._failure:
             reason = f"The MCP server {self.name!r} is not running: {self._failure}"
-            self._finish(call, wire.failure(wire.UNAVAILABLE, reason))
+            self._finish(call, jsonrpc.failure(jsonrpc.UNAVAILABLE, reason))
         elif answer := handshake.at_once(call, forward_ping=bool(server and not server.stateless)):
             self._finish(call, answer)
         elif server and not client.held_bytes and (server.stateless or not needs_handshake):
@@ -249,14 +250,14 @@ class Relay:
 
     def _dispatch(self, call: Call, server: Upstream) -> None:
         if server.peer.ignores_input(self._in_flight.values()):
-            raise Malformed("the server does not read its input", wire.UNAVAILABLE)
+            raise Malformed("the server does not read its input", jsonrpc.UNAVAILABLE)
         if call.client.agent:
             self.tools.restore_name(call)
         if self.tools.disabled:
             self.tools.check(call)
         if call.id is UNSET:
             if call.tool is not None:  # Some servers would run it, with an outcome that nobody learns.
-                raise Malformed("a tool call needs an id", wire.INVALID_REQUEST)
+                raise Malformed("a tool call needs an id", jsonrpc.INVALID_REQUEST)
             server.forward(call, lambda _: None)
             return
         if call.revision:
@@ -293,21 +294,21 @@ class Relay:
             case "tools/list" if not client.has_listed:
                 # Only the first: a client that asks again may know of a change that the server did not announce.
                 client.has_listed = True
-                return None if call.params.get("cursor", wire.NULL) != wire.NULL else self.tools.remembered()
+                return None if call.params.get("cursor", jsonrpc.NULL) != jsonrpc.NULL else self.tools.remembered()
             case "resources/subscribe" | "resources/unsubscribe":
                 uri, subscribes = call.text("uri"), call.method == "resources/subscribe"
                 self.fanout.subscribe(client, uri) if subscribes else client.resources.discard(uri)
                 wanted = self.fanout.resources()
                 if server.stateless or (not subscribes and uri in wanted):
                     server.watch(wanted)
-                    return wire.success({})
+                    return jsonrpc.success({})
                 server.watched = wanted
             case "logging/setLevel":
                 self.fanout.set_level(call)
                 if server.stateless:
-                    return wire.success({})
+                    return jsonrpc.success({})
                 server.level = self.fanout.level()
-                call.params["level"] = wire.raw(server.level)
+                call.params["level"] = jsonrpc.raw(server.level)
         return None
 
     def _end_listens(self, client: Client) -> None:
@@ -316,9 +317,9 @@ class Relay:
 
     def _reject(self, call: Call, error: Malformed) -> None:
         call.refused = True
-        self._finish(call, wire.failure(error.code, f"The request was refused: {error}."))
+        self._finish(call, jsonrpc.failure(error.code, f"The request was refused: {error}."))
 
-    def _cancel(self, call: Call, params: wire.Members) -> None:
+    def _cancel(self, call: Call, params: jsonrpc.Members) -> None:
         if was_held := call in self._held:
             self._unhold(call)
         elif self._server:
@@ -348,5 +349,5 @@ class Relay:
             if answer and self._server:
                 answer = handshake.translated(call, answer, self._server.greeting)
         except Malformed as error:
-            answer = wire.failure(wire.INTERNAL_ERROR, f"The server's answer cannot be read: {error}.")
+            answer = jsonrpc.failure(jsonrpc.INTERNAL_ERROR, f"The server's answer cannot be read: {error}.")
         call.client.reply(call, answer)

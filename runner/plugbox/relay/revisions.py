@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from plugbox.relay import wire
-from plugbox.relay.wire import Message
 from plugbox.sandbox.layout import WORKSPACE
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Message
 
 #: The revisions that open with `initialize`, oldest first. As dates, revisions sort as text.
 HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -45,9 +45,9 @@ def announced_lists(capabilities: dict[str, dict[str, Any]]) -> dict[str, str]:
     return {it: name for it, name in LIST_CHANGES.items() if capabilities.get(it.split("/")[1], {}).get("listChanged")}
 
 
-def end_of_listen(request: wire.Id) -> Message:
+def end_of_listen(request: jsonrpc.Id) -> Message:
     """The answer that closes a `subscriptions/listen` in good order."""
-    return wire.success({"_meta": {META_SUBSCRIPTION: request}})
+    return jsonrpc.success({"_meta": {META_SUBSCRIPTION: request}})
 
 
 def features(capabilities: dict[str, Any]) -> frozenset[str]:
@@ -77,7 +77,7 @@ class _Mode(Struct):
 def feature_for(method: str, params: Raw) -> str | None:
     """What a client must have offered to be sent this request."""
     if method == "elicitation/create":
-        return f"elicitation.{(wire.read(params, _Mode) or _Mode()).mode}"
+        return f"elicitation.{(jsonrpc.read(params, _Mode) or _Mode()).mode}"
     return "sampling" if method == "sampling/createMessage" else None
 
 
@@ -90,34 +90,34 @@ def agreed(asked: object, server: str) -> str:
 def for_stateless_client(method: str, answer: Message, server_info: Raw) -> Message:
     """An answer with what 2026-07-28 requires of it."""
     if answer.error:
-        if wire.problem(answer).code == _RESOURCE_NOT_FOUND:
-            answer.error = wire.raw(wire.members(answer.error) | {"code": wire.INVALID_PARAMS})
+        if jsonrpc.problem(answer).code == _RESOURCE_NOT_FOUND:
+            answer.error = jsonrpc.raw(jsonrpc.members(answer.error) | {"code": jsonrpc.INVALID_PARAMS})
         return answer
-    result = wire.members(answer.result)
+    result = jsonrpc.members(answer.result)
     hints = {"ttlMs": 0, "cacheScope": "private"} if method in _CACHEABLE else {}
-    meta = {META_SERVER: server_info} | wire.members(result.get("_meta"))
-    return wire.success({"resultType": "complete"} | hints | result | {"_meta": meta})
+    meta = {META_SERVER: server_info} | jsonrpc.members(result.get("_meta"))
+    return jsonrpc.success({"resultType": "complete"} | hints | result | {"_meta": meta})
 
 
 class _Schema(Struct):
-    type: Raw = wire.ABSENT
+    type: Raw = jsonrpc.ABSENT
 
 
 def for_handshake_client(method: str, answer: Message) -> Message:
     """A 2026-07-28 result without structured output that is no object, which earlier clients reject."""
     if method not in ("tools/call", "tools/list") or answer.error:
         return answer
-    result = wire.members(answer.result)
+    result = jsonrpc.members(answer.result)
     if (output := result.get("structuredContent")) and memoryview(output)[0] != ord("{"):
         del result["structuredContent"]
-        if result.get("content", wire.raw([])) == wire.raw([]):
-            result["content"] = wire.raw([{"type": "text", "text": str(output, errors="replace")}])
-    if tools := [wire.members(tool) for tool in wire.items(result.get("tools")) or ()]:
+        if result.get("content", jsonrpc.raw([])) == jsonrpc.raw([]):
+            result["content"] = jsonrpc.raw([{"type": "text", "text": str(output, errors="replace")}])
+    if tools := [jsonrpc.members(tool) for tool in jsonrpc.items(result.get("tools")) or ()]:
         for tool in tools:
-            if (wire.read(tool.get("outputSchema"), _Schema) or _Schema()).type != wire.raw("object"):
+            if (jsonrpc.read(tool.get("outputSchema"), _Schema) or _Schema()).type != jsonrpc.raw("object"):
                 tool.pop("outputSchema", None)
-        result["tools"] = wire.raw(tools)
-    return wire.success(result)
+        result["tools"] = jsonrpc.raw(tools)
+    return jsonrpc.success(result)
 
 
 class _Block(Struct):
@@ -131,14 +131,16 @@ def for_older_client(method: str, answer: Message, revision: str) -> Message:
         return answer
 
     def known(content: Raw) -> Raw:
-        block = wire.read(content, _Block)
+        block = jsonrpc.read(content, _Block)
         if block is None or _CONTENT_SINCE.get(block.type, "") <= revision:
             return content
-        return wire.raw({"type": "text", "text": block.uri or f"[{block.type}, which MCP {revision} cannot carry]"})
+        return jsonrpc.raw({"type": "text", "text": block.uri or f"[{block.type}, which MCP {revision} cannot carry]"})
 
-    result = wire.members(answer.result)
-    if blocks := wire.items(result.get("content")):
-        result["content"] = wire.raw([known(block) for block in blocks])
-    if messages := [wire.members(message) for message in wire.items(result.get("messages")) or ()]:
-        result["messages"] = wire.raw([it | {"content": known(it.get("content", wire.raw(None)))} for it in messages])
-    return wire.success(result)
+    result = jsonrpc.members(answer.result)
+    if blocks := jsonrpc.items(result.get("content")):
+        result["content"] = jsonrpc.raw([known(block) for block in blocks])
+    if messages := [jsonrpc.members(message) for message in jsonrpc.items(result.get("messages")) or ()]:
+        result["messages"] = jsonrpc.raw(
+            [it | {"content": known(it.get("content", jsonrpc.raw(None)))} for it in messages]
+        )
+    return jsonrpc.success(result)

@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec import UNSET, Raw, Struct
 
-from plugbox.relay import revisions, wire
+from plugbox.relay import revisions
 from plugbox.relay.client import Call
 from plugbox.relay.peer import OnAnswer, Peer
 from plugbox.relay.upstream import Greeting, Upstream
-from plugbox.relay.wire import Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Message
 
 #: A server may ask again and again; a client that answers without a person would never stop.
 MAX_ROUNDS = 32
@@ -31,13 +32,13 @@ OWN_ENVELOPE = {
 
 class _Question(Struct):
     method: str
-    params: Raw = wire.ABSENT
+    params: Raw = jsonrpc.ABSENT
 
 
 class _Result(Struct, rename="camel"):
     result_type: str = "complete"
-    input_requests: Raw = wire.ABSENT
-    request_state: Raw = wire.ABSENT
+    input_requests: Raw = jsonrpc.ABSENT
+    request_state: Raw = jsonrpc.ABSENT
 
 
 class StatelessUpstream(Upstream):
@@ -74,7 +75,7 @@ class StatelessUpstream(Upstream):
             meta[revisions.META_LEVEL] = call.client.level
         if call.progress_token:
             meta["progressToken"] = call.number
-        self._round(call, call.params | {"_meta": wire.raw(meta)}, on_answer, MAX_ROUNDS)
+        self._round(call, call.params | {"_meta": jsonrpc.raw(meta)}, on_answer, MAX_ROUNDS)
 
     def watch(self, resources: set[str]) -> None:
         if resources != self.watched:
@@ -91,37 +92,37 @@ class StatelessUpstream(Upstream):
         self._listen_lost.clear()
         earlier, self._listening = self._listening, None
         if wanted:
-            params = wire.raw({"notifications": wanted, "_meta": OWN_ENVELOPE})
+            params = jsonrpc.raw({"notifications": wanted, "_meta": OWN_ENVELOPE})
             self._listening = self.peer.request("subscriptions/listen", params, self._listen_ended)
         if earlier is not None:
             self.peer.cancel(earlier, {})
 
     def _listen_ended(self, answer: Message) -> None:
-        if wire.problem(answer).code not in (wire.METHOD_NOT_FOUND, wire.INVALID_PARAMS):
+        if jsonrpc.problem(answer).code not in (jsonrpc.METHOD_NOT_FOUND, jsonrpc.INVALID_PARAMS):
             self._listen_lost.set()
 
-    def _round(self, call: Call, params: wire.Members, on_answer: OnAnswer, left: int) -> None:
+    def _round(self, call: Call, params: jsonrpc.Members, on_answer: OnAnswer, left: int) -> None:
         answered = partial(self._answered, call, params, on_answer, left)
-        call.sent_as = self.peer.request(call.method, wire.raw(params), answered)
+        call.sent_as = self.peer.request(call.method, jsonrpc.raw(params), answered)
 
-    def _answered(self, call: Call, params: wire.Members, on_answer: OnAnswer, left: int, answer: Message) -> None:
-        result = wire.read(answer.result, _Result)
+    def _answered(self, call: Call, params: jsonrpc.Members, on_answer: OnAnswer, left: int, answer: Message) -> None:
+        result = jsonrpc.read(answer.result, _Result)
         if result is None or result.result_type != "input_required":
             on_answer(answer)
             return
-        questions = wire.read_small(result.input_requests or wire.raw({}), dict[str, _Question])
+        questions = jsonrpc.read_small(result.input_requests or jsonrpc.raw({}), dict[str, _Question])
         if questions is None or not left:
             reason = "cannot be read" if left else f"have not ended after {MAX_ROUNDS} rounds"
-            on_answer(wire.failure(wire.INTERNAL_ERROR, f"The server's requests for input {reason}."))
+            on_answer(jsonrpc.failure(jsonrpc.INTERNAL_ERROR, f"The server's requests for input {reason}."))
             return
         if call.revision and all(question.method != "roots/list" for question in questions.values()):
             on_answer(answer)
             return
-        responses: wire.Members = {}
+        responses: jsonrpc.Members = {}
 
         def retry() -> None:
             again = {key: it for key, it in params.items() if key not in ("requestState", "inputResponses")}
-            added = {"requestState": result.request_state, "inputResponses": responses and wire.raw(responses)}
+            added = {"requestState": result.request_state, "inputResponses": responses and jsonrpc.raw(responses)}
             self._round(call, again | {key: it for key, it in added.items() if it}, on_answer, left - 1)
 
         def responded(key: str, response: Message) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec import Raw, Struct
 
-from plugbox.relay import wire
 from plugbox.relay.client import Call, Client
 from plugbox.relay.upstream import Upstream
-from plugbox.relay.wire import Malformed, Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Malformed, Message
 
 MAX_TOOLS = 10_000
 MAX_NAME_LENGTH = 1024
@@ -78,16 +78,18 @@ class Tools:
             if self._real_names is None:
                 self._real_names = {shown: name for name, shown in self._rename(self.names).items()}
             if (name := self._real_names.get(call.tool, call.tool)) != call.tool:
-                call.tool, call.params["name"] = name, wire.raw(name)
+                call.tool, call.params["name"] = name, jsonrpc.raw(name)
 
     def check(self, call: Call) -> None:
         """Refuse whatever a server could take for a call of a disabled tool."""
         names = [call.method] if call.tool is None else [call.tool, *call.params]
-        if len(names) > wire.MAX_MEMBERS or max(map(len, names)) > MAX_NAME_LENGTH:
-            raise Malformed(f"the limits are {wire.MAX_MEMBERS} parameters, and {MAX_NAME_LENGTH} characters in a name")
+        if len(names) > jsonrpc.MAX_MEMBERS or max(map(len, names)) > MAX_NAME_LENGTH:
+            raise Malformed(
+                f"the limits are {jsonrpc.MAX_MEMBERS} parameters, and {MAX_NAME_LENGTH} characters in a name"
+            )
         if call.tool is None:
             if fold(call.method) == "toolscall":
-                raise Malformed("the method is spelled `tools/call`", wire.METHOD_NOT_FOUND)
+                raise Malformed("the method is spelled `tools/call`", jsonrpc.METHOD_NOT_FOUND)
         elif call.tool in self.disabled or (call.tool not in self._listed and fold(call.tool) in self._folded):
             raise Malformed(f"the tool {call.tool!r:.200} is disabled in this session")
         elif any(key not in ("name", "arguments", "_meta") and fold(key) == "name" for key in call.params):
@@ -97,21 +99,21 @@ class Tools:
         """The whole list in one page, unless the server has announced a change since."""
         if time.monotonic() - self._listed_at > FRESH_SECONDS:
             self._needs_check.set()
-        return wire.success({"tools": [self._listed[name] for name in self.names]}) if self._current else None
+        return jsonrpc.success({"tools": [self._listed[name] for name in self.names]}) if self._current else None
 
     def as_shown(self, page: Message, client: Client) -> Message:
         """A page of the list without what is disabled, and for an agent with the names that it can use."""
         rename = self._rename if client.agent else None
         if page.error or not (self.disabled or rename):
             return page
-        result = wire.members(page.result)
+        result = jsonrpc.members(page.result)
         tools = {name: entry for name, entry in _named(result) if name not in self.disabled}
         if rename:
             shown = rename([*dict.fromkeys([*self.names, *tools])])
             self._real_names = {alias: name for name, alias in shown.items()}
             for name in (name for name in list(tools) if shown[name] != name):
-                tools[name] = wire.raw(wire.members(tools[name]) | {"name": shown[name]})
-        return wire.success(result | {"tools": list(tools.values())})
+                tools[name] = jsonrpc.raw(jsonrpc.members(tools[name]) | {"name": shown[name]})
+        return jsonrpc.success(result | {"tools": list(tools.values())})
 
     def outdate(self) -> None:
         self._current = False
@@ -148,11 +150,11 @@ class Tools:
             await asyncio.sleep(PAUSE_SECONDS)
 
 
-def _named(result: wire.Members) -> list[tuple[str, Raw]]:
-    tools = wire.items(result.get("tools"))
+def _named(result: jsonrpc.Members) -> list[tuple[str, Raw]]:
+    tools = jsonrpc.items(result.get("tools"))
     if tools is None or len(tools) > MAX_TOOLS:
         raise Malformed(f"`tools` must be a list of at most {MAX_TOOLS}")
-    return [(tool.name, entry) for entry in tools if (tool := wire.read(entry, _Tool))]
+    return [(tool.name, entry) for entry in tools if (tool := jsonrpc.read(entry, _Tool))]
 
 
 async def _read_pages(server: Upstream) -> dict[str, Raw] | None:
@@ -166,12 +168,12 @@ async def _read_pages(server: Upstream) -> dict[str, Raw] | None:
     while True:
         page = await server.ask("tools/list", params)
         try:
-            result = wire.members(page.result)
+            result = jsonrpc.members(page.result)
             listed.update(_named(result))
         except Malformed:
             return None
         size += len(page.result)
-        cursor = wire.read(result.get("nextCursor"), str)
+        cursor = jsonrpc.read(result.get("nextCursor"), str)
         if size > MAX_LIST_BYTES or max(len(listed), len(cursors)) > MAX_TOOLS or cursor in cursors:
             return None
         if not cursor:

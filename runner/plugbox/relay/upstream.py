@@ -1,13 +1,16 @@
 """A server that has made an `initialize` handshake."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import UNSET, Raw, Struct
 
-from plugbox.relay import revisions, wire
+from plugbox.relay import revisions
 from plugbox.relay.client import Call
 from plugbox.relay.peer import OnAnswer, Peer
-from plugbox.relay.wire import Message
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.handshake import restore
+from plugbox_bridge.jsonrpc import Message
 
 
 class Greeting(Struct, frozen=True):
@@ -17,7 +20,7 @@ class Greeting(Struct, frozen=True):
     capabilities: dict[str, dict[str, Any]]
     info: Raw
     #: The other members of its answer, such as `instructions`.
-    rest: wire.Members
+    rest: jsonrpc.Members
 
 
 class Upstream:
@@ -47,27 +50,30 @@ class Upstream:
             call.sent_as = self.peer.request(call.method, params, on_answer)
             call.params = call.meta = {}
 
-    def cancel(self, call: Call, params: wire.Members) -> None:
+    def cancel(self, call: Call, params: jsonrpc.Members) -> None:
         if call.sent_as is not None:
             self.peer.cancel(call.sent_as, params)
 
     def watch(self, resources: set[str]) -> None:
         """Have updates sent for exactly these resources."""
         if self.greeting.capabilities.get("resources", {}).get("subscribe"):
-            for uri in resources ^ self.watched:
-                method = "resources/subscribe" if uri in resources else "resources/unsubscribe"
-                self.peer.request(method, wire.raw({"uri": uri}), lambda _: None)
+            dropped = [("resources/unsubscribe", jsonrpc.raw({"uri": uri})) for uri in self.watched - resources]
+            self._send([*dropped, *restore(resources - self.watched, None)])
         self.watched = resources
 
     def set_level(self, level: str | None) -> None:
         if level and level != self.level and "logging" in self.greeting.capabilities:
             self.level = level
-            self.peer.request("logging/setLevel", wire.raw({"level": level}), lambda _: None)
+            self._send(restore((), level))
+
+    def _send(self, requests: Iterable[tuple[str, Raw]]) -> None:
+        for method, params in requests:
+            self.peer.request(method, params, lambda _: None)
 
     def _params(self, call: Call) -> Raw:
         if call.revision or call.progress_token:
             meta: dict[str, Any] = {key: it for key, it in call.meta.items() if key not in revisions.ENVELOPE}
             if call.progress_token:
                 meta["progressToken"] = call.number
-            return wire.raw(call.params | {"_meta": meta})
-        return wire.raw(call.params) if call.has_params else wire.ABSENT
+            return jsonrpc.raw(call.params | {"_meta": meta})
+        return jsonrpc.raw(call.params) if call.has_params else jsonrpc.ABSENT
