@@ -1,28 +1,30 @@
 """The worker's ASGI application."""
 
+import re
 from collections.abc import Callable
-from functools import cache
 from importlib.metadata import version
 from typing import NoReturn
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 from starlette.types import ASGIApp
 
-from plugbox.api.gateway import routes as gateway
-from plugbox.api.http import openapi
+from plugbox.api.gateway import turns as gateway_turns
+from plugbox.api.gateway import workspace as gateway_workspace
 from plugbox.api.http.access import Access
 from plugbox.api.http.middleware import Middleware
-from plugbox.api.http.responses import json_response
 from plugbox.api.mcp import route as mcp
 from plugbox.api.routes import files, operation, sessions, turns
 from plugbox.api.routes import harnesses as uhp
+from plugbox.api.schemas import Envelope
 from plugbox.api.worker import Worker
 from plugbox.errors import InvalidInput
 
+#: pydantic puts the name of a union's member into an error's path.
+_TYPE_NAME = re.compile(r"(?:str|bool|int|float)$|[\w-]+\[")
 Wrapper = Callable[[ASGIApp], ASGIApp]
 
 
@@ -32,19 +34,27 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
         title="Plugbox",
         summary="A sandboxed runner for agent plugins.",
         version=version("plugbox"),
-        openapi_url=None,
+        docs_url=None,
+        redoc_url=None,
+        responses={"default": {"model": Envelope, "description": "A refusal"}},
         redirect_slashes=False,
-        default_response_class=Response,
         generate_unique_id_function=_operation_id,
     )
-    document = cache(lambda: json_response(openapi.document(api)).body)
-    api.add_route("/openapi.json", lambda _: Response(document(), media_type=openapi.JSON), include_in_schema=False)
     api.state.worker, api.state.serves_harnesses = worker, harnesses
-    for router in sessions.router, turns.router, files.router, mcp.router, operation.router, uhp.discovery:
+    for router in (
+        sessions.router,
+        turns.router,
+        files.router,
+        mcp.router,
+        operation.router,
+        operation.public,
+        uhp.discovery,
+    ):
         api.include_router(router)
     if harnesses:
         api.include_router(uhp.router)
-    api.include_router(gateway.router)
+    api.include_router(gateway_turns.router)
+    api.include_router(gateway_workspace.router)
     for failure in Exception, HTTPException, RequestValidationError:
         api.add_exception_handler(failure, _pass_on)
     routes = mcp.Shortcut(api, worker)
@@ -54,9 +64,11 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
 async def _pass_on(request: Request, error: Exception) -> NoReturn:
     """`Middleware` answers for every failure, so FastAPI must not."""
     if isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        name = ".".join(map(str, first["loc"][1:]))
-        raise InvalidInput(f"In the {first['loc'][0]}, `{name}` is not valid: {first['msg']}.", param=name)
+        # A value that fits no member of a union has an error for each, and the deepest says the most.
+        fault = max(error.errors(), key=lambda it: len(it["loc"]))
+        place, *path = (str(part)[:200] for part in fault["loc"] if not _TYPE_NAME.match(str(part)))
+        subject = f"In the {place}, `{'.'.join(path)}`" if path else f"The {place}"
+        raise InvalidInput(f"{subject} is not valid: {fault['msg'][:300]}.", param=".".join(path) or None)
     if isinstance(error, HTTPException) and error.status_code == 405:  # It names the methods of one route only.
         asked = {method: {**request.scope, "method": method} for method in ("GET", "POST", "PUT", "DELETE")}
         routes = request.app.routes

@@ -1,10 +1,13 @@
-"""The JSON that the routes take and give, where the library has no model for it."""
+"""The models that validate the requests to the worker's own routes, and that describe their answers."""
 
-from typing import Annotated, Any, Literal, Required, TypedDict
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Meta, Struct
+import msgspec
+from pydantic import BaseModel, Field, GetPydanticSchema, SkipValidation, model_validator
+from pydantic_core import core_schema
 
-from plugbox.agents.model import Model
+from plugbox.agents.events import Event
+from plugbox.agents.model import Api
 from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import Finding, RemoteServer
 from plugbox.sandbox import layout
@@ -13,10 +16,45 @@ from plugbox.sessions.report import Report
 from plugbox.worker.configurations import Blob
 from plugbox.worker.transcript import TurnSummary
 
-Seconds = Annotated[float, Meta(gt=0, lt=1 << 31)]
+T = TypeVar("T")
+_MOST_FIELDS = 1000
+Seconds = Annotated[float, Field(gt=0, lt=1 << 31)]
+# One error is reported, so a million wrong items must not make a million.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Texts = Annotated[dict[str, str], Field(fail_fast=True)]
 
 
-class Problem(Struct):
+def _struct_schema(shape: Any, _: object) -> core_schema.CoreSchema:
+    """The library's values are msgspec structs. They pass through pydantic, with the schema that msgspec gives."""
+    [schema], named = msgspec.json.schema_components([shape], ref_template="{name}")
+
+    def inlined(value: Any) -> Any:
+        if isinstance(value, dict):
+            fields = value | named.get(value.get("$ref", ""), {})
+            return {key: inlined(each) for key, each in fields.items() if key not in ("$ref", "discriminator")}
+        return list(map(inlined, value)) if isinstance(value, list) else value
+
+    return core_schema.any_schema(
+        serialization=core_schema.plain_serializer_function_ser_schema(msgspec.to_builtins),
+        metadata={"pydantic_js_functions": [lambda *_: inlined(schema)]},
+    )
+
+
+Library = Annotated[T, GetPydanticSchema(_struct_schema)]
+
+
+class Body(BaseModel, strict=True):
+    """A request's JSON object. No value is converted to another type."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bounded(cls, value: object) -> object:
+        if isinstance(value, dict) and len(value) > _MOST_FIELDS:
+            raise ValueError(f"it has over {_MOST_FIELDS} fields")
+        return value
+
+
+class Problem(BaseModel):
     type: str
     code: str
     message: str
@@ -24,60 +62,59 @@ class Problem(Struct):
     detail: dict[str, Any] | None
 
 
-class Envelope(Struct):
+class Envelope(BaseModel):
     """The body of every refusal."""
 
     error: Problem
 
 
-class PackageFile(TypedDict, total=False):
+class PackageFile(BaseModel):
     """Text goes in `content`, and other bytes in `content_b64`."""
 
-    path: Required[str]
-    content: str
-    content_b64: str
+    path: str
+    content: str = ""
+    content_b64: str = ""
 
 
-class Package(TypedDict, total=False):
+class Package(BaseModel):
     """A plugin or a skill, by its `files` or by the `blob` of files sent before. A skill needs its `name`."""
 
-    name: str
-    enabled: bool
-    files: list[PackageFile]
-    blob: str
+    name: str = ""
+    enabled: bool = True
+    files: list[PackageFile] = []
+    blob: str = ""
 
 
-class Configuration(TypedDict, total=False):
-    """As in a UHP harness."""
+class Configuration(Body, extra="allow"):
+    """As in a UHP harness. The package loader checks the entries, since UHP has error codes for their faults."""
 
-    plugins: list[Package]
-    mcpServers: list[RemoteServer]
-    skills: list[Package]
-    disabledTools: list[str]
-    network: NetworkRequest | None
+    plugins: list[SkipValidation[Package]] | None = None
+    mcpServers: list[Library[RemoteServer]] | None = None
+    skills: list[SkipValidation[Package]] | None = None
+    disabledTools: Items[str] | None = None
+    network: Library[NetworkRequest] | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The fields that were sent, as JSON values."""
+        return {name: value for name, value in self if name in self.model_fields_set}
 
 
-class SessionRequest(Configuration, total=False):
+class SessionRequest(Configuration):
     """A configuration, or the id of a `harness` alone."""
 
-    harness: str
+    harness: str | None = None
 
 
-class Blobs(Struct):
-    plugins: tuple[Blob, ...]
-    skills: tuple[Blob, ...]
-
-
-class SessionReport(Report, frozen=True):
+class SessionReport(Report, frozen=True, kw_only=True):
     """A session that is not `running` lists no servers. Its next use starts them."""
 
     id: str
     running: bool
     harness: str | None
-    blobs: Blobs
+    blobs: dict[Literal["plugins", "skills"], tuple[Blob, ...]]
 
 
-class SessionEntry(Struct):
+class SessionEntry(BaseModel):
     """Times are Unix seconds."""
 
     id: str
@@ -86,49 +123,59 @@ class SessionEntry(Struct):
     used: float
 
 
-class SessionList(Struct):
+class SessionList(BaseModel):
     sessions: list[SessionEntry]
 
 
-class Deleted(Struct):
+class Deleted(BaseModel):
     id: str
     deleted: bool = True
 
 
-class TurnRequest(Struct, forbid_unknown_fields=True):
+class ModelChoice(Body, extra="forbid"):
+    """A `base_url` needs its own `key`, and must pass the network policy."""
+
+    name: str | None = None
+    api: Api | None = None
+    base_url: str | None = None
+    key: str | None = Field(default=None, repr=False)
+
+
+class TurnRequest(Body, extra="forbid"):
     """Without `configuration` or `harness`, the session keeps the one it has. A harness gives the other defaults."""
 
     prompt: str
     agent: str | None = None
-    model: str | Model | None = None
-    configuration: Annotated[
-        dict[str, Any] | None, Meta(extra_json_schema={"anyOf": [{"$ref": "#/components/schemas/Configuration"}]})
-    ] = None
+    model: str | ModelChoice | None = None
+    configuration: SessionRequest | None = None
     harness: str | None = None
     system_prompt: str | None = None
-    files: Annotated[dict[str, bytes], Meta(description="Written into the workspace first, by path.")] | None = None
-    env: dict[str, str] | None = None
-    secret_env: list[str] | None = None
+    files: Texts | None = Field(default=None, description="Base64 by path, written into the workspace first.")
+    env: Texts | None = None
+    secret_env: Items[str] | None = None
     resume: bool | str | None = None
     max_steps: int | None = None
     timeout_seconds: Seconds | None = None
 
 
-class TurnList(Struct):
-    turns: list[TurnSummary]
+TurnEvent = Library[Event]
 
 
-class ExecRequest(Struct, forbid_unknown_fields=True):
+class TurnList(BaseModel):
+    turns: list[Library[TurnSummary]]
+
+
+class ExecRequest(Body, extra="forbid"):
     """No shell reads the command."""
 
-    command: list[str]
+    command: Items[str]
     stdin: str = ""
-    env: dict[str, str] = {}
+    env: Texts = {}
     cwd: str = layout.WORKSPACE
     timeout_seconds: Seconds = 600
 
 
-class ExecResult(Struct):
+class ExecResult(BaseModel):
     """`status` is negative for a signal. Output that is not UTF-8 shows as U+FFFD."""
 
     status: int
@@ -138,48 +185,44 @@ class ExecResult(Struct):
     truncated: bool
 
 
-class FileList(Struct):
-    files: list[Entry]
+class FileList(BaseModel):
+    files: list[Library[Entry]]
 
 
-class FileWritten(Struct):
+class FileWritten(BaseModel):
     path: str
     size: int
 
 
-class PackageFiles(TypedDict):
-    files: list[PackageFile]
-
-
-class PluginObject(Package, total=False):
+class PluginObject(Package):
     """UHP Plugins §2."""
 
     manifest: dict[str, Any]
     mcpServers: list[dict[str, Any]]
     skills: list[dict[str, str]]
-    skipped: list[Finding]
-    warnings: list[Finding]
+    skipped: list[Library[Finding]]
+    warnings: list[Library[Finding]]
 
 
-class HarnessRequest(Configuration, total=False):
+class HarnessRequest(Configuration):
     """Each field may also be spelled in snake_case. A new harness needs its `base`, which is an agent's name."""
 
-    name: str
-    base: str
-    baseLabel: str
-    defaultModel: str
-    systemPrompt: str
-    maxStep: int | None
-    timeoutSeconds: int | None
+    name: str | None = None
+    base: str | None = None
+    baseLabel: str | None = None
+    defaultModel: str | None = None
+    systemPrompt: str | None = None
+    maxStep: int | None = None
+    timeoutSeconds: int | None = None
 
 
 class HarnessObject(HarnessRequest):
-    """Its plugins are whole plugin objects. No `auth` is read back, and no header's value."""
+    """Its plugins are whole plugin objects. No `auth` is read back, and no value of a header or a URL's query."""
 
     id: str
     object: Literal["harness"]
     createdAt: int
 
 
-class HarnessList(TypedDict):
+class HarnessList(BaseModel):
     harnesses: list[HarnessObject]

@@ -1,1 +1,1 @@
-"""HarnessRouter's runner protocol, as a translation layer over the library."""
+"""HarnessRouter's runner protocol, as a translation layer over the library. `?identifier=` names the session."""

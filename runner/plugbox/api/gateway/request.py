@@ -1,14 +1,14 @@
-"""The body of `POST /turn`, as the library's turn options."""
+"""Translates a gateway's turn into the library's turn options."""
 
-import base64
 import re
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import replace
+from pydantic import Field
 
 from plugbox.agents import catalogue
 from plugbox.agents.model import Api, Model
+from plugbox.api.http.decoding import file_content
+from plugbox.api.schemas import Body, Items, Texts
 from plugbox.errors import InvalidInput, UnsupportedBase
 from plugbox.plugins.configuration.precomposed import compose_lists
 from plugbox.plugins.packages.store import Store
@@ -36,24 +36,21 @@ _RESERVED = re.compile(
 )
 
 
-class Auth(Struct, frozen=True):
-    api_key: str | None = None
+class Auth(Body):
+    api_key: str | None = Field(default=None, repr=False)
     base_url: str | None = None
     wire_api: str | None = None
     api_format: str | None = None
     full_url: str | bool | None = None
 
-    def __repr__(self) -> str:
-        return "Auth()"
 
-
-class InputFile(Struct, frozen=True):
+class InputFile(Body):
     filename: str
     content_b64: str | None = None
 
 
-class TurnRequest(Struct, frozen=True):
-    """Unknown fields are ignored, since gateways keep adding them."""
+class GatewayTurn(Body):
+    """The body of `POST /turn`. Unknown fields are ignored, since gateways keep adding them."""
 
     prompt: str
     backend: str | None = None
@@ -65,23 +62,19 @@ class TurnRequest(Struct, frozen=True):
     resume_session_id: str | None = None
     idempotency_key: str | None = None
     agent_doc: str | None = None
-    files: list[InputFile] | None = None
+    files: Items[InputFile] | None = None
     plugins: list[Any] | None = None
     mcp_servers: list[Any] | None = None
     skills: list[Any] | None = None
-    skills_suppressed: list[str] | None = None
-    tools_disabled: list[str] | None = None
-    env: dict[str, str] | None = None
-    env_secret: list[str] | None = None
+    skills_suppressed: Items[str] | None = None
+    tools_disabled: Items[str] | None = None
+    env: Texts | None = None
+    env_secret: Items[str] | None = None
     environment: dict[str, Any] | None = None
 
     @property
     def agent(self) -> str:
         return self.backend or "claude"
-
-    def bare(self) -> "TurnRequest":
-        """Without what may be large, which need not stay in memory while the turn starts."""
-        return replace(self, files=None, plugins=None, skills=None)
 
     def options(self, limits: Limits, store: Store) -> TurnOptions:
         """This blocks."""
@@ -100,7 +93,7 @@ class TurnRequest(Struct, frozen=True):
                 store=store,
             ),
             system_prompt=self.agent_doc,
-            files={file.filename: _content(file) for file in self.files or ()},
+            files={file.filename: file_content(file.filename, file.content_b64 or "") for file in self.files or ()},
             env={name: value for name, value in (self.env or {}).items() if may_set(name)},
             secret_env=self.env_secret,
             resume=self.resume_session_id or False,
@@ -118,7 +111,7 @@ def providers_of(agent: str) -> list[str]:
     return [name for name, offered in PROVIDERS.items() if any(api in offered for api in apis)]
 
 
-def model_of(turn: TurnRequest) -> Model:
+def model_of(turn: GatewayTurn) -> Model:
     auth, known = turn.auth or Auth(), providers_of(turn.agent)
     if turn.provider and turn.provider not in known:
         message = f"`{turn.agent}` has no provider `{turn.provider}` here, only {', '.join(known)}."
@@ -133,7 +126,7 @@ def model_of(turn: TurnRequest) -> Model:
     return Model(turn.model or None, _api(turn, auth), url, auth.api_key or None)
 
 
-def _api(turn: TurnRequest, auth: Auth) -> Api | None:
+def _api(turn: GatewayTurn, auth: Auth) -> Api | None:
     """None leaves it to the library: Messages for a Claude model, and else the client's first choice."""
     if auth.api_format in _FORMATS:
         return _FORMATS[auth.api_format]
@@ -150,10 +143,3 @@ def _api(turn: TurnRequest, auth: Auth) -> Api | None:
     if turn.provider == "tokenrouter" and "claude" in (turn.model or "").lower():
         return "anthropic"
     return "chat" if turn.provider else None
-
-
-def _content(file: InputFile) -> bytes:
-    try:
-        return base64.b64decode("".join((file.content_b64 or "").split()), validate=True)
-    except ValueError:
-        raise InvalidInput(f"The content of `{file.filename[:200]}` is not Base64.", param="files") from None

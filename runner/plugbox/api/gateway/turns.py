@@ -4,42 +4,31 @@ import asyncio
 from importlib.metadata import version
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 
 from plugbox.agents import catalogue
 from plugbox.agents.model import PROVIDERS
 from plugbox.api.gateway.poll import poll, status_of
-from plugbox.api.gateway.request import TurnRequest, providers_of
-from plugbox.api.http.decoding import decode
-from plugbox.api.http.openapi import described
+from plugbox.api.gateway.request import GatewayTurn, providers_of
+from plugbox.api.http import routing
 from plugbox.api.http.responses import json_response
 from plugbox.api.worker import worker_of
 from plugbox.errors import PlugboxError
-from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions
+from plugbox.sessions.turns.options import TIMEOUT_SECONDS
 
-router = APIRouter()
+router = routing.router("HarnessRouter's runner protocol")
 _HOLD_SECONDS = 10
 
 
-@router.post("/turn", **described(body=TurnRequest))
-async def start_turn(request: Request, identifier: str) -> Response:
+@router.post("/turn")
+async def start_turn(request: Request, identifier: str, asked: GatewayTurn) -> Response:
     """Start a turn. One that can never begin is answered as started, and reads as failed on the first poll."""
     worker = worker_of(request)
     session = worker.runner.session(identifier)
-
-    def parse(body: bytes) -> tuple[TurnRequest, TurnOptions | PlugboxError]:
-        asked = decode(body, TurnRequest)
-        try:
-            return asked.bare(), asked.options(worker.settings.limits, worker.store)
-        except PlugboxError as error:
-            return asked.bare(), error
-
-    asked, options = await worker.bodies.load(request, parse)
     turn, new = await worker.turns.repeated(identifier, asked.idempotency_key), False
     if not turn:
         try:
-            if isinstance(options, PlugboxError):
-                raise options
+            options = await asyncio.to_thread(asked.options, worker.settings.limits, worker.store)
             turn, new = await worker.turns.start(session, asked.prompt, key=asked.idempotency_key, **options)
         except PlugboxError as error:
             if error.status >= 500:  # The gateway tries these again.

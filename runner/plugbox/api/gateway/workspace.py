@@ -3,19 +3,19 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
+from plugbox.api.http import routing
 from plugbox.api.http.bodies import stream
-from plugbox.api.http.openapi import BYTES, described
 from plugbox.api.http.responses import Streamed, download_headers, json_response, while_connected
-from plugbox.api.routes.files import GZIP
+from plugbox.api.http.routing import BYTES, GZIP, gives, takes
 from plugbox.api.worker import worker_of
 from plugbox.errors import BranchUnavailable, FileNotFound, OutsideWorkspace, SessionNotFound
 from plugbox.sandbox import layout
 from plugbox.sessions.data import checkpoints
 from plugbox.sessions.session import Session
 
-router = APIRouter()
+router = routing.router("HarnessRouter's runner protocol")
 
 
 async def _existing(request: Request, identifier: str) -> Session | None:
@@ -25,7 +25,7 @@ async def _existing(request: Request, identifier: str) -> Session | None:
         return None
 
 
-@router.post("/hydrate", **described(body=bytes, sends=GZIP))
+@router.post("/hydrate", openapi_extra=takes(GZIP))
 async def hydrate(
     request: Request, identifier: str, probe: str | None = None, branch_commit: str | None = None
 ) -> Response:
@@ -56,7 +56,7 @@ async def _joined(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byt
         yield data
 
 
-@router.get("/checkpoint", **described(answer=bytes, gives=GZIP))
+@router.get("/checkpoint", response_class=Response, responses=gives(GZIP))
 async def checkpoint(request: Request, identifier: str) -> Response:
     """The session's data, as a gzip tar."""
     session = await worker_of(request).runner.get(identifier)
@@ -95,7 +95,7 @@ async def acknowledge(request: Request, identifier: str) -> Response:
     return json_response({"ok": True})
 
 
-@router.get("/file", **described(answer=bytes, gives="*/*"))
+@router.get("/file", response_class=Response, responses=gives("*/*"))
 async def read_file(request: Request, identifier: str, path: str) -> Response:
     """A regular file of the workspace."""
     session = await worker_of(request).runner.get(identifier)
@@ -107,7 +107,7 @@ async def read_file(request: Request, identifier: str, path: str) -> Response:
         return Streamed(file, download_headers(path, file.size), holding=stack.pop_all())
 
 
-@router.put("/file", **described(body=bytes, sends=BYTES))
+@router.put("/file", openapi_extra=takes(BYTES))
 async def write_file(request: Request, identifier: str, path: str) -> Response:
     """Make or replace a file with the body, whole or not at all."""
     session = worker_of(request).runner.session(identifier)

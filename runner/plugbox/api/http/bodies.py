@@ -2,28 +2,29 @@
 
 import asyncio
 import ctypes
-from collections.abc import AsyncGenerator, Callable
-from typing import IO, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import IO, Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
+from plugbox.api.http.decoding import decode
 from plugbox.api.http.large_uploads import UploadProcess
 from plugbox.errors import AtCapacity, FileTooLarge, RequestStalled
 from plugbox.settings import Settings
 from plugbox.state import nameless_file, using_state
 
-T = TypeVar("T")
 STALL_SECONDS = 120
 _LARGE_BYTES, _TRIM_BYTES = 1 << 20, 16 << 20
 #: From here on, a process for the packages costs their sender less than they would cost all others without it.
-_SHELVED_BYTES = 8 << 20
-#: How many bodies of the largest size may wait on the disk, and how many large ones are decoded at once.
+_OWN_PROCESS_BYTES = 8 << 20
+#: How many bodies of the largest size may be held, and how many large ones are decoded at once.
 _SPOOLED, _DECODED = 4, 2
 
 
-class Body:
-    """A body as it arrives. One that is cut off, stalls or passes `limit` raises, and so never looks whole."""
+class _Arriving:
+    """Reads a body as it arrives. One that is cut off, stalls or passes `limit` raises, and so never looks whole."""
 
     def __init__(self, request: Request, limit: int) -> None:
         self._receive, self._limit = request.receive, limit
@@ -58,7 +59,7 @@ class Body:
 
 def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     """A length that is declared to be over the limit is refused at once, before any iterating."""
-    body = Body(request, limit)
+    body = _Arriving(request, limit)
 
     async def pieces() -> AsyncGenerator[bytes, None]:
         while data := await body.take(1):
@@ -68,49 +69,57 @@ def stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
 
 
 class Bodies:
+    """Reads whole bodies. A large one waits on the disk until it is whole, so a slow sender holds no memory."""
+
     def __init__(self, settings: Settings) -> None:
         self._home, self._limit = settings.home, settings.worker.body_bytes
         self._decoding = asyncio.Semaphore(_DECODED)
-        self._spooled = 0
-        self._shelver = UploadProcess(settings)
+        self._held = 0
+        self._uploads = UploadProcess(settings)
 
-    async def load(self, request: Request, parse: Callable[[bytes], T]) -> T:
-        """What `parse` makes of the whole body, on a thread."""
-        body = Body(request, self._limit)
-        head = await body.take(_LARGE_BYTES)
-        if len(head) < _LARGE_BYTES:
-            return await asyncio.to_thread(parse, head)
-        return await self._load_large(head, body, parse, shelve=True)
+    @asynccontextmanager
+    async def json(self, request: Request) -> AsyncIterator[Any]:
+        """The body as JSON values. In a large one, each valid package has been stored, and is named by its blob."""
+        body = _Arriving(request, self._limit)
+        if len(head := await body.take(_LARGE_BYTES)) < _LARGE_BYTES:
+            yield decode(head)
+            return
+        async with self._spooled(head, body) as (spool, size):
+            async with self._decoding:
+                if size >= _OWN_PROCESS_BYTES and (rest := await self._uploads.store_packages(spool)):
+                    value = await asyncio.to_thread(decode, rest)
+                else:
+                    value = await asyncio.to_thread(_parse_file, spool, decode)
+            yield value
 
     async def read(self, request: Request, limit: int) -> bytes:
-        """The whole body as it is."""
-        body = Body(request, limit)
-        head = await body.take(_LARGE_BYTES)
-        return head if len(head) < _LARGE_BYTES else await self._load_large(head, body, bytes, shelve=False)
+        """The body as it is."""
+        body = _Arriving(request, limit)
+        if len(head := await body.take(_LARGE_BYTES)) < _LARGE_BYTES:
+            return head
+        async with self._spooled(head, body) as (spool, _), self._decoding:
+            return bytes(await asyncio.to_thread(_parse_file, spool, bytes))
 
-    async def _load_large(self, data: bytes, rest: Body, parse: Callable[[bytes], T], *, shelve: bool) -> T:
-        """The body waits on the disk until it is whole, so that a slow sender keeps nobody from a place in memory."""
+    @asynccontextmanager
+    async def _spooled(self, data: bytes, rest: _Arriving) -> AsyncIterator[tuple[IO[bytes], int]]:
         size = 0
         async with nameless_file(self._home) as spool:
             try:
                 while data:
-                    if self._spooled + len(data) > _SPOOLED * self._limit:
+                    if self._held + len(data) > _SPOOLED * self._limit:
                         raise AtCapacity("Too many large requests are arriving; try again.", retry_after_ms=2000)
-                    size, self._spooled = size + len(data), self._spooled + len(data)
+                    size, self._held = size + len(data), self._held + len(data)
                     with using_state():
                         await asyncio.to_thread(spool.write, data)
                     data = await rest.take(_LARGE_BYTES)
                 with using_state():
                     spool.seek(0)
-                async with self._decoding:
-                    if shelve and size >= _SHELVED_BYTES and (rest_of_it := await self._shelver.shelved(spool)):
-                        return await asyncio.to_thread(parse, rest_of_it)
-                    return await asyncio.to_thread(_parse_file, spool, parse)
+                yield spool, size
             finally:
-                self._spooled -= size
+                self._held -= size
 
 
-def _parse_file(file: IO[bytes], parse: Callable[[bytes], T]) -> T:
+def _parse_file(file: IO[bytes], parse: Callable[[bytes], Any]) -> Any:
     file.seek(0)
     try:
         return parse(file.read())

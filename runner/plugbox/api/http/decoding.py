@@ -1,29 +1,33 @@
-"""A request's JSON, bounded in how many values it may hold."""
+"""Decodes a request's JSON, bounded in how many values it may hold, and the Base64 in it."""
 
-from typing import TypeVar
+import base64
+from typing import Any
 
 import msgspec
 
 from plugbox.errors import FileTooLarge, InvalidInput
 
-T = TypeVar("T")
 #: Decoded, `{},` takes over twenty times its size, so the limit on bytes alone would not bound memory.
 MAX_VALUES = 2_000_000
 
 
-def decode(body: bytes, shape: type[T]) -> T:
-    """JSON as a `shape`."""
+def decode(body: bytes) -> Any:
     if has_more_values(body, MAX_VALUES):
         raise FileTooLarge(f"The request's body has over {MAX_VALUES} JSON values.", max_values=MAX_VALUES)
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
-    except msgspec.ValidationError as error:
-        place = str(error).partition(" - at `$")[2].rstrip("`").replace("[", ".").replace("]", "").lstrip(".")
-        raise InvalidInput(f"{str(error)[:500]}.", param=place or None) from None
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInput(f"The request's body is not JSON in UTF-8: {error}.") from None
     except RecursionError:
         raise InvalidInput("The request's body is nested too deeply.") from None
+
+
+def file_content(name: str, text: str, param: str = "files") -> bytes:
+    """The bytes of a file that was sent as Base64, which may be broken into lines. This blocks."""
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise InvalidInput(f"The content of `{name[:200]}` is not Base64.", param=param) from None
 
 
 def has_more_values(text: bytes, most: int, step: int = 1 << 20) -> bool:

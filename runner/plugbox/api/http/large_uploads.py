@@ -25,7 +25,7 @@ from plugbox.tasks import in_spare_thread
 _REMEMBERED = 256
 
 
-class _Order(Struct):
+class _Arguments(Struct):
     home: str
     limits: Limits
     #: The digests of packages that came before, by the hash of their entries. A gateway sends them on every turn.
@@ -33,14 +33,16 @@ class _Order(Struct):
 
 
 class UploadProcess:
+    """Runs this module for one body at a time, and remembers the packages that it stored."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: dict[str, str] = {}
 
-    async def shelved(self, body: IO[bytes]) -> bytes | None:
+    async def store_packages(self, body: IO[bytes]) -> bytes | None:
         """The request with a `blob` for each valid package's `files`. None leaves all of it to the caller."""
-        order = json.encode(_Order(str(self._settings.home), self._settings.limits, self._known))
-        command = [sys.executable, "-P", "-m", __name__, order.decode()]
+        arguments = json.encode(_Arguments(str(self._settings.home), self._settings.limits, self._known))
+        command = [sys.executable, "-P", "-m", __name__, arguments.decode()]
         try:
             process = await asyncio.to_thread(lambda: Popen(command, stdin=body, stdout=PIPE, stderr=DEVNULL))
         except OSError:
@@ -51,14 +53,14 @@ class UploadProcess:
             process.kill()
         if process.returncode:
             return None
-        met, _, request = output.partition(b"\n")
-        self._known = dict([*(self._known | json.decode(met)).items()][-_REMEMBERED:])
+        digests, _, request = output.partition(b"\n")
+        self._known = dict([*(self._known | json.decode(digests)).items()][-_REMEMBERED:])
         return request
 
 
-def _shelve(request: dict[str, Any], order: _Order) -> dict[str, str]:
+def _replace_packages(request: dict[str, Any], arguments: _Arguments) -> dict[str, str]:
     """Change the request in place, and return the digests of its packages. What is invalid stays, to be refused."""
-    store, met = Store(Settings(home=Path(order.home))), {}
+    store, digests = Store(Settings(home=Path(arguments.home))), {}
     parsers: dict[str, Callable[..., Any]] = {"plugins": parse_plugin, "skills": parse_skill}
     for holder in request, request.get("configuration"):
         for field, parse in parsers.items():
@@ -68,16 +70,16 @@ def _shelve(request: dict[str, Any], order: _Order) -> dict[str, str]:
                 if isinstance(entry, dict) and entry.get("files") and not entry.get("plugin"):
                     key = sha256(msgpack.encode((field, entry))).hexdigest()
                     with suppress(PlugboxError):
-                        if not store.touch(digest := order.known.get(key, "")):
-                            digest = store.put(parse(entry, limits=order.limits).package).digest
-                        entry["blob"] = met[key] = digest
+                        if not store.touch(digest := arguments.known.get(key, "")):
+                            digest = store.put(parse(entry, limits=arguments.limits).package).digest
+                        entry["blob"] = digests[key] = digest
                         del entry["files"]
-    return met
+    return digests
 
 
 if __name__ == "__main__":
     os.nice(10)
-    request = decode(sys.stdin.buffer.read(), dict[str, Any])
-    if not (met := _shelve(request, json.decode(sys.argv[1], type=_Order))):
+    request = decode(sys.stdin.buffer.read())
+    if not (digests := _replace_packages(request, json.decode(sys.argv[1], type=_Arguments))):
         sys.exit(1)
-    sys.stdout.buffer.writelines([json.encode(met), b"\n", json.encode(request)])
+    sys.stdout.buffer.writelines([json.encode(digests), b"\n", json.encode(request)])

@@ -1,16 +1,16 @@
-"""The MCP route."""
+"""The routes that serve a session's MCP servers over Streamable HTTP."""
 
 import re
 from contextlib import AsyncExitStack
-from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from msgspec import Raw
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from plugbox.api.http import routing
 from plugbox.api.http.middleware import SESSIONS
-from plugbox.api.http.openapi import described
 from plugbox.api.http.responses import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
+from plugbox.api.http.routing import JSON, gives, takes
 from plugbox.api.mcp.connection import Connection, answering
 from plugbox.api.mcp.messages import (
     VERSION_HEADER,
@@ -34,23 +34,23 @@ _STATELESS_VERSION, _EVENT_STREAM = STATELESS_REVISION.encode(), EVENT_STREAM.en
 #: Most calls end within this, and are spared the task that watches for a caller who hangs up.
 _BRIEF_SECONDS = 0.1
 
-router = APIRouter(prefix=SESSIONS + "/{id}/mcp", tags=["MCP"])
+router = routing.router("MCP", SESSIONS + "/{id}/mcp")
 
 
-@router.post("/{server:path}", **described(body=dict[str, Any] | list[Any], answer=dict[str, Any] | list[Any]))
+@router.post("/{server:path}", openapi_extra=takes(JSON))
 async def send_to_server(request: Request, id: str, server: str) -> Response:
     """Streamable HTTP. The answer is an event stream if the server has more to say, and the client accepts one."""
     return await _post(worker_of(request), request, id, server)
 
 
-@router.get("/{server:path}", **described(answer=dict[str, Any], gives=EVENT_STREAM))
+@router.get("/{server:path}", response_class=Response, responses=gives(EVENT_STREAM))
 async def listen_to_server(request: Request, id: str, server: str) -> Response:
     """What the server says of its own accord, for the client with this `Mcp-Session-Id`."""
     connection = _named(request, id, server)
     return _streamed(connection, connection.listen(), AsyncExitStack())
 
 
-@router.delete("/{server:path}", **described(status=204))
+@router.delete("/{server:path}", status_code=204)
 async def leave_server(request: Request, id: str, server: str) -> Response:
     """End the MCP session with this `Mcp-Session-Id`. The server runs on."""
     worker_of(request).mcp.close(_named(request, id, server))

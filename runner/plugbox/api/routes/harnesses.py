@@ -5,13 +5,14 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, Depends, Header, Request, Response
+from fastapi import Depends, Header, Request, Response
 
-from plugbox.api.http.decoding import decode
+from plugbox.api import schemas
+from plugbox.api.http import routing
 from plugbox.api.http.middleware import ANSWER_HEADERS
-from plugbox.api.http.openapi import JSON, described
 from plugbox.api.http.responses import Streamed, json_response
-from plugbox.api.schemas import Deleted, HarnessList, HarnessObject, HarnessRequest, PackageFiles, PluginObject
+from plugbox.api.http.routing import JSON
+from plugbox.api.schemas import Deleted, HarnessList, HarnessObject, HarnessRequest, PluginObject
 from plugbox.api.worker import worker_of
 from plugbox.errors import FileNotFound, PlugboxError, PluginNotFound, UnsupportedVersion
 from plugbox.plugins.configuration.export import export_plugin
@@ -35,11 +36,12 @@ async def _agree_on_version(request: Request, uhp_version: Annotated[str | None,
         raise UnsupportedVersion(f"This worker serves UHP {' and '.join(VERSIONS)}.", supported=VERSIONS)
 
 
-discovery = APIRouter(prefix="/v1/uhp", tags=["UHP"], dependencies=[Depends(_agree_on_version)])
-router = APIRouter(prefix="/v1/harnesses", tags=["UHP"], dependencies=[Depends(_agree_on_version)])
+discovery, router = routing.router("UHP", "/v1/uhp", public=True), routing.router("UHP", "/v1/harnesses")
+for each in discovery, router:
+    each.dependencies.append(Depends(_agree_on_version))
 
 
-@discovery.get("", **described(answer=dict[str, Any]))
+@discovery.get("")
 async def discover(request: Request) -> Response:
     """UHP's discovery document. It needs no token, and claims no conformance class."""
     served = request.app.state.serves_harnesses
@@ -56,52 +58,50 @@ async def discover(request: Request) -> Response:
     )
 
 
-@router.get("", **described(answer=HarnessList))
+@router.get("", response_model=HarnessList)
 async def list_harnesses(request: Request) -> Response:
     harnesses = await asyncio.to_thread(worker_of(request).harnesses.all)
     return json_response({"harnesses": [harness.as_object() for harness in harnesses]})
 
 
-@router.post("", **described(body=HarnessRequest, answer=HarnessObject))
-async def create_harness(request: Request) -> Response:
-    worker = worker_of(request)
-    harness = await worker.bodies.load(request, lambda body: worker.harnesses.create(decode(body, dict)))
+@router.post("", response_model=HarnessObject)
+async def create_harness(request: Request, asked: HarnessRequest) -> Response:
+    harness = await asyncio.to_thread(worker_of(request).harnesses.create, asked.given())
     return json_response(harness.as_object())
 
 
-@router.get("/{id}", **described(answer=HarnessObject))
+@router.get("/{id}", response_model=HarnessObject)
 async def read_harness(request: Request, id: str) -> Response:
     return json_response((await asyncio.to_thread(worker_of(request).harnesses.get, id)).as_object())
 
 
-@router.put("/{id}", **described(body=HarnessRequest, answer=HarnessObject))
-async def replace_harness(request: Request, id: str) -> Response:
+@router.put("/{id}", response_model=HarnessObject)
+async def replace_harness(request: Request, id: str, asked: HarnessRequest) -> Response:
     """Replace all but `id`, `base` and `createdAt`. What was read can be written back, and loses nothing."""
-    worker = worker_of(request)
-    harness = await worker.bodies.load(request, lambda body: worker.harnesses.replace(id, decode(body, dict)))
+    harness = await asyncio.to_thread(worker_of(request).harnesses.replace, id, asked.given())
     return json_response(harness.as_object())
 
 
-@router.delete("/{id}", **described(answer=Deleted))
-async def delete_harness(request: Request, id: str) -> Response:
+@router.delete("/{id}")
+async def delete_harness(request: Request, id: str) -> Deleted:
     """The sessions that used it stay."""
     await asyncio.to_thread(worker_of(request).harnesses.delete, id)
-    return json_response(Deleted(id))
+    return Deleted(id=id)
 
 
-@router.get("/{id}/plugins/{name}/files", **described(answer=PackageFiles))
+@router.get("/{id}/plugins/{name}/files", response_model=schemas.Package)
 async def read_plugin_files(request: Request, id: str, name: str) -> Response:
     harness = await asyncio.to_thread(worker_of(request).harnesses.get, id)
     return await _files(request, harness.configuration.plugins, name, PluginNotFound("The harness has no such plugin."))
 
 
-@router.get("/{id}/skills/{name}/files", **described(answer=PackageFiles))
+@router.get("/{id}/skills/{name}/files", response_model=schemas.Package)
 async def read_skill_files(request: Request, id: str, name: str) -> Response:
     harness = await asyncio.to_thread(worker_of(request).harnesses.get, id)
     return await _files(request, harness.configuration.skills, name, FileNotFound("The harness has no such skill."))
 
 
-@router.get("/{id}/plugin", **described(answer=PluginObject))
+@router.get("/{id}/plugin", response_model=PluginObject)
 async def export_harness(request: Request, id: str) -> Response:
     """The harness's own servers and skills as a package, without credentials."""
     worker = worker_of(request)

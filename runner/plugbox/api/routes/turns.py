@@ -1,18 +1,16 @@
-"""Turns and their events."""
+"""The routes for turns and their events."""
 
 import asyncio
 import sys
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-import msgspec
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import Header, Query, Request, Response
 
-from plugbox.agents.events import Event
 from plugbox.agents.model import Model
-from plugbox.api.http.decoding import decode
+from plugbox.api.http import routing
+from plugbox.api.http.decoding import file_content
 from plugbox.api.http.middleware import SESSIONS
-from plugbox.api.http.openapi import described
 from plugbox.api.http.responses import (
     EVENT_HEADERS,
     EVENT_STREAM,
@@ -21,19 +19,24 @@ from plugbox.api.http.responses import (
     Streamed,
     json_response,
 )
-from plugbox.api.schemas import TurnList, TurnRequest
+from plugbox.api.schemas import Library, ModelChoice, TurnEvent, TurnList, TurnRequest
 from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import HarnessNotFound, InvalidInput
 from plugbox.sessions.turns.options import TurnOptions
-from plugbox.worker.configurations import Effective
 from plugbox.worker.harness import Profile
 from plugbox.worker.transcript import Transcript, TurnSummary
 
-router = APIRouter(prefix=SESSIONS + "/{id}/turns", tags=["Turns"])
+router = routing.router("Turns", SESSIONS + "/{id}/turns")
 
 
-@router.post("", **described(body=TurnRequest, answer=TurnSummary, status=202))
-async def start_turn(request: Request, id: str, idempotency_key: Annotated[str | None, Header()] = None) -> Response:
+class _EventStream(Response):
+    media_type = EVENT_STREAM
+
+
+@router.post("", status_code=202, response_model=Library[TurnSummary])
+async def start_turn(
+    request: Request, id: str, asked: TurnRequest, idempotency_key: Annotated[str | None, Header()] = None
+) -> Response:
     """Start a turn, and make the session if it is new. With `Accept: text/event-stream` the answer is its events.
 
     A key that has started a turn in this session gives that turn again, with 200.
@@ -41,22 +44,17 @@ async def start_turn(request: Request, id: str, idempotency_key: Annotated[str |
     worker = worker_of(request)
     transcript, new = await worker.turns.repeated(id, idempotency_key), False
     if not transcript:
-        transcript, new = await _start(request, worker, id, idempotency_key)
+        transcript, new = await _start(worker, id, asked, idempotency_key)
     headers = {"Location": f"{SESSIONS}/{id}/turns/{transcript.id}"}
     if EVENT_STREAM in request.headers.get("accept", ""):
         return Streamed(_events(transcript, 0), EVENT_HEADERS | headers, EVENT_STREAM)
     return json_response(transcript.summary, 202 if new else 200, headers)
 
 
-async def _start(request: Request, worker: Worker, id: str, key: str | None) -> tuple[Transcript, bool]:
-    def parse(body: bytes) -> tuple[TurnRequest, Effective | None]:
-        asked = _decoded(body)
-        value, asked.configuration = asked.configuration, None
-        if value is not None and asked.harness is not None:
-            raise InvalidInput("Give a turn a configuration or a harness, not both.", param="harness")
-        return asked, None if value is None else worker.effective(value)
-
-    asked, effective = await worker.bodies.load(request, parse)
+async def _start(worker: Worker, id: str, asked: TurnRequest, key: str | None) -> tuple[Transcript, bool]:
+    if asked.configuration and asked.harness is not None:
+        raise InvalidInput("Give a turn a configuration or a harness, not both.", param="harness")
+    effective = await asyncio.to_thread(worker.effective, asked.configuration.given()) if asked.configuration else None
     session, profile = worker.runner.session(id), Profile()
     if not (effective or asked.harness) and (lost := worker.configurations.loss(session)):
         raise lost
@@ -71,7 +69,7 @@ async def _start(request: Request, worker: Worker, id: str, key: str | None) -> 
             advice = "give the turn or the session a configuration, or another harness"
             raise HarnessNotFound(f"The session's harness `{named}` has been deleted; {advice}.") from None
         effective, profile = await asyncio.to_thread(worker.configurations.load, harness.configuration), harness.profile
-    options = _options(asked, profile)
+    options = await asyncio.to_thread(_options, asked, profile)
     if not effective:
         return await worker.turns.start(session, asked.prompt, key=key, **options)
     with worker.configurations.applying(session, effective) as composition:
@@ -79,28 +77,15 @@ async def _start(request: Request, worker: Worker, id: str, key: str | None) -> 
         return await worker.turns.start(session, asked.prompt, key=key, **options)
 
 
-def _decoded(body: bytes) -> TurnRequest:
-    try:
-        return decode(body, TurnRequest)
-    except InvalidInput as error:
-        if (error.param or "").startswith("files."):  # msgspec does not say which key.
-            for path, content in decode(body, dict)["files"].items():
-                try:
-                    msgspec.convert(content, bytes)
-                except msgspec.ValidationError:
-                    raise InvalidInput(f"The file `{path[:200]}` is not given as Base64.", param="files") from None
-        raise
-
-
 def _options(asked: TurnRequest, harness: Profile) -> TurnOptions:
     if not (agent := asked.agent or harness.base):
         raise InvalidInput("Name the agent that should take the turn, or a harness.", param="agent")
-    model = asked.model if isinstance(asked.model, Model) else Model(asked.model)
+    model = asked.model if isinstance(asked.model, ModelChoice) else ModelChoice(name=asked.model)
     return TurnOptions(
         agent=agent,
         model=Model(model.name or harness.default_model or None, model.api, model.base_url, model.key),
         system_prompt="\n\n".join(filter(None, (harness.system_prompt, asked.system_prompt))),
-        files=asked.files,
+        files={path: file_content(path, text) for path, text in (asked.files or {}).items()},
         env=asked.env,
         secret_env=asked.secret_env,
         resume=asked.resume,
@@ -109,20 +94,20 @@ def _options(asked: TurnRequest, harness: Profile) -> TurnOptions:
     )
 
 
-@router.get("", **described(answer=TurnList))
-async def list_turns(request: Request, id: str) -> Response:
+@router.get("")
+async def list_turns(request: Request, id: str) -> TurnList:
     """The session's turns, oldest first."""
     worker = worker_of(request)
     await worker.runner.get(id)
-    return json_response(TurnList(await worker.turns.summaries(id)))
+    return TurnList(turns=await worker.turns.summaries(id))
 
 
-@router.get("/{turn}", **described(answer=TurnSummary))
-async def read_turn(request: Request, id: str, turn: str) -> Response:
-    return json_response((await worker_of(request).turns.get(id, turn)).summary)
+@router.get("/{turn}")
+async def read_turn(request: Request, id: str, turn: str) -> Library[TurnSummary]:
+    return (await worker_of(request).turns.get(id, turn)).summary
 
 
-@router.get("/{turn}/events", **described(answer=Event, gives=EVENT_STREAM))
+@router.get("/{turn}/events", response_class=_EventStream, responses={200: {"model": TurnEvent}})
 async def follow_turn(
     request: Request,
     id: str,
@@ -146,11 +131,11 @@ async def _events(transcript: Transcript, since: int) -> AsyncIterator[bytes]:
         since += len(lines)
 
 
-@router.post("/{turn}/cancel", **described(answer=TurnSummary))
-async def cancel_turn(request: Request, id: str, turn: str) -> Response:
+@router.post("/{turn}/cancel")
+async def cancel_turn(request: Request, id: str, turn: str) -> Library[TurnSummary]:
     """Stop a turn. This waits half a second for it to end, and does nothing to one that has ended."""
     turns = worker_of(request).turns
     transcript = await turns.get(id, turn)
     if turns.cancel(id, turn):
         await transcript.wait(sys.maxsize, 0.5)
-    return json_response(transcript.summary)
+    return transcript.summary
