@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
+from plugbox_bridge.link import Link
 from plugbox_bridge.remote import Remote, Route
-from plugbox_bridge.transports import link_class
+from plugbox_bridge.transports import transport_for
 
 _MAX_UNREAD_BYTES = 1 << 20
 _ROUTE_TIMEOUT_S = 30
@@ -27,7 +28,7 @@ class Bridge:
         self._routing: asyncio.Task[None] | None = None
         router = self._ask_route if remote.route else None
         loop = asyncio.get_running_loop()
-        self._link = link_class(remote.transport)(loop, remote, self._deliver, self._writable.set, router)
+        self._link = Link(loop, remote, transport_for, self._deliver, self._writable.set, router)
 
     async def __aenter__(self) -> Self:
         return self

@@ -29,7 +29,7 @@ class Handshake:
 
     def remember(self, method: str, params: Raw) -> None:
         """Note a request that succeeded."""
-        match method, jsonrpc.read(params, dict[str, object]):
+        match method, jsonrpc.object_of(params):
             case "initialize", _:
                 self.params, self.resources, self.level = params or Raw(b"{}"), set(), None
             case "resources/subscribe", {"uri": str(uri)}:

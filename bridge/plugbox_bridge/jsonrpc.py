@@ -1,6 +1,7 @@
 """JSON-RPC messages, decoded no deeper than routing needs."""
 
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -65,17 +66,14 @@ class Malformed(Exception):
 
 
 _message = msgspec.json.Decoder(Message).decode
+_message_or_batch: Callable[[bytes], Message | list[Message]] = msgspec.json.Decoder(Message | list[Message]).decode
 _members = msgspec.json.Decoder(Members).decode
 
 
 def decode(line: bytes) -> Message:
     # A reader with universal newlines would take what stands between two CRs for a message of its own.
-    line = line.replace(b"\r", b" ").replace(b"\n", b" ")
     try:
-        try:
-            message = _message(line)
-        except msgspec.DecodeError:
-            message = _message(_whole_characters(line))
+        message = _leniently(_message, line.replace(b"\r", b" ").replace(b"\n", b" "))
     except _UNREADABLE as error:
         code = INVALID_REQUEST if isinstance(error, msgspec.ValidationError) else PARSE_ERROR
         raise Malformed(f"not a JSON-RPC message: {error}", code) from None
@@ -88,12 +86,35 @@ def decode(line: bytes) -> Message:
     return message
 
 
-def _whole_characters(line: bytes) -> bytes:
+def decode_all(data: bytes) -> tuple[bytes, list[Message]]:
+    """For a message or batch that is forwarded as it is: its bytes on one line, and the envelopes in it."""
+    try:
+        if not data.isascii():
+            data.decode()  # msgspec does not check the strings that it skips
+            data = data.removeprefix(b"\xef\xbb\xbf")
+        found = _leniently(_message_or_batch, data)
+    except _UNREADABLE as error:
+        raise Malformed(str(error)) from None
+    messages = found if isinstance(found, list) else [found]
+    if not messages:
+        raise Malformed("the batch is empty")
+    for message in messages:
+        if message.method is None and not message.result and not message.error:
+            raise Malformed("it has no method, result or error")
+    if b"\n" in data or b"\r" in data:  # in valid JSON these stand only between tokens
+        data = data.replace(b"\n", b"").replace(b"\r", b"")
+    return data, messages
+
+
+def _leniently(decoder: Callable[[bytes], T], line: bytes) -> T:
     """JSON allows half a surrogate pair, and JavaScript writes one when it cuts an emoji. msgspec refuses it."""
-    if b"\0" in line:  # no JSON has one, and it stands for a backslash here
-        return line
+    try:
+        return decoder(line)
+    except msgspec.DecodeError:
+        if b"\0" in line:  # no JSON has one, and it stands for a backslash here
+            raise
     masked = line.replace(b"\\\\", b"\0\0")
-    return re.sub(_LONE_SURROGATE, rb"\\ufffd", masked, count=_MAX_REPAIRS).replace(b"\0\0", b"\\\\")
+    return decoder(re.sub(_LONE_SURROGATE, rb"\\ufffd", masked, count=_MAX_REPAIRS).replace(b"\0\0", b"\\\\"))
 
 
 def ends_of(line: bytes | Oversized) -> Oversized:
@@ -153,6 +174,15 @@ def read(value: Raw | bytes | None, shape: type[T]) -> T | None:
 def read_small(value: Raw | None, shape: type[T]) -> T | None:
     """As `read`, for a shape that holds lists or objects of any length."""
     return read(value, shape) if value and len(value) <= SMALL_BYTES else None
+
+
+def object_of(value: Raw | bytes) -> dict[str, Any]:
+    """An object, decoded in full. Anything else counts as an empty one."""
+    return read(value, dict) or {}
+
+
+def as_object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def raw(value: Any) -> Raw:

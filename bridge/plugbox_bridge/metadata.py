@@ -4,7 +4,7 @@ from binascii import b2a_base64
 from collections.abc import Iterator
 from typing import Any
 
-from plugbox_bridge.messages import as_object
+from plugbox_bridge.jsonrpc import as_object
 from plugbox_bridge.remote import HEADER_NAME, header_line
 
 REVISION_KEY = "io.modelcontextprotocol/protocolVersion"

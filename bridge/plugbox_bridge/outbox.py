@@ -3,9 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 
+from plugbox_bridge.http.replies import Failure
+from plugbox_bridge.http.transfer import Transfer
+from plugbox_bridge.jsonrpc import Id, Message, decode_all
 from plugbox_bridge.loop import Alarm
-from plugbox_bridge.messages import Envelope, Failure, Id
-from plugbox_bridge.transfer import Transfer
+
+Outcome = Message | Failure | None
 
 MAX_REQUESTS = 256
 _MAX_FLYING_BYTES = 64 << 20
@@ -21,24 +24,28 @@ class Call:
     alarm: Alarm | None = None
     lane: "Lane | None" = None
     #: Takes the outcome of a message that the bridge sends for itself. The client never sees it.
-    then: Callable[[Envelope | Failure | None], None] | None = None
+    then: Callable[[Outcome], None] | None = None
     #: The revision, if the message names a stateless one.
     revision: str | None = None
     #: Which session it was sent in. None until it is sent.
     session: int | None = None
-    turn = 0
+    #: Its place in the order in which the client sent.
+    sequence = 0
     #: What it fails with if no answer comes, since an unreadable message may have been that answer.
     doubt: Failure | None = None
     done = retried = False
 
-    def __init__(self, raw: bytes, envelopes: list[Envelope]) -> None:
-        self.raw, self.method, self.params = raw, envelopes[0].method, envelopes[0].params
+    def __init__(self, raw: bytes) -> None:
+        self.raw, messages = decode_all(raw)
+        self.method, self.params = messages[0].method, messages[0].params
         #: The requests in it that have no answer yet.
-        self.ids: list[Id] = [each.id for each in envelopes if each.id is not None and each.method is not None]
+        self.ids: list[Id] = [each.id for each in messages if each.method is not None and isinstance(each.id, Id)]
         self.is_request = bool(self.ids)
 
 
 class Lane:
+    """The queue of one kind of message, and the room for more of them in flight."""
+
     def __init__(self, width: int) -> None:
         self.queue: deque[Call] = deque()
         self.room = width
@@ -54,7 +61,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self._lanes = self._requests, self._notifications, self._responses = Lane(MAX_REQUESTS), Lane(1), Lane(16)
-        self._queued_bytes = self._turns = 0
+        self._queued_bytes = self._sequence = 0
         #: How many messages are queued or in flight.
         self.unfinished = 0
 
@@ -72,7 +79,7 @@ class Outbox:
         if call.retried:
             lane.queue.appendleft(call)
         else:
-            self._turns = call.turn = self._turns + 1
+            self._sequence = call.sequence = self._sequence + 1
             lane.queue.append(call)
         call.lane, call.session = lane, None
         self._queued_bytes += len(call.raw) + _OVERHEAD_BYTES
@@ -83,7 +90,7 @@ class Outbox:
         first = None
         for lane in (self._responses,) if only_responses else self._lanes:
             ready = lane.queue and lane.room and lane.flying_bytes < _MAX_FLYING_BYTES
-            if ready and (first is None or lane.queue[0].turn < first.queue[0].turn):
+            if ready and (first is None or lane.queue[0].sequence < first.queue[0].sequence):
                 first = lane
         if first is None:
             return None

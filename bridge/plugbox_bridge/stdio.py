@@ -8,26 +8,29 @@ from functools import partial
 from itertools import islice
 
 from plugbox_bridge.lines import LineSplitter
+from plugbox_bridge.link import Link
 from plugbox_bridge.loop import Alarm, PollLoop
 from plugbox_bridge.remote import Remote
-from plugbox_bridge.transports import link_class
+from plugbox_bridge.transports import transport_for
 
 _STDIN, _STDOUT = 0, 1
 _READ_BYTES = 1 << 16
 _MAX_UNWRITTEN_BYTES = 1 << 20
 _MAX_PIECES = 512  # half of IOV_MAX
 #: Once stdin has closed, how long to wait for the next answer, and then for the reader to take the next bytes.
-_PATIENCE_S = 2.0
+_GRACE_S = 2.0
 
 
 class Stdio:
+    """Forwards lines between stdio and a link, with back-pressure both ways."""
+
     def __init__(self, remote: Remote) -> None:
         self._loop = PollLoop()
-        self._link = link_class(remote.transport)(self._loop, remote, self._deliver, self._on_progress)
+        self._link = Link(self._loop, remote, transport_for, self._deliver, self._on_progress)
         self._lines = LineSplitter(remote.max_message_bytes)
         self._unwritten: deque[bytes | memoryview] = deque()
         self._unwritten_bytes = 0
-        self._patience = Alarm(self._loop)
+        self._exit_alarm = Alarm(self._loop)
         self._unfinished: int | None = None
         self._reading = self._hung_up = self._input_over = self._closing = self._closed = self._widened = False
 
@@ -78,10 +81,10 @@ class Stdio:
             return
         if reading:
             self._unfinished = None
-            self._patience.clear()
+            self._exit_alarm.clear()
         elif self._link.unfinished != self._unfinished:
             self._unfinished = self._link.unfinished
-            self._patience.set(0 if self._input_over and not self._unfinished else _PATIENCE_S, self._close)
+            self._exit_alarm.set(0 if self._input_over and not self._unfinished else _GRACE_S, self._close)
 
     def _on_hangup(self) -> None:
         """Stdin is closed, though its end may lie behind messages for which there is no room."""
@@ -96,7 +99,7 @@ class Stdio:
             self._link.pause()
             self._widen_pipe()
         # A lone call's answer goes before the tidying up. With more in flight, their answers share a write.
-        if is_first and self._link.unfinished == 1 and not self._link.paused:
+        if is_first and self._link.unfinished == 1 and not self._link.client.paused:
             self._write()
         elif is_first:
             self._loop.call_soon(self._write)
@@ -144,4 +147,4 @@ class Stdio:
 
     def _stop_when_written(self) -> None:
         self._closed = True
-        self._patience.set(_PATIENCE_S if self._unwritten else 0, self._loop.stop)
+        self._exit_alarm.set(_GRACE_S if self._unwritten else 0, self._loop.stop)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from plugbox_bridge import messages
+from plugbox_bridge import jsonrpc
 from tests.bridge.host import HELLO, session, text, until
 from tests.support.remote_mcp import RemoteServer
 from tests.support.steps import calls_per_step
@@ -48,7 +48,7 @@ async def test_an_oversized_request_of_the_server_is_answered_with_an_error(serv
 
 
 async def test_a_quiet_stream_stays_open_because_no_timer_watches_it(server, transport, monkeypatch):
-    monkeypatch.setattr("plugbox_bridge.dialing.CONNECT_TIMEOUT_S", 2)
+    monkeypatch.setattr("plugbox_bridge.http.dialing.CONNECT_TIMEOUT_S", 2)
     async with session(server, transport) as host:
         assert await host.works()
         await asyncio.sleep(2.5)  # libcurl lets the timer for connecting run out, even once it has connected
@@ -173,7 +173,7 @@ async def test_a_flood_of_events_arrives_in_order_before_the_streams_end_and_doe
         return False
 
     with RemoteServer(intercept=flood) as server:
-        async with session(server) as host, calls_per_step(messages, "read") as counts:
+        async with session(server) as host, calls_per_step(jsonrpc, "decode_all") as counts:
             key = host.start("echo")
             assert [json.loads(await host.bridge.receive()) for _ in notes] == notes
             assert (await host.answer_to(key))["result"] == {}

@@ -84,7 +84,7 @@ async def test_the_servers_own_error_is_passed_on_and_is_no_lost_session(server,
 
 
 async def test_garbage_on_the_shared_stream_fails_only_calls_that_get_no_answer(server, monkeypatch):
-    monkeypatch.setattr("plugbox_bridge.calls._DOUBT_S", 0.2)
+    monkeypatch.setattr("plugbox_bridge.link._DOUBT_S", 0.2)
     async with session(server, "sse") as host:
         server.intercept = on_calls(lambda x, key: server.push(b'{"id":%d,"result":{,}' % key) or x.reply(202))
         assert "not JSON-RPC" in (await host.call("echo"))["error"]["message"]
@@ -95,7 +95,7 @@ async def test_garbage_on_the_shared_stream_fails_only_calls_that_get_no_answer(
 
 
 async def test_a_stream_without_an_endpoint_fails_what_waits(server, monkeypatch):
-    monkeypatch.setattr("plugbox_bridge.legacy._ENDPOINT_S", 0.2)
+    monkeypatch.setattr("plugbox_bridge.transports.legacy._ENDPOINT_S", 0.2)
     server.intercept = lambda _, exchange: exchange.open_stream() or exchange.wait_for_hangup()
     assert "no endpoint event" in (await first_error(server.url("sse"), "sse"))["message"]
 

@@ -3,16 +3,33 @@
 import re
 from typing import Any
 
-from plugbox_bridge import messages
+from msgspec import Struct
+
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.http.transfer import Transfer
 from plugbox_bridge.lines import Oversized
-from plugbox_bridge.messages import Failure
 from plugbox_bridge.remote import Remote
-from plugbox_bridge.transfer import Transfer
 
 DENIALS = (401, 403, 407)
-#: Method not found, invalid params, internal error: the session was good enough to get that far.
-_DISPATCH_CODES = (-32601, -32602, -32603)
+#: A request that gets one of these errors has reached its handler, so its session was good.
+_DISPATCH_CODES = (jsonrpc.METHOD_NOT_FOUND, jsonrpc.INVALID_PARAMS, jsonrpc.INTERNAL_ERROR)
 _MAX_ERROR_BYTES = 1 << 16
+
+
+class Failure(Struct, frozen=True):
+    """Why the bridge answers a request itself."""
+
+    text: str
+    status: int | None = None
+    code: int = jsonrpc.UNAVAILABLE
+    data: dict[str, Any] = {}
+
+    def reply(self, request_id: jsonrpc.Id | None) -> bytes:
+        import json  # unlike msgspec, it can write any string
+
+        data = {**self.data, "source": "plugbox-bridge"} | ({"status": self.status} if self.status else {})
+        error = {"code": self.code, "message": self.text, "data": data}
+        return json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}).encode()
 
 
 def _small_body(transfer: Transfer) -> bytes:
@@ -22,12 +39,12 @@ def _small_body(transfer: Transfer) -> bytes:
 
 def rpc_error(transfer: Transfer) -> tuple[object, dict[str, Any]]:
     """The id and the error object of the JSON-RPC error in a reply. The object is empty if there is none."""
-    message = messages.members(_small_body(transfer))
-    error = messages.as_object(message.get("error"))
+    message = jsonrpc.object_of(_small_body(transfer))
+    error = jsonrpc.as_object(message.get("error"))
     return message.get("id"), error if type(error.get("code")) is int else {}
 
 
-def session_is_gone(transfer: Transfer, request_ids: list[messages.Id]) -> bool:
+def session_is_gone(transfer: Transfer, request_ids: list[jsonrpc.Id]) -> bool:
     """Whether a request was turned away for its session. The specification says 404; many servers say 400."""
     if transfer.error or transfer.status not in (400, 404, 410):
         return False
@@ -54,7 +71,7 @@ def failure_of(transfer: Transfer, remote: Remote, expected: str) -> Failure:
     if error := rpc_error(transfer)[1]:
         said = remote.redact(str(error.get("message")))[:500]
         # A client of the stateless revision picks another version from this member.
-        supported = messages.as_object(error.get("data")).get("supported")
+        supported = jsonrpc.as_object(error.get("data")).get("supported")
         return Failure(f"{text}: {said}", status, error["code"], {"supported": supported} if supported else {})
     return Failure(f"{text} with {_content(transfer)}, not {expected}", status)
 

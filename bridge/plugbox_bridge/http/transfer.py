@@ -9,13 +9,14 @@ import pycurl
 from plugbox_bridge.lines import MessageBuffer, Oversized
 from plugbox_bridge.sse import EventParser
 
-EVENT_STREAM = "text/event-stream"
+POST_HEADERS = [b"Content-Type: application/json", b"Accept: application/json, text/event-stream"]
+GET_HEADERS = [b"Accept: text/event-stream", b"Cache-Control: no-cache"]
 #: The caller's loop may serve others, so many small events are read in slices, and for this long at a time.
 _SLICE, _MOST_LINES, _SHARE_S = 512, 256, 0.001
 
 
 class Transfer:
-    """An event stream goes to `on_event` as it arrives. Any other reply is in `reply` when `on_end` is called."""
+    """One HTTP request. An event stream goes to `on_event` as it arrives; any other reply is in `reply` at `on_end`."""
 
     curl: pycurl.Curl | None = None
     #: Whether any of the request may have reached the server.
@@ -25,15 +26,15 @@ class Transfer:
     #: Whether chunks of an earlier step of the loop are still unread. No more are taken meanwhile.
     behind = False
     #: libcurl's code and words for how it ended, until the last chunk has been read.
-    verdict: tuple[int, str] | None = None
+    curl_result: tuple[int, str] | None = None
     status = 0
     media_type = ""
     reply: bytes | Oversized = b""
     events: EventParser | None = None
     #: What went wrong below HTTP, if anything did.
     error: str | None = None
-    #: How it was last dialled.
-    way: object = None
+    #: The options with which it was last dialled.
+    dial: object = None
     redirects = failed_dials = 0
     _buffer: MessageBuffer | None = None
 
@@ -74,7 +75,7 @@ class Transfer:
         self.status = curl.getinfo(pycurl.RESPONSE_CODE)
         content_type: bytes = curl.getinfo_raw(pycurl.CONTENT_TYPE) or b""
         self.media_type = content_type.partition(b";")[0].strip().lower().decode("latin-1")
-        if self.media_type == EVENT_STREAM and self.on_event and self.ok:
+        if self.media_type == "text/event-stream" and self.on_event and self.ok:
             self.events = EventParser(limit)
         else:
             self._buffer = MessageBuffer(limit)
@@ -101,7 +102,7 @@ class Transfer:
 
     def restart(self, url: str) -> None:
         self.url, self.sent, self.status, self.head = url, False, 0, []
-        self._buffer = self.verdict = None
+        self._buffer = self.curl_result = None
 
     def end(self, error: str | None) -> None:
         self.over, self.error = True, error

@@ -49,7 +49,7 @@ def _trust(remote: Remote, environ: Mapping[str, str]) -> Options:
     return options
 
 
-def unrouted_ways(remote: Remote) -> list[Options]:
+def unrouted_dials(remote: Remote) -> list[Options]:
     """libcurl reads the proxy variables, except for HTTP_PROXY in capitals."""
     proxy = os.environ.get("HTTP_PROXY")
     if proxy and remote.origin.scheme == "http" and "http_proxy" not in os.environ:
@@ -57,18 +57,18 @@ def unrouted_ways(remote: Remote) -> list[Options]:
     return [{}]
 
 
-def routed_ways(route: Route, port: int) -> list[Options]:
-    """The ways to try, in order. Each sets the same options, so that none is left over from an earlier one."""
+def routed_dials(route: Route, port: int) -> list[Options]:
+    """The options of each dial to try, in order. All set the same keys, so that none is left from an earlier dial."""
     from ipaddress import ip_address
 
     addresses = [authority(str(ip_address(address)), None) for address in route.addresses]
-    way: Options = {pycurl.PROXY: route.proxy or "", pycurl.NOPROXY: "", pycurl.CONNECT_TO: [], pycurl.RESOLVE: []}
+    dial: Options = {pycurl.PROXY: route.proxy or "", pycurl.NOPROXY: "", pycurl.CONNECT_TO: [], pycurl.RESOLVE: []}
     if route.proxy:
-        return [way | {pycurl.CONNECT_TO: [f"::{address}:{port}"]} for address in addresses] or [way]
+        return [dial | {pycurl.CONNECT_TO: [f"::{address}:{port}"]} for address in addresses] or [dial]
     if not addresses:
         raise ValueError("the route has neither an address nor a proxy")
     pinned = f"{_ROUTED_HOST}:{port}"
-    return [way | {pycurl.CONNECT_TO: [f"::{pinned}"], pycurl.RESOLVE: [f"{pinned}:{','.join(addresses)}"]}]
+    return [dial | {pycurl.CONNECT_TO: [f"::{pinned}"], pycurl.RESOLVE: [f"{pinned}:{','.join(addresses)}"]}]
 
 
 def explain(curl: pycurl.Curl, code: int, detail: str) -> str:

@@ -2,16 +2,16 @@
 
 from time import monotonic
 
-from plugbox_bridge.transfer import Transfer
+from plugbox_bridge.http.transfer import Transfer
 
 _FIRST_S, _LONGEST_S = 0.1, 30.0
-#: A stream that lasted this long was sound, so the waits start again from the shortest.
-_SOUND_S = 5.0
+#: A stream that lasted this long was healthy, so the waits start again from the shortest.
+_HEALTHY_S = 5.0
 _LONGEST_ASKED_S = 3600.0
 
 
 class Backoff:
-    """Follows one stream across its connections."""
+    """The wait before each reconnection of one stream, and the event id to resume from."""
 
     def __init__(self) -> None:
         self.last_id = b""
@@ -24,7 +24,7 @@ class Backoff:
         """The seconds to wait, now that this connection has ended."""
         self.failures += 1
         if events := transfer.events:
-            if events.last_id not in (None, self.last_id) or monotonic() - self._due > _SOUND_S:
+            if events.last_id not in (None, self.last_id) or monotonic() - self._due > _HEALTHY_S:
                 self.failures = 0
             if events.last_id is not None:
                 self.last_id = events.last_id
@@ -37,6 +37,6 @@ class Backoff:
         return delay
 
 
-def may_pass(transfer: Transfer) -> bool:
+def is_transient(transfer: Transfer) -> bool:
     """Whether a stream that ended like this is worth another try."""
     return bool(transfer.events) or transfer.status in (0, 408, 409, 429) or transfer.status >= 500

@@ -9,10 +9,11 @@ from functools import partial
 
 import pycurl
 
-from plugbox_bridge import dialing, urls
+from plugbox_bridge import urls
+from plugbox_bridge.http import dialing
+from plugbox_bridge.http.transfer import Transfer
 from plugbox_bridge.loop import Alarm, Loop
 from plugbox_bridge.remote import Remote, Route
-from plugbox_bridge.transfer import Transfer
 
 #: Looks up the route, and later calls back with it, or with the reason why there is none.
 Router = Callable[[Callable[[Route | Exception], None]], None]
@@ -23,14 +24,14 @@ _REDIRECTS = {"GET": (301, 302, 303, 307, 308), "POST": (307, 308), "DELETE": (3
 
 
 class Client:
-    """No method calls a transfer back before it has returned."""
+    """Runs transfers to one origin, over pooled connections. No method calls a transfer back before it has returned."""
 
     def __init__(self, loop: Loop, remote: Remote, router: Router | None) -> None:
         self._loop, self._router, self._origin = loop, router, remote.origin
         self._limit = remote.max_message_bytes
         self._options = dialing.fixed_options(remote)
         self._headers = [*remote.header_lines(), b"Expect:"]
-        self._ways = None if router else dialing.unrouted_ways(remote)
+        self._dials = None if router else dialing.unrouted_dials(remote)
         self._unrouted: list[Transfer] = []
         self._active: dict[pycurl.Curl, Transfer] = {}
         self._idle: list[pycurl.Curl] = []
@@ -45,7 +46,7 @@ class Client:
         self._multi.setopt(pycurl.M_TIMERFUNCTION, self._on_timer)
 
     def start(self, transfer: Transfer) -> None:
-        if self._ways is None:
+        if self._dials is None:
             assert self._router
             self._unrouted.append(transfer)
             if len(self._unrouted) == 1:
@@ -53,8 +54,8 @@ class Client:
             return
         curl = transfer.curl = self._idle.pop() if self._idle else self._new_handle()
         setopt = curl.setopt
-        transfer.way = self._ways[0]
-        for option, value in self._ways[0].items():
+        transfer.dial = self._dials[0]
+        for option, value in self._dials[0].items():
             setopt(option, value)
         setopt(pycurl.URL, transfer.url)
         setopt(pycurl.HTTPHEADER, self._headers + transfer.headers)
@@ -116,7 +117,7 @@ class Client:
         waiting, self._unrouted = self._unrouted, []
         if not isinstance(route, Exception):
             try:
-                self._ways = dialing.routed_ways(route, self._origin.port)
+                self._dials = dialing.routed_dials(route, self._origin.port)
             except ValueError as error:
                 route = error
         for transfer in waiting:
@@ -175,20 +176,20 @@ class Client:
         _, done, failed = self._multi.info_read()
         for curl, code, detail in [(curl, 0, "") for curl in done] + failed:
             transfer = self._active[curl]
-            transfer.verdict, self._arrived[transfer] = (code, detail), None
+            transfer.curl_result, self._arrived[transfer] = (code, detail), None
         arrived, self._arrived = self._arrived, {}
         for transfer in arrived:
             if transfer.curl and transfer.chunks:
                 self._read(transfer, transfer.curl)
         for transfer in arrived:
-            if transfer.curl and transfer.verdict and not transfer.chunks and not transfer.over:
-                self._finish(transfer, transfer.curl, *transfer.verdict)
+            if transfer.curl and transfer.curl_result and not transfer.chunks and not transfer.over:
+                self._finish(transfer, transfer.curl, *transfer.curl_result)
 
     def _read(self, transfer: Transfer, curl: pycurl.Curl) -> None:
         if not transfer.status:
             transfer.read_head(curl, self._limit)
         if not transfer.read_chunks(self._limit):
-            transfer.verdict = transfer.verdict or (0, "")
+            transfer.curl_result = transfer.curl_result or (0, "")
         was_behind, transfer.behind = transfer.behind, bool(transfer.chunks)
         if transfer.behind:
             self._arrived[transfer] = None
@@ -206,7 +207,7 @@ class Client:
         elif code:
             error = f"cannot connect to {self._origin}: {dialing.explain(curl, code, detail)}"
         self._release(transfer)
-        if code and not transfer.sent and self._try_another_way(transfer):
+        if code and not transfer.sent and self._try_next_dial(transfer):
             return
         if not error and transfer.status in _REDIRECTS[transfer.verb] and (place := transfer.header(b"location")):
             error = self._redirect(transfer, place)
@@ -214,16 +215,16 @@ class Client:
                 return
         transfer.end(error)
 
-    def _try_another_way(self, transfer: Transfer) -> bool:
+    def _try_next_dial(self, transfer: Transfer) -> bool:
         transfer.failed_dials += 1
-        if self._ways and transfer.failed_dials < len(self._ways):
-            if self._ways[0] is transfer.way:
-                self._ways.append(self._ways.pop(0))
+        if self._dials and transfer.failed_dials < len(self._dials):
+            if self._dials[0] is transfer.dial:
+                self._dials.append(self._dials.pop(0))
             transfer.restart(transfer.url)
             self.start(transfer)
             return True
         if self._router:
-            self._ways = None
+            self._dials = None
         return False
 
     def _redirect(self, transfer: Transfer, place: bytes) -> str | None:

@@ -1,0 +1,1 @@
+"""HTTP for one origin, on libcurl."""
