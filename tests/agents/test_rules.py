@@ -88,6 +88,24 @@ def test_the_api_follows_the_model_or_the_key_at_hand():
 
 
 @pytest.mark.parametrize(
+    ("apis", "environ", "url", "sent"),
+    [
+        (ALL, {"ANTHROPIC_AUTH_TOKEN": "t"}, None, ("anthropic-bearer", "t")),
+        (ALL, {"ANTHROPIC_AUTH_TOKEN": "t", "ANTHROPIC_API_KEY": ""}, "http://h", ("anthropic-bearer", "t")),
+        (ALL, {"OPENAI_API_KEY": "o"}, "http://h", ("openai", "o")),
+        (ALL, OPERATOR, None, ("openai", "operator-key")),
+        (("anthropic",), {"OPENAI_API_KEY": "o"}, "http://h", ("anthropic-bearer", "o")),
+        (("anthropic",), {"OPENAI_API_KEY": "o", "ANTHROPIC_BASE_URL": "http://h"}, None, ("anthropic", "")),
+        (("responses",), {"OPENAI_API_KEY": "o"}, None, ("openai", "o")),
+        (("responses",), {}, "http://localhost:11434", ("openai-flat", "")),
+    ],
+)
+def test_the_credential_that_the_operator_gave_is_sent(apis, environ, url, sent):
+    resolved = resolve(Model("claude-x"), apis, environ, url)
+    assert (resolved.dialect, resolved.key) == sent
+
+
+@pytest.mark.parametrize(
     ("prompt", "options", "param"),
     [
         (" \n", {}, "prompt"),

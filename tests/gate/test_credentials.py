@@ -3,13 +3,15 @@
 import json
 import threading
 from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plugbox.errors import EgressRefused, InvalidInput
+from plugbox.errors import EgressRefused, InvalidInput, Refused
 from plugbox.gate.model.endpoints import recognise, upstream_target
+from plugbox.gate.model.flat_tools import FlatTools
 from tests.gate.servers import Web, company_tls
 from tests.support.sandboxes import eventually, every_backend, python, run
 
@@ -20,7 +22,7 @@ class Budget:
     def __init__(self, steps=9):
         self.steps, self.answers = steps, []
 
-    def admit(self):
+    async def admit(self):
         self.steps -= 1
         return "The step budget is spent." if self.steps < 0 else None
 
@@ -160,7 +162,7 @@ print(link.getresponse().status)"""
 
     web.RequestHandlerClass = Impatient
     async with lend() as route:
-        assert await python(sandbox, code, route.origin.removeprefix("http://"), route.placeholder) == "413"
+        assert await python(sandbox, code, urlsplit(route.base_url).netloc, route.placeholder) == "413"
 
 
 async def test_a_redirect_is_not_followed_or_passed_on(lend, sandbox, web):
@@ -194,8 +196,57 @@ async def test_a_tls_connection_is_kept_and_replaced_once_it_is_stale(lend, sand
 
 async def test_a_local_model_gets_no_key(lend, sandbox, web):
     async with lend(key="") as route:
+        assert (await ask(sandbox, post(route, header="X-Other:")))[0] == 401
         assert await ask(sandbox, post(route)) == (200, "hello")
     assert "authorization" not in web.seen[0].headers
+
+
+async def test_a_token_for_anthropics_api_is_sent_as_a_bearer(lend, sandbox, web):
+    async with lend(api="anthropic-bearer") as route:
+        await ask(sandbox, post(route, "/messages", "x-api-key:"))
+    assert (web.seen[0].headers["authorization"], web.seen[0].headers.get("x-api-key")) == (f"Bearer {KEY}", None)
+
+
+async def test_a_held_routes_port_serves_nothing_and_cannot_be_taken_until_it_is_reused(make_gate, sandbox, web):
+    def lend(**options):
+        url = f"http://127.0.0.1:{web.port}"
+        return make_gate().credential_route(sandbox, url, KEY, api="openai", trusted=True, **options)
+
+    async with lend() as first:
+        first.hold()
+    assert (await run(sandbox, *post(first))).status
+    with pytest.raises(Refused):
+        await sandbox.listen(("127.0.0.1", urlsplit(first.base_url).port), None)
+    async with lend(reuse=first):
+        assert (await ask(sandbox, post(first)))[0] == 200
+    assert len(web.seen) == 1
+
+
+@given(st.integers(1, 200))
+def test_namespaced_tools_go_out_as_functions_and_their_calls_come_back_namespaced(size):
+    tool, call = {"type": "function", "name": "a__b"}, {"type": "function_call", "name": "a__b", "namespace": "mcp__s"}
+    said = {"role": "user", "content": "a namespace"}
+    tools = FlatTools()
+    body = {"tools": [{"type": "namespace", "name": "mcp__s", "tools": [tool]}, tool], "input": [said, call]}
+    flat = {"type": "function_call", "name": "mcp__s__a__b"}
+    assert json.loads(tools.request(json.dumps(body).encode())) == {
+        "tools": [tool | {"name": flat["name"]}, tool],
+        "input": [said, flat],
+    }
+    events = [{"item": flat}, {"delta": "function_call"}, {"response": {"output": [flat | {"name": "own"}, flat]}}]
+    stream = "".join(f"event: e\r\ndata: {json.dumps(event)}\r\n\r\n" for event in events).encode()
+    pieces = [stream[start : start + size] for start in range(0, len(stream), size)]
+    lines = b"".join(map(tools.answer, [*pieces, b""])).splitlines()
+    assert [json.loads(line[5:]) for line in lines if line.startswith(b"data:")] == [
+        {"item": call},
+        events[1],
+        {"response": {"output": [flat | {"name": "own"}, call]}},
+    ]
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b'{"tools": 1}', b'{"tools": [{"type": "namespace"}], "input": "hi"}'])
+def test_a_request_without_namespaced_tools_is_sent_as_it_came(body):
+    assert FlatTools().request(body) == body
 
 
 async def test_only_a_reused_route_accepts_the_last_placeholder(make_gate, sandbox, web):

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from plugbox.errors import InvalidInput, UnsupportedBase
+from plugbox.gate.model.endpoints import Api as Dialect
 
 #: OpenAI's Responses, OpenAI's Chat Completions, Anthropic's Messages, or Google's Gemini API.
 Api = Literal["responses", "chat", "anthropic", "gemini"]
@@ -58,6 +59,18 @@ class ResolvedModel(Struct, frozen=True):
     key: str
     #: Whether the URL is the operator's, which the network policy does not judge.
     trusted: bool
+    #: Whether the key is a token, which Anthropic's API takes in another header.
+    bearer: bool = False
+
+    @property
+    def dialect(self) -> Dialect:
+        """How the gate speaks to the provider."""
+        if self.api == "responses":
+            host = urlsplit(self.base_url).hostname or ""
+            return "openai" if host.endswith((".openai.com", ".azure.com")) else "openai-flat"
+        if self.api == "anthropic" and self.bearer:
+            return "anthropic-bearer"
+        return "openai" if self.api == "chat" else self.api
 
     def __repr__(self) -> str:
         return f"ResolvedModel(name={self.name!r}, api={self.api!r})"
@@ -67,7 +80,7 @@ def resolve(
     model: Model, apis: Sequence[Api], environ: Mapping[str, str], operator_url: str | None = None
 ) -> ResolvedModel:
     """Complete a choice for a client that speaks `apis`. The operator's key goes only to the operator's URL."""
-    api = model.api or _usual_api(model, apis, environ)
+    api = model.api or _usual_api(model, apis, environ, operator_url)
     if api not in apis:
         raise UnsupportedBase(f"This agent does not speak the {api} API, only {', '.join(apis)}.", param="model.api")
     provider = PROVIDERS[api]
@@ -77,17 +90,30 @@ def resolve(
             raise InvalidInput("A base URL needs its own key; the operator's is never sent there.", param="model.key")
         return ResolvedModel(name, api, _versioned(model.base_url, api), model.key.strip(), trusted=False)
     own_url = operator_url or environ.get(provider.url_variable)
-    key = (model.key or environ.get(provider.key_variable, "")).strip()
+    key = (model.key or _operator_key(api, environ)).strip()
+    if operator_url and not key:  # A gateway has one key for all its APIs, which is customarily in this variable.
+        key = _operator_key("chat", environ)
     if not key and not own_url:  # A local model server often needs none.
         raise InvalidInput(f"There is no model key: set {provider.key_variable}, or send one.", param="model.key")
-    return ResolvedModel(name, api, _versioned(own_url or provider.base_url, api), key, trusted=True)
+    bearer = key not in ((model.key or "").strip(), environ.get(provider.key_variable, "").strip())
+    return ResolvedModel(name, api, _versioned(own_url or provider.base_url, api), key, trusted=True, bearer=bearer)
 
 
-def _usual_api(model: Model, apis: Sequence[Api], environ: Mapping[str, str]) -> Api:
-    if model.name:
-        return next((api for start, api in _MAKERS.items() if model.name.startswith(start) and api in apis), apis[0])
-    paid = (api for api in apis if not model.key and environ.get(PROVIDERS[api].key_variable))
-    return next(paid, apis[0])
+def _operator_key(api: Api, environ: Mapping[str, str]) -> str:
+    token = environ.get("ANTHROPIC_AUTH_TOKEN", "") if api == "anthropic" else ""
+    return environ.get(PROVIDERS[api].key_variable, "").strip() or token.strip()
+
+
+def _usual_api(model: Model, apis: Sequence[Api], environ: Mapping[str, str], operator_url: str | None) -> Api:
+    """The API of the model's makers or the client's first, unless the operator has set up only another."""
+    paid = [api for api in apis if not model.key and _operator_key(api, environ)]
+    if not model.name:
+        return (paid or apis)[0]
+    usual = next((api for start, api in _MAKERS.items() if model.name.startswith(start) and api in apis), apis[0])
+    if usual in paid or (not operator_url and environ.get(PROVIDERS[usual].url_variable)):
+        return usual
+    # Only a gateway serves a model over another maker's API.
+    return next((api for api in paid if operator_url or environ.get(PROVIDERS[api].url_variable)), usual)
 
 
 def _versioned(url: str, api: Api) -> str:

@@ -3,14 +3,15 @@
 import re
 from typing import Literal, NamedTuple
 
-Api = Literal["openai", "anthropic", "gemini"]
+#: `openai-flat` is for a provider without namespaced tools, and `anthropic-bearer` for one that wants a bearer token.
+Api = Literal["openai", "openai-flat", "anthropic", "anthropic-bearer", "gemini"]
 
 #: The path of a credential route's local base URL.
 PREFIX = "/v1"
-KEY_HEADERS: dict[Api, tuple[bytes, bytes]] = {
-    "openai": (b"Authorization", b"Bearer "),
-    "anthropic": (b"x-api-key", b""),
-    "gemini": (b"x-goog-api-key", b""),
+#: Any other API takes a bearer token.
+KEY_HEADERS: dict[Api, bytes] = {
+    "anthropic": b"x-api-key",
+    "gemini": b"x-goog-api-key",
 }
 
 Purpose = Literal["inference", "counting", "models"]
@@ -18,7 +19,7 @@ Purpose = Literal["inference", "counting", "models"]
 _MODEL = r"[A-Za-z0-9][A-Za-z0-9._@-]*"
 _VERSION = r"(?:/v1(?:alpha|beta)?)?"
 _MODELS = rf"GET /models(?:/{_MODEL}(?::{_MODEL})?)?"
-_REQUESTS: dict[Api, dict[Purpose, str]] = {
+_REQUESTS: dict[str, dict[Purpose, str]] = {
     "openai": {"inference": r"POST /(?:responses|responses/compact|chat/completions)", "models": _MODELS},
     "anthropic": {"inference": r"POST /messages", "counting": r"POST /messages/count_tokens", "models": _MODELS},
     "gemini": {
@@ -47,7 +48,7 @@ def recognise(api: Api, method: str, target: str) -> ApiCall | None:
     if not path.startswith(f"{PREFIX}/"):
         return None
     path = path.removeprefix(PREFIX)
-    for purpose, pattern in _REQUESTS[api].items():
+    for purpose, pattern in _REQUESTS[api.partition("-")[0]].items():
         if re.fullmatch(pattern, f"{method} {path}"):
             return ApiCall(purpose, path, [each for each in query.split("&") if _PARAMETER.fullmatch(each)])
     return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
 from hmac import compare_digest
@@ -15,17 +15,19 @@ import msgspec
 from plugbox.errors import InvalidInput, PlugboxError, Refused
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.model.endpoints import KEY_HEADERS, PREFIX, Api, ApiCall, recognise, upstream_target
+from plugbox.gate.model.flat_tools import FlatTools
 from plugbox.gate.policy.hosts import origin_of
 from plugbox.gate.policy.router import Router
-from plugbox.gate.proxy.messages import Client, Headers, Server, end_to_end, exchange, pass_on
+from plugbox.gate.proxy.messages import Client, Headers, Server, end_to_end, exchange
 from plugbox.sandbox.channel import Channel
-from plugbox.sandbox.listener import Listener
+from plugbox.sandbox.listener import ConnectionHandler, Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.tasks import Tasks
 
 #: Above the ports that the kernel hands out, and the same each turn, so that a client's config need not change.
 _PORT = 61443
 _ERROR_BYTES = 16 << 10
+_REQUEST_BYTES = 64 << 20
 _MOST_IDLE = 4
 _KEY_HEADER_NAMES = (b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key")
 # With these, a request could reach another method or path behind the base URL, or bill another account.
@@ -34,13 +36,14 @@ _DROPPED_HEADERS = (
     *(b"x-http-method-override", b"x-http-method", b"x-method-override", b"x-original-url", b"x-rewrite-url"),
     *(b"x-forwarded-host", b"x-forwarded-for", b"x-goog-user-project"),
 )
+_FRAMING = (b"content-length", b"transfer-encoding")
 _JSON = [(b"Content-Type", b"application/json")]
 
 
 class Watcher(Protocol):
     """Sees each inference request. Token counts and model lists pass unseen."""
 
-    def admit(self) -> str | None:
+    async def admit(self) -> str | None:
         """Called before the request is sent on. Return a reason to refuse it."""
 
     def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
@@ -50,12 +53,64 @@ class Watcher(Protocol):
         """
 
 
+class _Address:
+    """A port in the sandbox and its placeholder. They can serve one route after another."""
+
+    def __init__(self) -> None:
+        self.placeholder = f"plugbox-{os.urandom(16).hex()}"
+        self.listener: Listener | None = None
+        self.handler: ConnectionHandler | None = None
+        self.held = False
+
+    async def bind(self, sandbox: Sandbox) -> Listener:
+        if not self.listener:
+            try:
+                self.listener = await sandbox.listen(("127.0.0.1", _PORT), self._accept)
+            except Refused:
+                self.listener = await sandbox.listen(("127.0.0.1", 0), self._accept)
+        return self.listener
+
+    def release(self) -> None:
+        self.handler = None
+        if self.listener and not self.held:
+            self.listener.close()
+            self.listener = None
+
+    async def _accept(self, channel: Channel) -> None:
+        if self.handler:
+            await self.handler(channel)
+
+
+class _Caller(Client):
+    """A program in the sandbox, whose request's body can be replaced once it has been read."""
+
+    replacement: bytes | None = None
+
+    async def body(self) -> AsyncIterator[h11.Data]:
+        if (replacement := self.replacement) is not None:
+            self.replacement = None
+            yield h11.Data(replacement)
+        else:
+            async for data in super().body():
+                yield data
+
+    async def rewrite(self, request: h11.Request, change: Callable[[bytes], bytes]) -> h11.Request:
+        body = bytearray()
+        async for piece in self.body():
+            body += piece.data
+            if len(body) > _REQUEST_BYTES:
+                raise InvalidInput(f"The request to the model has over {_REQUEST_BYTES} bytes.")
+        self.replacement = change(bytes(body))
+        headers = [*end_to_end(request, _FRAMING), (b"Content-Length", b"%d" % len(self.replacement))]
+        return h11.Request(method=request.method, target=request.target, headers=headers, http_version=b"1.0")
+
+
 class CredentialRoute:
     """Serves the local URL, and forwards each request that is for inference and has the placeholder."""
 
-    #: `http://127.0.0.1:PORT`, and the same with `/v1`, which stands for the real base URL.
-    origin: str
+    #: `http://127.0.0.1:PORT/v1`, which stands for the real base URL.
     base_url: str
+    placeholder: str
 
     def __init__(
         self,
@@ -80,54 +135,50 @@ class CredentialRoute:
         if not (key.isascii() and key.isprintable()):
             raise InvalidInput("The model's key has a line break, or a character that is not ASCII.")
         self._key, self._tls = key.encode(), self._remote.scheme == "https"
-        self.placeholder = f"plugbox-{os.urandom(16).hex()}"
-        self._port = _PORT
+        self._address = _Address()
         self._tasks = Tasks()
         self._idle: list[Server] = []
-        self._listener: Listener | None = None
 
     async def open(self, sandbox: Sandbox, reuse: "CredentialRoute | None") -> None:
         if reuse:
-            self.placeholder, self._port = reuse.placeholder, reuse._port
+            self._address = reuse._address
         if not self._trusted:
             await self._router.plan(self._remote.host, self._remote.port, "model", tls=self._tls)
-        try:
-            self._listener = await sandbox.listen(("127.0.0.1", self._port), self._accept)
-        except Refused:
-            self._listener = await sandbox.listen(("127.0.0.1", 0), self._accept)
-        self._port = self._listener.port
-        self.origin = f"http://127.0.0.1:{self._port}"
-        self.base_url = self.origin + PREFIX
+        listener = await self._address.bind(sandbox)
+        self._address.handler, self.placeholder = self._accept, self._address.placeholder
+        self.base_url = f"http://127.0.0.1:{listener.port}{PREFIX}"
+
+    def hold(self) -> None:
+        """Keep the port bound until the sandbox ends, so that no plugin can pose as the model to a kept client."""
+        self._address.held = True
 
     async def aclose(self) -> None:
-        if listener := self._listener:
-            self._listener = None
-            listener.close()
+        self._address.release()
         await self._tasks.aclose()
         while self._idle:
             await self._idle.pop().aclose()
 
     async def _accept(self, channel: Channel) -> None:
-        if self._listener:
-            await asyncio.wait([self._tasks.start(self._serve(Client(channel)))])
+        await asyncio.wait([self._tasks.start(self._serve(_Caller(channel)))])
 
-    async def _serve(self, client: Client) -> None:
+    async def _serve(self, client: _Caller) -> None:
         with suppress(OSError, h11.RemoteProtocolError):
             async for request in client.requests():
                 await self._answer(client, request)
 
-    async def _answer(self, client: Client, request: h11.Request) -> None:
+    async def _answer(self, client: _Caller, request: h11.Request) -> None:
         call = recognise(self._api, request.method.decode(), request.target.decode())
         if call is None or (call.purpose == "models" and not self._list_models):
             return await _fail(client, 404, "Plugbox passes only inference requests on to the model's API.")
-        if self._key and not self._has_placeholder(request):
+        if not self._has_placeholder(request):
             return await _fail(client, 401, "This is not the key that Plugbox gave to this turn.")
         watcher = self._watcher if call.purpose == "inference" else None
-        if watcher and (reason := watcher.admit()):
+        if watcher and (reason := await watcher.admit()):
             return await _fail(client, 400, reason)  # Clients repeat a request after most other statuses.
         try:
             await self._forward(client, request, call, watcher)
         except PlugboxError as error:
+            client.replacement = None
             if watcher:
                 watcher.answered(None, error.message)
             await _fail(client, error.status, error.message)
@@ -138,7 +189,10 @@ class CredentialRoute:
         given += [each[4:] for each in request.target.partition(b"?")[2].split(b"&") if each.startswith(b"key=")]
         return any(compare_digest(each, self.placeholder.encode()) for each in given)
 
-    async def _forward(self, client: Client, request: h11.Request, call: ApiCall, watcher: Watcher | None) -> None:
+    async def _forward(self, client: _Caller, request: h11.Request, call: ApiCall, watcher: Watcher | None) -> None:
+        tools = FlatTools()
+        if self._api == "openai-flat" and call.purpose == "inference":
+            request = await client.rewrite(request, tools.request)
         server = await self._server()
         try:
             path = quote(upstream_target(self._url.path, self._url.query, call), safe="%/:?&=@+,;$")
@@ -151,7 +205,7 @@ class CredentialRoute:
                 *extra,
             ]
             request = h11.Request(method=request.method, target=target, headers=headers)
-            await exchange(client, server, request, partial(self._respond, client, server, watcher))
+            await exchange(client, server, request, partial(self._respond, client, server, watcher, tools))
         finally:
             if server.recycle() and len(self._idle) < _MOST_IDLE:
                 self._idle.append(server)
@@ -163,13 +217,10 @@ class CredentialRoute:
         if not self._key:
             return []
         mark = self.placeholder.encode()
-        used = [
-            (name, (b"Bearer " if name == b"authorization" else b"") + self._key)
-            for name, value in dict(request.headers).items()
-            if name in _KEY_HEADER_NAMES and value.endswith(mark)
-        ]
-        name, scheme = KEY_HEADERS[self._api]
-        return used or [(name, scheme + self._key)]
+        names = [name for name, value in dict(request.headers).items() if name in _KEY_HEADER_NAMES and mark in value]
+        if not names or self._api == "anthropic-bearer":
+            names = [KEY_HEADERS.get(self._api, b"authorization")]
+        return [(name, (b"Bearer " if name == b"authorization" else b"") + self._key) for name in names]
 
     async def _server(self) -> Server:
         while self._idle:
@@ -181,13 +232,17 @@ class CredentialRoute:
         check = (lambda: None) if self._trusted else partial(self._router.check, host, port, "model")
         return await Server.open(permit, self._trust, tls=self._tls, check=check)
 
-    async def _respond(self, client: Client, server: Server, watcher: Watcher | None, response: h11.Response) -> None:
+    async def _respond(
+        self, client: Client, server: Server, watcher: Watcher | None, tools: FlatTools, response: h11.Response
+    ) -> None:
         status = response.status_code
         hidden = [b"set-cookie", b"location"]
         hidden += [name for name, value in response.headers if self._key and self._key in value]
         page = dict(response.headers).get(b"content-type", b"").lower().startswith(b"text/html")
         if status < 300 and not page:
-            return await pass_on(client, server, response, hidden, watcher.answered(status, "") if watcher else None)
+            headers = end_to_end(response, (*hidden, *_FRAMING))
+            await client.send(h11.Response(status_code=status, headers=headers))
+            return await _stream(client, server, tools, watcher.answered(status, "") if watcher else None)
         body = bytearray()
         with suppress(OSError, h11.RemoteProtocolError):  # The status matters even if the body is cut off.
             async for piece in server.body():
@@ -204,8 +259,24 @@ class CredentialRoute:
             watcher.answered(status, text)
         if status < 400:
             return await _fail(client, 400, text)
-        framing = (b"content-length", b"transfer-encoding", b"content-encoding")
-        return await client.reply(status, text.encode(), end_to_end(response, (*hidden, *framing)))
+        return await client.reply(
+            status, text.encode(), end_to_end(response, (*hidden, *_FRAMING, b"content-encoding"))
+        )
+
+
+async def _stream(client: Client, server: Server, tools: FlatTools, reader: Callable[[bytes], None] | None) -> None:
+    """Pass on a good answer's body, each piece as it comes."""
+
+    async def send(data: bytes) -> None:
+        if reader:
+            reader(data)
+        if data := tools.answer(data):
+            await client.send(h11.Data(data))
+
+    async for piece in server.body():
+        await send(bytes(piece.data))
+    await send(b"")
+    await client.send(h11.EndOfMessage())
 
 
 async def _fail(client: Client, status: int, message: str) -> None:

@@ -27,7 +27,7 @@ class ModelWatcher:
         self._taken = 0
         self._failure: Finished | None = None
 
-    def admit(self) -> str | None:
+    async def admit(self) -> str | None:
         if self._taken >= self._budget:
             self._progress.end(Finished("incomplete", "max_steps"), _GRACE_SECONDS)
         if self._progress.outcome:

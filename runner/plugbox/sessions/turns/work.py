@@ -87,7 +87,7 @@ class TurnWork:
                 live.sandbox,
                 upstream.base_url,
                 upstream.key,
-                api="openai" if upstream.api in ("responses", "chat") else upstream.api,
+                api=upstream.dialect,
                 trusted=upstream.trusted,
                 watcher=self._watcher,
                 list_models=False,
