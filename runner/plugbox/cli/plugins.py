@@ -12,7 +12,7 @@ from plugbox.cli.output import add_json_flag, print_json
 from plugbox.errors import Declined, PlugboxError
 from plugbox.plugins.configuration.objects import plugin_object
 from plugbox.plugins.installed import installation
-from plugbox.plugins.installed.records import Record, read_records
+from plugbox.plugins.installed.records import InstallRecord, read_records
 from plugbox.plugins.loading import load
 from plugbox.plugins.model import Plugin
 from plugbox.settings import Settings
@@ -112,7 +112,7 @@ def _uninstall(options: argparse.Namespace, settings: Settings) -> None:
     if not options.yes:  # With it, this also deletes what an earlier uninstall kept, or what a `-p` plugin stored.
         installation.record_of(name, records)
     question = f"Also delete the data of {name} in every session?"
-    removes_data = options.yes or (not options.keep_data and _can_ask() and _agrees(question))
+    removes_data = options.yes or (not options.keep_data and os.isatty(0) and _agrees(question))
     if removes_data:
         _remove_data(name, settings)  # First, so that the command can be run again if a session is busy.
     if name in records:
@@ -152,7 +152,7 @@ def _summary(plugin: Plugin, old: Plugin | None = None) -> list[str]:
 
 
 def _review(options: argparse.Namespace, question: str | None, lines: Iterable[str]) -> None:
-    asks = not options.yes and _can_ask()
+    asks = not options.yes and os.isatty(0)
     if asks or not options.json:
         for line in lines:
             print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
@@ -160,16 +160,12 @@ def _review(options: argparse.Namespace, question: str | None, lines: Iterable[s
         raise Declined("Nothing was changed.")
 
 
-def _can_ask() -> bool:
-    return os.isatty(0)
-
-
 def _agrees(question: str) -> bool:
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
 
 
-def _loaded(name: str, record: Record, settings: Settings) -> Plugin | PlugboxError:
+def _loaded(name: str, record: InstallRecord, settings: Settings) -> Plugin | PlugboxError:
     """A plugin that no longer loads can still be listed, disabled, updated and removed."""
     try:
         return installation.load_installed(name, record, settings)

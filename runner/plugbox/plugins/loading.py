@@ -11,15 +11,13 @@ from plugbox.plugins.findings import Violation
 from plugbox.plugins.formats.detection import omission_warnings, read_plugin
 from plugbox.plugins.formats.documents import read_json_file
 from plugbox.plugins.formats.manifest import is_plugin_name
-from plugbox.plugins.formats.skills import own_skill
+from plugbox.plugins.formats.skills import standalone_skill
 from plugbox.plugins.installed.records import read_records
 from plugbox.plugins.model import Finding, Plugin, Skill
 from plugbox.plugins.packages.folder import read_folder
 from plugbox.plugins.packages.paths import readable
 from plugbox.plugins.packages.sources import canonical_source, git_source, real_path
 from plugbox.settings import Limits, Settings
-
-__all__ = ["canonical_source", "load", "load_files", "load_skill"]
 
 
 def load(
@@ -36,7 +34,7 @@ def load(
         return replace(read_plugin(read_commit(git, settings), settings.limits, strict=strict), source=str(git))
     path = real_path(source, base)
     if isinstance(source, str) and is_plugin_name(source) and (record := read_records(settings.home).get(source)):
-        # A sandbox may have made a folder of this name, so only the one it was installed from takes its place.
+        # A sandbox may have made a folder of this name. So the installed plugin wins, unless it came from there.
         exists = os.path.exists(path)
         if not (exists and record.source == str(path)):
             from plugbox.plugins.installed.installation import load_installed
@@ -70,7 +68,7 @@ def load_skill(folder: str | os.PathLike[str], *, settings: Settings | None = No
     if not os.path.isdir(path):
         raise PluginNotFound(f"There is no folder {folder}.")
     tree = read_folder(path, settings)
-    skill = own_skill(path.name, tree, settings.limits)
+    skill = standalone_skill(path.name, tree, settings.limits)
     omitted = (replace(it, path=f"skills/{skill.name}/{it.path}") for it in omission_warnings(tree, set()))
     return replace(skill, warnings=(*skill.warnings, *omitted))
 

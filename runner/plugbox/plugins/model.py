@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from plugbox.plugins.packages.package import Package
 
@@ -166,3 +167,6 @@ class Plugin(Struct, frozen=True, kw_only=True):
     #: Where the operator had it loaded from, in canonical form; None for a package that arrived as data.
     #: Grants follow this, never the name, which the package picks itself.
     source: str | None = None
+
+    def with_package(self, package: Package) -> "Plugin":
+        return replace(self, package=package, skills=tuple(replace(it, package=package) for it in self.skills))

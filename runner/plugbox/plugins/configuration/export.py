@@ -21,7 +21,7 @@ from plugbox.plugins.formats.mcp_json import MCP_SCHEMA
 from plugbox.plugins.model import Finding, Plugin, RemoteServer
 from plugbox.plugins.packages.filelist import read_file_list
 from plugbox.plugins.packages.package import File, Package
-from plugbox.plugins.packages.paths import Budget
+from plugbox.plugins.packages.paths import PackageBudget
 from plugbox.plugins.packages.tree import Tree
 from plugbox.settings.limits import Limits
 
@@ -89,7 +89,7 @@ def _json(value: object) -> str:
 
 def _joined(parts: list[tuple[Package, str, str]], limits: Limits) -> Tree:
     """One tree of several packages' files, each moved from one prefix to another. Links become files."""
-    budget = Budget(limits)
+    budget = PackageBudget(limits)
     files: list[File] = []
     readers: dict[str, Callable[[], Iterator[bytes]]] = {}
     for package, old, new in parts:

@@ -1,7 +1,7 @@
 """UHP's plugin and skill objects (UHP Plugins §2), to and from their models."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from plugbox.errors import InvalidInput
 from plugbox.plugins.findings import Violation, quoted
 from plugbox.plugins.formats.detection import read_plugin
-from plugbox.plugins.formats.skills import own_skill
+from plugbox.plugins.formats.skills import standalone_skill
 from plugbox.plugins.model import Finding, Plugin, RemoteServer, Skill, StdioServer
 from plugbox.plugins.packages.filelist import file_list, read_file_list
 from plugbox.plugins.packages.tree import Tree
@@ -18,7 +18,7 @@ from plugbox.settings.limits import Limits
 if TYPE_CHECKING:
     from plugbox.plugins.packages.store import Store
 
-Loaded = TypeVar("Loaded", Plugin, Skill)
+Loaded = TypeVar("Loaded", bound=Plugin | Skill)
 _RULE = "UHP Plugins §3"
 
 
@@ -75,10 +75,7 @@ def parse_plugin(value: object, *, limits: Limits, store: "Store | None" = None,
             raise Violation(Finding("plugin.json", reason, rule=_RULE, fix="Leave the name out."))
         return plugin
 
-    def keep(plugin: Plugin, package: Tree) -> Plugin:
-        return replace(plugin, package=package, skills=tuple(replace(it, package=package) for it in plugin.skills))
-
-    plugin = _loaded(value, ("plugin", strict, name), read, keep, limits, store)
+    plugin = _loaded(value, ("plugin", strict, name), read, limits, store)
     return replace(plugin, enabled=_enabled(value))
 
 
@@ -90,11 +87,8 @@ def parse_skill(value: object, *, limits: Limits, store: "Store | None" = None) 
         text = value.get("content")
         value = value | {"files": [{"path": "SKILL.md", "content": text}] if text else []}
 
-    def keep(skill: Skill, package: Tree) -> Skill:
-        return replace(skill, package=package)
-
     try:
-        skill = _loaded(value, ("skill", name), lambda tree: own_skill(name, tree, limits), keep, limits, store)
+        skill = _loaded(value, ("skill", name), lambda tree: standalone_skill(name, tree, limits), limits, store)
     except Violation as violation:
         raise InvalidInput(f"In the skill {quoted(name)}, {violation.message}", **violation.detail) from None
     return replace(skill, enabled=_enabled(value))
@@ -104,11 +98,10 @@ def _loaded(
     value: dict[str, Any],
     kind: tuple[object, ...],
     read: Callable[[Tree], Loaded],
-    keep: Callable[[Loaded, Tree], Loaded],
     limits: Limits,
     store: "Store | None",
 ) -> Loaded:
-    """`read` makes a model of the package that `value` gives, and `keep` points that model at the stored copy."""
+    """What `read` makes of the package that `value` gives. With a store, the result reads from the stored copy."""
     files, blob = value.get("files"), value.get("blob")
     by_blob = not files and isinstance(blob, str)
     if files is None and not by_blob:
@@ -122,12 +115,13 @@ def _loaded(
     def load() -> tuple[Tree, Loaded]:
         model = read(store.get(str(blob)) if by_blob else read_file_list(files, limits))
         stored = store.put(model.package)
-        return stored, keep(model, stored)
+        kept = model.with_package(stored) if isinstance(model, Plugin) else replace(model, package=stored)
+        return stored, cast(Loaded, kept)
 
     try:
         return store.remembered((kind, limits, blob if by_blob else files), load)
     except (UnicodeEncodeError, OverflowError, RecursionError):
-        return load()[1]  # The request has no key. Loading names its fault, if it lies in a field that counts.
+        return load()[1]  # It cannot be hashed for the cache. Loading says if that matters.
 
 
 def _enabled(value: dict[str, Any]) -> bool:

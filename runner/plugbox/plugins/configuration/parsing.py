@@ -19,8 +19,6 @@ from plugbox.settings import Limits, Settings
 if TYPE_CHECKING:
     from plugbox.plugins.packages.store import Store
 
-__all__ = ["Configuration", "parse_configuration", "parse_remote_server", "read_configuration", "read_own_parts"]
-
 Item = TypeVar("Item")
 _FIELDS = ("plugins", "mcpServers", "skills", "disabledTools", "network")
 _SNAKE_CASE = {"mcpServers": "mcp_servers", "disabledTools": "disabled_tools"}
@@ -147,7 +145,7 @@ def _refuse_misspellings(value: dict[str, Any]) -> None:
     def bare(field: str) -> str:
         return field.lower().replace("_", "").replace("-", "").strip().removesuffix("s")
 
-    # A harness that is read back has no `plugin` or `skill`, so those can only be slips.
+    # A harness that is read back has no `plugin` or `skill`, so those can only be typing errors.
     meant = {bare(field): field for field in _FIELDS}
     for field in value.keys() - {*_FIELDS, *_SNAKE_CASE.values()}:
         if bare(field) in meant:

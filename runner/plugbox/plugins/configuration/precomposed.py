@@ -110,8 +110,7 @@ def _with_programs(plugin: Plugin, servers: list[EffectiveServer]) -> Plugin:
     """The plugin with the listed servers alone, and with their `./` commands executable."""
     own = tuple(it.spec for it in servers if it.plugin is plugin)
     package = _tree(plugin).with_executables(filter(None, map(bundled_program, own)))
-    skills = tuple(replace(skill, package=package) for skill in plugin.skills)
-    return replace(plugin, package=package, mcp_servers=own, skills=skills)
+    return replace(plugin.with_package(package), mcp_servers=own)
 
 
 def _packaged_skill(entry: object, owners: dict[str, Plugin], limits: Limits) -> Skill | None:

@@ -1,4 +1,4 @@
-"""From a package's files to a plugin: which format it is in, and Agent Plugins itself."""
+"""Finds which layout a package has, and reads it as a plugin."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from plugbox.errors import FileTooLarge
 from plugbox.plugins.findings import Findings, Violation
-from plugbox.plugins.formats.documents import Document, Oversized, read_document
+from plugbox.plugins.formats.documents import Document, DocumentTooLarge, read_document
 from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA, read_manifest
 from plugbox.plugins.formats.mcp_json import Server, bundled_program, read_server, server_entries
 from plugbox.plugins.formats.skills import discover_skills
@@ -41,11 +41,8 @@ def read_plugin(tree: Tree, limits: Limits, *, strict: bool) -> Plugin:
         from plugbox.plugins.formats.claude import read_claude_plugin
 
         plugin = read_claude_plugin(tree, document, limits, findings)
-    package = tree.with_executables(filter(None, map(bundled_program, plugin.mcp_servers)))
     return replace(
-        plugin,
-        package=package,
-        skills=tuple(replace(skill, package=package) for skill in plugin.skills),
+        plugin.with_package(tree.with_executables(filter(None, map(bundled_program, plugin.mcp_servers)))),
         skipped=tuple(findings.skipped),
         warnings=(*findings.warnings, *omission_warnings(tree, {found.path for found in findings.skipped})),
     )
@@ -67,7 +64,7 @@ def _manifest(tree: Tree, limits: Limits, strict: bool) -> Document:
         declared = document and isinstance(document.value, dict) and "$schema" in document.value
         if other and not strict and not declared:
             return read_document(tree, other, limits)
-    except Oversized as error:
+    except DocumentTooLarge as error:
         detail: dict[str, Any] = msgspec.to_builtins(error.finding)
         raise FileTooLarge(error.message, max_bytes=limits.document_bytes, **detail) from None
     if document:

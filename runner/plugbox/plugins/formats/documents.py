@@ -12,20 +12,20 @@ import msgspec
 from plugbox.errors import InvalidInput
 from plugbox.plugins.findings import Violation, quoted
 from plugbox.plugins.model import Finding
-from plugbox.plugins.packages.paths import CONTAINMENT, SOURCE_GROWTH, readable, too_large
+from plugbox.plugins.packages.paths import SOURCE_GROWTH, leaving_root, readable, too_large
 from plugbox.plugins.packages.tree import PIECE_BYTES, Tree
 from plugbox.settings.limits import Limits
 
 #: The keys that lead from the top of a document to one value.
 Pointer = tuple[str, ...]
 
-# These two keep findings from growing faster than the document.
+# Bounds on a key in a finding's path, and on findings about repeats, so that findings stay smaller than the file.
 _KEY_LENGTH, _MAX_REPEATS = 255, 20
 _JSON = "RFC 8259"
 _TOKEN = r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}\[\]\n]|NaN|Infinity'
 
 
-class Oversized(Violation):
+class DocumentTooLarge(Violation):
     """A document past its size limit."""
 
 
@@ -131,13 +131,10 @@ def read_document(tree: Tree, path: str, limits: Limits) -> Document:
     file = tree.by_path[path]
     if file.size > limits.document_bytes:
         reason = f"It is larger than {limits.document_bytes:,} bytes, which is the limit."
-        raise Oversized(Finding(path, reason, rule="limits.document_bytes", fix="Move bulky data to another file."))
+        raise DocumentTooLarge(
+            Finding(path, reason, rule="limits.document_bytes", fix="Move bulky data to another file.")
+        )
     return Document(path, b"".join(tree.read(file)), limits)
-
-
-def leaving_root(path: str) -> Violation:
-    reason = "It is reached by a link that leads outside the package."
-    return Violation(Finding(path, reason, rule=CONTAINMENT, fix="Copy the link's target into the package."))
 
 
 def decode_text(path: str, data: bytes | bytearray) -> str:
@@ -145,9 +142,8 @@ def decode_text(path: str, data: bytes | bytearray) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise Violation(
-            Finding(path, "It is not UTF-8 text.", line=line, rule="UTF-8", fix="Save it as UTF-8.")
-        ) from None
+        finding = Finding(path, "It is not UTF-8 text.", line=line, rule="UTF-8", fix="Save it as UTF-8.")
+        raise Violation(finding) from None
 
 
 def _is_deeper(value: Any, limit: int) -> bool:
@@ -160,11 +156,8 @@ def _is_deeper(value: Any, limit: int) -> bool:
 
 def _syntax_finding(path: str, error: json.JSONDecodeError) -> Finding:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 2]
-    line, cause, fix = (
-        error.lineno,
-        error.msg.removesuffix(" at").removesuffix(" starting"),
-        "Correct the syntax there.",
-    )
+    line, fix = error.lineno, "Correct the syntax there."
+    cause = error.msg.removesuffix(" at").removesuffix(" starting")
     if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
         line = line if "trailing comma" in error.msg else before.count("\n") + 1
         cause, fix = "a trailing comma is not allowed", "Remove the comma."

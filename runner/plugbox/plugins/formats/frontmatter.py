@@ -14,13 +14,15 @@ from plugbox.settings.limits import Limits
 _RULE = "Agent Skills, frontmatter"
 _FIRST_LINE = 2  # The opening `---` has the line before.
 #: Faults that an editor does not show, and that PyYAML would report without their line or cause.
-_UNSEEN = (
+_INVISIBLE_FAULTS = (
     (r"(?m)^[\w-]++:\xa0", "A no-break space follows the key's colon.", "Type an ordinary space there."),
     (r"[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f]", "The frontmatter has a control character.", "Remove it."),
 )
 
 
 class Field(Struct, frozen=True):
+    """The value of one top-level key."""
+
     line: int
     #: None for a list or a mapping.
     text: str | None
@@ -63,7 +65,7 @@ def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
     def refusal(line: int, reason: str, fix: str) -> Violation:
         return Violation(Finding(path, reason, line=line, rule=_RULE, fix=fix))
 
-    for pattern, reason, fix in _UNSEEN:
+    for pattern, reason, fix in _INVISIBLE_FAULTS:
         if found := re.search(pattern, text):
             raise refusal(_FIRST_LINE + text.count("\n", 0, found.start()), reason, fix)
     fields: dict[str, Field] = {}

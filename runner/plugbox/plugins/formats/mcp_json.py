@@ -49,8 +49,8 @@ def read_server(
         server = _parse(at[-1], entry, tree)
     except BadServer as bad:
         raise Violation(document.finding(at, bad.reason, bad.rule, bad.fix, near=(bad.field,))) from None
-    doubts = [*_program_doubts(server, tree), *_variable_doubts(server, fills_secrets)]
-    findings.warnings += (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in doubts)
+    warnings = [*_program_warnings(server, tree), *_variable_warnings(server, fills_secrets)]
+    findings.warnings += (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in warnings)
     return server
 
 
@@ -88,7 +88,7 @@ def _parse(name: str, entry: object, tree: Tree) -> Server:
     return remote
 
 
-def _program_doubts(server: Server, tree: Tree) -> Iterator[BadServer]:
+def _program_warnings(server: Server, tree: Tree) -> Iterator[BadServer]:
     path = bundled_program(server)
     if path is not None and path not in tree.by_path:
         reason = f"The package has no file {quoted(path)}, so this server cannot start."
@@ -98,7 +98,7 @@ def _program_doubts(server: Server, tree: Tree) -> Iterator[BadServer]:
         yield BadServer("command", reason, f"Write ./{server.command}.")
 
 
-def _variable_doubts(server: Server, fills_secrets: bool) -> Iterator[BadServer]:
+def _variable_warnings(server: Server, fills_secrets: bool) -> Iterator[BadServer]:
     if isinstance(server, StdioServer):
         texts = {"args": server.args, "env": server.env.values(), "cwd": [server.cwd or ""]}
     else:

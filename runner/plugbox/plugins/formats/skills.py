@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput
 from plugbox.plugins.findings import Findings, Violation, quoted
-from plugbox.plugins.formats.documents import leaving_root
 from plugbox.plugins.formats.frontmatter import Field, read_frontmatter
 from plugbox.plugins.model import Finding, Skill
+from plugbox.plugins.packages.paths import leaving_root
 from plugbox.plugins.packages.tree import Tree
 from plugbox.settings.limits import Limits
 
@@ -48,7 +48,7 @@ def read_skill(tree: Tree, folder: str, limits: Limits, findings: Findings) -> S
     return Skill(name=name, description=_text(fields, "description"), package=tree, folder=folder)
 
 
-def own_skill(name: str, tree: Tree, limits: Limits) -> Skill:
+def standalone_skill(name: str, tree: Tree, limits: Limits) -> Skill:
     """A skill outside any plugin. UHP asks only that it has a SKILL.md, so a fault in that file is a warning."""
     if name in ("", ".", "..") or not name.isprintable() or "/" in name or "\\" in name or len(name.encode()) > 255:
         raise InvalidInput(f"The skill name {quoted(name)} cannot be the name of a folder.")

@@ -1,4 +1,4 @@
-"""The plugins that the operator has installed. Each change is all or nothing, and every function blocks."""
+"""Installs, updates and removes plugins. Each change is all or nothing, and every function blocks."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from plugbox.errors import InvalidInput, PluginConflict, PluginInvalid, PluginNotFound
 from plugbox.plugins.configuration.composition import Configuration, compose
 from plugbox.plugins.findings import quoted
-from plugbox.plugins.installed.records import Record, changing_records, read_records
+from plugbox.plugins.installed.records import InstallRecord, changing_records, read_records
 from plugbox.plugins.model import Plugin
 from plugbox.settings import Settings
 
@@ -22,7 +22,7 @@ def enabled_plugins(settings: Settings) -> list[Plugin]:
     return _enabled(read_records(settings.home), settings)
 
 
-def load_installed(name: str, record: Record, settings: Settings, *, strict: bool = False) -> Plugin:
+def load_installed(name: str, record: InstallRecord, settings: Settings, *, strict: bool = False) -> Plugin:
     from plugbox.errors import PackageNotStored
     from plugbox.plugins.formats.detection import read_plugin
 
@@ -34,7 +34,7 @@ def load_installed(name: str, record: Record, settings: Settings, *, strict: boo
     return replace(plugin, source=record.source, enabled=record.enabled)
 
 
-def record_of(name: str, records: dict[str, Record]) -> Record:
+def record_of(name: str, records: dict[str, InstallRecord]) -> InstallRecord:
     if name not in records:
         raise PluginNotFound(f"No plugin named {quoted(name)} is installed; see `plugbox plugins list`.")
     return records[name]
@@ -85,7 +85,7 @@ def uninstall(name: str, settings: Settings) -> None:
             _store(settings).remove(digest)
 
 
-def _put(plugins: Sequence[Plugin], records: dict[str, Record], settings: Settings) -> None:
+def _put(plugins: Sequence[Plugin], records: dict[str, InstallRecord], settings: Settings) -> None:
     changed = {it.name: replace(it, enabled=records[it.name].enabled) if it.name in records else it for it in plugins}
     others = {name: record for name, record in records.items() if name not in changed}
     compose(Configuration(plugins=[*_enabled(others, settings), *changed.values()]))
@@ -93,15 +93,15 @@ def _put(plugins: Sequence[Plugin], records: dict[str, Record], settings: Settin
         if plugin.source is None:
             raise InvalidInput(f"The plugin {plugin.name} has no source to be updated from; get it with `load`.")
         digest = _store(settings).put(plugin.package).digest
-        records[plugin.name] = Record(source=plugin.source, digest=digest, enabled=plugin.enabled)
+        records[plugin.name] = InstallRecord(source=plugin.source, digest=digest, enabled=plugin.enabled)
 
 
-def _enabled(records: dict[str, Record], settings: Settings) -> list[Plugin]:
+def _enabled(records: dict[str, InstallRecord], settings: Settings) -> list[Plugin]:
     return [load_installed(name, record, settings) for name, record in records.items() if record.enabled]
 
 
 @contextmanager
-def _changing(settings: Settings) -> Iterator[dict[str, Record]]:
+def _changing(settings: Settings) -> Iterator[dict[str, InstallRecord]]:
     with changing_records(settings.home) as records:
         # An old version stays a while, for the commands that have loaded it.
         _store(settings).collect(record.digest for record in records.values())

@@ -15,7 +15,9 @@ from plugbox.state import opened_folder, private_folder, replacing, using_state
 _FOLDER, _FILE = "installed", "plugins.json"
 
 
-class Record(Struct, frozen=True, kw_only=True):
+class InstallRecord(Struct, frozen=True, kw_only=True):
+    """Where an installed plugin came from, and its stored package."""
+
     #: In canonical form. An update loads it again, and grants follow it.
     source: str
     digest: str
@@ -23,11 +25,13 @@ class Record(Struct, frozen=True, kw_only=True):
 
 
 class _Contents(Struct, frozen=True):
+    """The stored file."""
+
     version: Literal[1]
-    plugins: dict[str, Record]
+    plugins: dict[str, InstallRecord]
 
 
-def read_records(home: Path) -> dict[str, Record]:
+def read_records(home: Path) -> dict[str, InstallRecord]:
     """The installed plugins by name."""
     with using_state():
         try:
@@ -40,7 +44,7 @@ def read_records(home: Path) -> dict[str, Record]:
 
 
 @contextmanager
-def changing_records(home: Path) -> Iterator[dict[str, Record]]:
+def changing_records(home: Path) -> Iterator[dict[str, InstallRecord]]:
     """The records, for one process at a time to change. They are saved, whole, if the block succeeds."""
     with using_state(), opened_folder(private_folder(home / _FOLDER)) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -8,7 +8,7 @@ from typing import Any
 from plugbox.plugins.packages.listing import Listing
 from plugbox.plugins.packages.package import File, Package
 from plugbox.plugins.packages.paths import bad_path, checked_path
-from plugbox.plugins.packages.tree import PIECE_BYTES, Tree, measured
+from plugbox.plugins.packages.tree import PIECE_BYTES, Tree, hashed_file
 from plugbox.settings.limits import Limits
 
 
@@ -28,7 +28,7 @@ def read_file_list(files: object, limits: Limits) -> Tree:
         path = checked_path(entry["path"])
         held[path] = data = _content(path, entry)
         listing.admit(path, len(data))
-        listing.files[path] = measured(path, _pieces(data), executable=entry.get("executable") is True)
+        listing.files[path] = hashed_file(path, _pieces(data), executable=entry.get("executable") is True)
     return listing.tree(contents)
 
 

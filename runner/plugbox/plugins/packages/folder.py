@@ -15,7 +15,7 @@ from plugbox.errors import PluginInvalid
 from plugbox.plugins.packages.listing import Listing
 from plugbox.plugins.packages.package import File
 from plugbox.plugins.packages.paths import is_unicode, readable
-from plugbox.plugins.packages.tree import PIECE_BYTES, Tree, is_intact, measured
+from plugbox.plugins.packages.tree import PIECE_BYTES, Tree, hashed_file, is_intact
 from plugbox.settings import Settings
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -28,6 +28,8 @@ def read_folder(root: Path, settings: Settings) -> Tree:
 
 
 class _Folder:
+    """Lists one folder, and later reads the files that it listed."""
+
     def __init__(self, root: Path, settings: Settings) -> None:
         self._root = str(root)
         self._limits = settings.limits
@@ -43,7 +45,7 @@ class _Folder:
         self._walk("", listing, found)
         for path, status in found.items():
             pieces = self._pieces(path, status.st_size)
-            listing.files[path] = measured(path, pieces, executable=bool(status.st_mode & stat.S_IXUSR))
+            listing.files[path] = hashed_file(path, pieces, executable=bool(status.st_mode & stat.S_IXUSR))
         return listing.tree(self._contents)
 
     def _walk(self, folder: str, listing: Listing, found: dict[str, os.stat_result]) -> None:

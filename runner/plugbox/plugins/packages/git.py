@@ -80,6 +80,8 @@ def _environment(folder: Path, source: GitSource) -> dict[str, str]:
 
 
 class _Repository:
+    """A scratch bare repository, into which one commit is fetched."""
+
     def __init__(self, folder: Path, source: GitSource, limits: Limits) -> None:
         self._folder, self._source, self._limits = folder, source, limits
         self._environment = _environment(folder, source)

@@ -2,32 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from plugbox.plugins.packages.package import File
-from plugbox.plugins.packages.paths import Budget, bad_path, parents
+from plugbox.plugins.packages.paths import PackageBudget, bad_path, parents
 from plugbox.plugins.packages.tree import Omission, Tree
 from plugbox.settings.limits import Limits
 
+Entry = TypeVar("Entry")
 _SECRETS = frozenset({".env", ".env.local"})
-_LITTER = frozenset({".git", ".venv", ".DS_Store", "__MACOSX"})
-_LEFT_OUT = _SECRETS | _LITTER
-# Both as in Linux.
+_CLUTTER = frozenset({".git", ".venv", ".DS_Store", "__MACOSX"})
+_LEFT_OUT = _SECRETS | _CLUTTER
+# Linux's limits on the length of a link's target, and on a chain of links.
 LINK_BYTES = 4096
 _MAX_HOPS = 40
 
 
-class _Denied(Struct, frozen=True):
+class _BadLink(Struct, frozen=True):
+    """A link that is not followed."""
+
     why: Omission
 
 
 class Listing:
-    """Entries as a source has them. Links are followed in this table, never on a disk."""
+    """Collects a source's entries, and makes a package of them. Links are followed in this table, never on a disk."""
 
     def __init__(self, limits: Limits) -> None:
-        self.budget = Budget(limits)
+        self.budget = PackageBudget(limits)
         self.files: dict[str, File] = {}
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
@@ -60,16 +64,11 @@ class Listing:
             path = path.rpartition("/")[0]
 
     def within(self, folder: str) -> "Listing":
-        """The same entries with `folder`, which holds them all, as the root."""
+        """The entries with `folder` as the root."""
         prefix, inner = f"{folder}/", Listing(self._limits)
-        inner.files = {
-            it.path: it for it in (replace(it, path=it.path.removeprefix(prefix)) for it in self.files.values())
-        }
-        inner.links = {path.removeprefix(prefix): target for path, target in self.links.items()}
-        inner.folders = {path.removeprefix(prefix) for path in self.folders - {folder}}
-        inner.omitted = {
-            path.removeprefix(prefix): why for path, why in self.omitted.items() if path.startswith(prefix)
-        }
+        inner.files = {path: replace(file, path=path) for path, file in _below(prefix, self.files).items()}
+        inner.links, inner.omitted = _below(prefix, self.links), _below(prefix, self.omitted)
+        inner.folders = set(_below(prefix, dict.fromkeys(self.folders)))
         return inner
 
     def tree(self, contents: Callable[[File], Iterator[bytes]]) -> Tree:
@@ -86,7 +85,7 @@ class Listing:
         def follow(path: str, entry: str, within: frozenset[str]) -> None:
             """Show at `path` what `entry` is, or leads to. A linked folder becomes a folder of links."""
             target = targets.get(entry, entry)
-            if isinstance(target, _Denied):
+            if isinstance(target, _BadLink):
                 self.budget.add_file(path, 0)
                 omitted[path] = target.why
             elif target in self.files:
@@ -101,42 +100,46 @@ class Listing:
                     follow(f"{path}/{child.rpartition('/')[2]}", child, within | {target})
 
         # Links were admitted as empty files. Now they count as what they show.
-        self.budget = Budget(self._limits)
+        self.budget = PackageBudget(self._limits)
         for file in files if self.links else ():
             self.budget.add_file(file.path, file.size)
         for link in self.links:
             follow(link, link, frozenset({"", *parents(link)}))
         return Tree(files, contents, omitted)
 
-    def _targets(self) -> dict[str, str | _Denied]:
+    def _targets(self) -> dict[str, str | _BadLink]:
         """Where each link ends. Each is resolved once, however many others pass through it."""
-        targets: dict[str, str | _Denied] = {}
+        targets: dict[str, str | _BadLink] = {}
 
-        def resolve(link: str, hops: int) -> str | _Denied:
+        def resolve(link: str, hops: int) -> str | _BadLink:
             if link not in targets:
-                targets[link] = _Denied("loop")
+                targets[link] = _BadLink("loop")
                 if hops < _MAX_HOPS:
                     targets[link] = walk(link.rpartition("/")[0], self.links[link], hops)
             return targets[link]
 
-        def walk(place: str, target: str, hops: int) -> str | _Denied:
+        def walk(place: str, target: str, hops: int) -> str | _BadLink:
             if target.startswith("/"):
-                return _Denied("outside")
+                return _BadLink("outside")
             for part in target.split("/"):
                 if part == "..":
                     if not place:
-                        return _Denied("outside")
+                        return _BadLink("outside")
                     place = place.rpartition("/")[0]
                 elif part not in ("", "."):
                     place = f"{place}/{part}" if place else part
                     if place in self.links:
-                        if isinstance(reached := resolve(place, hops + 1), _Denied):
+                        if isinstance(reached := resolve(place, hops + 1), _BadLink):
                             return reached
                         place = reached
                     elif place not in self.files and place not in self.folders:
-                        return _Denied("dangling")
+                        return _BadLink("dangling")
             return place
 
         for link in sorted(self.links):
             resolve(link, 0)
         return targets
+
+
+def _below(prefix: str, entries: dict[str, Entry]) -> dict[str, Entry]:
+    return {path.removeprefix(prefix): entry for path, entry in entries.items() if path.startswith(prefix)}

@@ -39,6 +39,11 @@ def bad_path(path: str, reason: str) -> Violation:
     return Violation(Finding(readable(path)[:_PATH_BYTES], reason, rule="UHP Plugins §2.1", fix=fix))
 
 
+def leaving_root(path: str) -> Violation:
+    reason = "It is reached by a link that leads outside the package."
+    return Violation(Finding(path, reason, rule=CONTAINMENT, fix="Copy the link's target into the package."))
+
+
 def is_unicode(text: str) -> bool:
     return text.isascii() or readable(text) == text
 
@@ -54,7 +59,7 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
-class Budget:
+class PackageBudget:
     """Counts what a package holds, and refuses it as soon as it passes a limit."""
 
     def __init__(self, limits: Limits) -> None:

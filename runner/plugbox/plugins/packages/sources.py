@@ -1,4 +1,4 @@
-"""What a SOURCE names, and its one spelling."""
+"""Parses a SOURCE, and gives its canonical form."""
 
 import os
 import re
@@ -15,6 +15,8 @@ _URL = r"(?:git\+)?((?:https?|ssh|git|file)://[^/]*|[\w.-]+@[\w.-]+:)(.*)"
 
 
 class GitSource(Struct, frozen=True):
+    """A folder of a repository, at a branch, tag or commit."""
+
     url: str
     ref: str = ""
     folder: str = ""

@@ -1,4 +1,4 @@
-"""Holds an unpacked archive or commit on the disk, in one file that has no name and so is never left behind."""
+"""Scratch space for an unpacked archive or commit."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from plugbox.plugins.packages.package import File
-from plugbox.plugins.packages.tree import PIECE_BYTES, measured
+from plugbox.plugins.packages.tree import PIECE_BYTES, hashed_file
 from plugbox.state import private_folder, unusable, using_state
 
 
@@ -19,6 +19,8 @@ def scratch_folder(home: Path) -> Path:
 
 
 class Spool:
+    """Holds the bytes of many files in one temporary file, which has no name and so is never left behind."""
+
     def __init__(self, home: Path) -> None:
         with using_state(), tempfile.TemporaryFile(dir=scratch_folder(home)) as file:
             self._descriptor = os.dup(file.fileno())
@@ -30,7 +32,7 @@ class Spool:
     def add(self, path: str, source: IO[bytes], size: int, *, executable: bool) -> File:
         """Take the next `size` bytes of `source`. Raises `EOFError` if it has fewer."""
         start = self._end
-        file = measured(path, self._copied(source, size), executable=executable)
+        file = hashed_file(path, self._copied(source, size), executable=executable)
         self._starts[file.checksums] = start
         return file
 

@@ -35,11 +35,11 @@ Loaded = TypeVar("Loaded")
 
 
 class Store:
-    """Every method blocks. Keep one instance for a process, since it remembers what it has loaded."""
+    """Keeps packages by digest. Every method blocks. Keep one for a process, since it caches what it has loaded."""
 
-    def __init__(self, settings: Settings, shelf: str = "packages") -> None:
-        """Each shelf has one owner, who knows what to keep: the worker for the default one."""
-        self._folder = settings.home / f"{shelf}-v{_VERSION}"
+    def __init__(self, settings: Settings, name: str = "packages") -> None:
+        """`name` picks the folder. The worker collects the default one, and `installation` its own."""
+        self._folder = settings.home / f"{name}-v{_VERSION}"
         self._memo: OrderedDict[bytes, tuple[Package, Any]] = OrderedDict()
         self._memo_lock = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""The one kind of package: a table of files, over bytes that a folder, a pack or memory holds."""
+"""A package as a table of files, whose bytes are in a folder, the store or memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -20,6 +20,8 @@ Omission = Literal["outside", "dangling", "loop", "special", "name", "secret", "
 
 
 class Tree(Package):
+    """A package with look-up by path, and a note of each entry that was left out."""
+
     def __init__(
         self,
         files: Iterable[File],
@@ -76,7 +78,7 @@ class Tree(Package):
         return Tree(marked, self._contents, self.omitted)
 
 
-def measured(path: str, pieces: Iterable[bytes], *, executable: bool = False) -> File:
+def hashed_file(path: str, pieces: Iterable[bytes], *, executable: bool = False) -> File:
     """The entry for a file with these bytes. Every piece but the last has `PIECE_BYTES`."""
     size, checksums = 0, []
     for piece in pieces:
@@ -88,5 +90,5 @@ def measured(path: str, pieces: Iterable[bytes], *, executable: bool = False) ->
 
 
 def is_intact(file: File, offset: int, piece: bytes) -> bool:
-    """Whether `piece` is what `file` held at `offset` when it was measured."""
+    """Whether `piece` is what `file` held at `offset` when it was hashed."""
     return file.checksums.startswith(sha256(piece).digest(), offset // PIECE_BYTES * CHECKSUM_BYTES)

@@ -7,7 +7,7 @@ from typing import IO
 from plugbox.plugins.findings import Violation
 from plugbox.plugins.model import Finding
 from plugbox.plugins.packages.listing import Listing
-from plugbox.plugins.packages.paths import CONTAINMENT, checked_path, readable, too_many
+from plugbox.plugins.packages.paths import checked_path, readable, too_many
 from plugbox.plugins.packages.tree import PIECE_BYTES
 from plugbox.settings import Limits
 
@@ -15,11 +15,6 @@ from plugbox.settings import Limits
 def refusal(path: str, reason: str) -> Violation:
     fix = "Pack the package again as a plain zip or tar.gz file, or load its folder."
     return Violation(Finding(readable(path), readable(reason), rule="archive", fix=fix))
-
-
-def escape_by(path: str) -> Violation:
-    fix = "Pack the link's target in its place."
-    return Violation(Finding(path, "It is a link that leads outside the package.", rule=CONTAINMENT, fix=fix))
 
 
 def member_path(name: str, listing: Listing) -> str | None:
@@ -30,8 +25,8 @@ def member_path(name: str, listing: Listing) -> str | None:
     return None if listing.leaves_out(path) else path
 
 
-class Metered(io.RawIOBase):
-    """Refuses a read past `allowance`, since both libraries read a header whole, whatever size it claims."""
+class LimitedReader(io.RawIOBase):
+    """A file that refuses a read past `allowance`, since zipfile and tarfile trust a header's size."""
 
     def __init__(self, file: IO[bytes], allowance: int, limits: Limits) -> None:
         self.allowance = allowance

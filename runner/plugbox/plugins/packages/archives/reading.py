@@ -11,10 +11,11 @@ from typing import cast
 from isal import isal_zlib
 
 from plugbox.plugins.formats.detection import MANIFESTS
-from plugbox.plugins.packages.archives.members import escape_by, refusal
+from plugbox.plugins.packages.archives.members import refusal
 from plugbox.plugins.packages.archives.tar import is_tar, read_tar
 from plugbox.plugins.packages.archives.zip import read_zip
 from plugbox.plugins.packages.listing import Listing
+from plugbox.plugins.packages.paths import leaving_root
 from plugbox.plugins.packages.spool import Spool
 from plugbox.plugins.packages.tree import Tree
 from plugbox.settings import Settings
@@ -54,7 +55,7 @@ def read_archive(path: Path, settings: Settings) -> Tree | None:
         raise refusal(path.name, f"It cannot be unpacked: {getattr(error, 'strerror', None) or error}.") from None
     tree = _without_top_folder(listing).tree(spool.contents)
     if escape := next((link for link, why in tree.omitted.items() if why == "outside"), None):
-        raise escape_by(escape)
+        raise leaving_root(escape)
     return tree
 
 

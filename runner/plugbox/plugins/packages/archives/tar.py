@@ -13,10 +13,10 @@ from typing import IO, Any, cast
 from isal import igzip_threaded
 from msgspec.structs import replace
 
-from plugbox.plugins.packages.archives.members import Metered, escape_by, member_path
+from plugbox.plugins.packages.archives.members import LimitedReader, member_path
 from plugbox.plugins.packages.listing import LINK_BYTES, Listing
 from plugbox.plugins.packages.package import File
-from plugbox.plugins.packages.paths import SOURCE_GROWTH, too_large, too_many
+from plugbox.plugins.packages.paths import SOURCE_GROWTH, leaving_root, too_large, too_many
 from plugbox.plugins.packages.spool import Spool
 from plugbox.plugins.packages.tree import PIECE_BYTES
 from plugbox.settings import Limits
@@ -62,8 +62,8 @@ def _unpacked(file: IO[bytes], head: bytes) -> AbstractContextManager[IO[bytes]]
     return cast(IO[bytes], next(opener for magic, opener in _COMPRESSIONS.items() if head.startswith(magic))(file))
 
 
-class _Forward(Metered):
-    """Goes only forwards. An unpacker's own `seek` and `tell` are slow, or absent."""
+class _ForwardReader(LimitedReader):
+    """A reader that only seeks forwards. A decompressor's own `seek` and `tell` are slow, or absent."""
 
     _position = 0
 
@@ -85,22 +85,22 @@ class _Forward(Metered):
 
 
 def _read_members(file: IO[bytes], listing: Listing, spool: Spool | None, limits: Limits) -> None:
-    metered = _Forward(file, _HEADER_BYTES, limits)
+    reader = _ForwardReader(file, _HEADER_BYTES, limits)
     index_bytes = PIECE_BYTES + _INDEX_BYTES * limits.package_files
-    with tarfile.TarFile(fileobj=metered, encoding="utf-8") as archive:
+    with tarfile.TarFile(fileobj=reader, encoding="utf-8") as archive:
         while member := archive.next():
-            index_bytes -= max(tarfile.BLOCKSIZE, _HEADER_BYTES - metered.allowance)
+            index_bytes -= max(tarfile.BLOCKSIZE, _HEADER_BYTES - reader.allowance)
             if index_bytes < 0:
                 raise too_many(limits)
             if member.size < 0:
                 raise tarfile.ReadError("a file in it has a negative size")
             if (path := member_path(member.name, listing)) is not None:
-                metered.allowance = member.size + PIECE_BYTES
+                reader.allowance = member.size + PIECE_BYTES
                 _read_member(archive, member, path, listing, spool)
             archive.members.clear()  # type: ignore[attr-defined]  # The library would keep every header.
-            metered.allowance = _HEADER_BYTES
+            reader.allowance = _HEADER_BYTES
     # The library takes a damaged header for the end, and a compressed stream is checked only at its own end.
-    if metered.last != bytes(tarfile.BLOCKSIZE):
+    if reader.last != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it is cut off or damaged")
     file.read(PIECE_BYTES)
 
@@ -112,7 +112,7 @@ def _read_member(
         listing.add_folder(path)
     elif member.islnk():
         if (twin := listing.files.get(member.linkname.removeprefix("./"))) is None:
-            raise escape_by(path)
+            raise leaving_root(path)
         listing.admit(path, twin.size)
         listing.files[path] = replace(twin, path=path)
     elif member.issym():

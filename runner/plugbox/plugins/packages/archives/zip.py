@@ -5,7 +5,7 @@ import stat
 import zipfile
 from typing import IO
 
-from plugbox.plugins.packages.archives.members import Metered, member_path, refusal
+from plugbox.plugins.packages.archives.members import LimitedReader, member_path, refusal
 from plugbox.plugins.packages.listing import LINK_BYTES, Listing
 from plugbox.plugins.packages.paths import SOURCE_GROWTH
 from plugbox.plugins.packages.spool import Spool
@@ -17,9 +17,9 @@ _INDEX_BYTES = 512
 
 
 def read_zip(file: IO[bytes], listing: Listing, spool: Spool, limits: Limits) -> None:
-    metered = Metered(file, PIECE_BYTES + _INDEX_BYTES * limits.package_files, limits)
+    reader = LimitedReader(file, PIECE_BYTES + _INDEX_BYTES * limits.package_files, limits)
     # macOS and Info-ZIP write UTF-8 names without the flag that says so.
-    with zipfile.ZipFile(metered, metadata_encoding="utf-8") as archive:
+    with zipfile.ZipFile(reader, metadata_encoding="utf-8") as archive:
         members = {}
         for member in archive.infolist():
             name = member.filename.replace("\\", "/")  # As Windows PowerShell writes them.
@@ -35,13 +35,12 @@ def read_zip(file: IO[bytes], listing: Listing, spool: Spool, limits: Limits) ->
             else:
                 listing.admit(path, member.file_size)
                 members[path] = member
-        metered.allowance += SOURCE_GROWTH * limits.package_bytes
+        reader.allowance += SOURCE_GROWTH * limits.package_bytes
         for path, member in members.items():
             mode = member.external_attr >> 16
+            executable = bool(mode & stat.S_IXUSR)
             with archive.open(member) as source:
                 if stat.S_ISLNK(mode):
                     listing.links[path] = os.fsdecode(source.read(LINK_BYTES))
                 else:
-                    listing.files[path] = spool.add(
-                        path, source, member.file_size, executable=bool(mode & stat.S_IXUSR)
-                    )
+                    listing.files[path] = spool.add(path, source, member.file_size, executable=executable)
