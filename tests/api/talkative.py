@@ -9,7 +9,7 @@ TOOLS = [
 ]
 REGION = {"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}
 TOOLS.append({"name": "routed", "inputSchema": REGION})
-state = {"pid": os.getpid(), "hanging": 0, "cancelled": 0}
+state = {"pid": os.getpid(), "hanging": 0, "cancelled": 0, "resources/subscribe": None, "logging/setLevel": None}
 asking = {}
 
 
@@ -47,6 +47,7 @@ for line in sys.stdin:
     method, request = message.get("method"), message.get("id")
     if method == "initialize":
         info, offers = {"name": "talk", "version": "1"}, {"tools": {"listChanged": True}}
+        offers |= {"resources": {"subscribe": True}, "logging": {}}
         say(id=request, result={"protocolVersion": "2025-11-25", "capabilities": offers, "serverInfo": info})
     elif method == "tools/list":
         say(id=request, result={"tools": TOOLS})
@@ -54,6 +55,9 @@ for line in sys.stdin:
         call(request, message["params"])
     elif method == "notifications/cancelled":
         state["cancelled"] += 1
+    elif method in ("resources/subscribe", "logging/setLevel"):
+        state[method] = message["params"]
+        say(id=request, result={})
     elif method is None:
         content = message["result"]["content"] if "result" in message else {"type": "text", "text": "refused"}
         say(id=asking.pop(request), result={"content": [content]})

@@ -182,6 +182,19 @@ async def test_a_client_outlasts_an_idle_stop_and_bad_requests_are_named(start_w
     assert worker.process.wait(60) == 0
 
 
+async def test_a_clients_subscription_and_log_level_outlast_an_idle_stop(start_worker, talkative):
+    worker = start_worker(limits=Limits(idle_seconds=1))
+    ok(worker.http.put(S, json=talkative))
+    headers, asked = connect(worker), {"resources/subscribe": {"uri": "a:b"}, "logging/setLevel": {"level": "debug"}}
+    for method, params in asked.items():
+        assert ok(worker.http.post(URL, json=rpc(method, **params), headers=headers))["result"] == {}
+    first = state(worker)
+    await eventually(lambda: not ok(worker.http.get(S))["running"])
+    assert "result" in ok(worker.http.post(URL, json=rpc("tools/call", name="echo"), headers=headers))
+    assert first.items() >= asked.items()
+    await eventually(lambda: state(worker).items() >= asked.items())
+
+
 def test_a_flood_to_a_client_that_does_not_read_costs_little_and_stalls_nobody(worker, talkative):
     def memory():
         return float(re.search(r"^process_resident_memory_bytes (.+)", worker.http.get("/metrics").text, re.M)[1])

@@ -2,6 +2,7 @@
 
 import base64
 import os
+from pathlib import Path
 
 from tests.support.sessions import NOTES
 from tests.support.worker import SESSIONS, inline, ok, refusal
@@ -20,6 +21,18 @@ def test_a_large_package_is_stored_as_a_small_one_is(worker):
     plugin["files"].append({"path": "../out", "content": ""})
     error = refusal(worker.http.put(f"{SESSIONS}/s", json={"plugins": [plugin]}), 422, "plugin_invalid")
     assert (error["param"], error["detail"]["path"]) == ("plugins.0", "../out")
+
+
+def test_a_large_package_never_passes_through_the_workers_own_memory(worker):
+    def peak_bytes():
+        return int(Path(f"/proc/{worker.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+
+    plugin, size = inline(NOTES), 48 << 20
+    ok(worker.http.post("/v1/harnesses", json={"base": "codex", "plugins": [plugin]}))
+    before = peak_bytes()
+    plugin["files"].append({"path": "data", "content_b64": base64.b64encode(bytes(size)).decode()})
+    ok(worker.http.post("/v1/harnesses", json={"base": "codex", "plugins": [plugin]}))
+    assert peak_bytes() - before < size
 
 
 def test_odd_requests_are_understood_or_refused_with_their_cause(worker):

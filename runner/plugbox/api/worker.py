@@ -1,6 +1,7 @@
 """What a worker holds between requests."""
 
-from typing import Self
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from starlette.requests import Request
 
@@ -11,7 +12,7 @@ from plugbox.errors import InvalidInput, SessionNotFound
 from plugbox.plugins.packages.store import Store
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
-from plugbox.tasks import Tasks
+from plugbox.worker.background import Start, background
 from plugbox.worker.configurations import Configurations, Effective
 from plugbox.worker.harnesses import Harnesses
 from plugbox.worker.recorder import Recorder
@@ -19,31 +20,21 @@ from plugbox.worker.retention import Retention
 
 
 class Worker:
-    """Use it with `async with`, inside its runner's block."""
+    """The stores, running turns and MCP clients that the routes share. `open_worker` makes one."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, start: Start) -> None:
         self.runner, self.settings = runner, runner.settings
         self.store = Store(self.settings)
         self.bodies = Bodies(self.settings)
         self.harnesses = Harnesses(self.settings, self.store)
         self.configurations = Configurations(self.settings.limits, self.store)
-        self.mcp = Connections()
+        self.mcp = Connections(start)
         self.metrics = metrics = Metrics()
-        self.turns = Recorder(runner, metrics.turn_ended)
-        self._tasks = Tasks()
+        self.turns = Recorder(runner, start, metrics.turn_ended)
         metrics.gauge("sandboxes", "Sessions that have a sandbox now.", lambda: runner.running)
         metrics.gauge("sandboxes_limit", "The setting max_sessions.", lambda: self.settings.max_sessions)
         metrics.gauge("turns_running", "Turns in progress.", lambda: self.turns.running)
         metrics.gauge("mcp_connections", "Clients of the MCP route.", lambda: len(self.mcp))
-
-    async def __aenter__(self) -> Self:
-        self._tasks.start(Retention(self.runner, self.store, self.harnesses, self.remove).run())
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._tasks.aclose()
-        await self.turns.aclose()
-        await self.mcp.aclose()
 
     async def session(self, session_id: str, *, create: bool = False) -> Session:
         """A session with the configuration that it was last given here."""
@@ -69,6 +60,18 @@ class Worker:
             self.turns.forget(session_id)
             raise
         self.turns.forget(session_id)
+
+
+@asynccontextmanager
+async def open_worker(runner: Runner) -> AsyncIterator[Worker]:
+    async with background() as start:
+        worker = Worker(runner, start)
+        start(Retention(runner, worker.store, worker.harnesses, worker.remove).run)
+        try:
+            yield worker
+        finally:
+            await worker.turns.aclose()
+            worker.mcp.close_every()
 
 
 def worker_of(request: Request) -> Worker:

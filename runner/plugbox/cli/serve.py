@@ -1,4 +1,4 @@
-"""`plugbox serve`"""
+"""`plugbox serve`: runs the HTTP worker."""
 
 import argparse
 import asyncio
@@ -17,7 +17,7 @@ from plugbox import log
 from plugbox.api.app import build_app
 from plugbox.api.http.access import find_token, token_file
 from plugbox.api.http.server import listen, serve
-from plugbox.api.worker import Worker
+from plugbox.api.worker import open_worker
 from plugbox.cli import network
 from plugbox.cli.output import print_json
 from plugbox.errors import InvalidInput
@@ -90,13 +90,13 @@ async def _serve(settings: Settings, token: str, listener: socket.socket, as_jso
 
     # The default is a handful of threads, which a few large packages would keep from every other session.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    async with Runner(settings, exclusive=True) as runner, Worker(runner) as worker:
+    async with Runner(settings, exclusive=True) as runner, open_worker(runner) as worker:
         if settings.sandbox != "kubernetes":
             await serve(build_app(worker, token), worker, listener, announce)
             return
-        from plugbox.api.cluster.routing import Routing
+        from plugbox.api.cluster.routing import open_routing
 
-        async with Routing(worker, listener.getsockname()[1]) as routing:
+        async with open_routing(worker, listener.getsockname()[1]) as routing:
             # Workers share no store, and a harness would be known to one alone.
-            app = build_app(worker, token, harnesses=not settings.kubernetes.address, middleware=routing.middleware)
+            app = build_app(worker, token, harnesses=not settings.kubernetes.address, middleware=routing)
             await serve(app, worker, listener, announce)

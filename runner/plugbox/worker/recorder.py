@@ -12,13 +12,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Unpack
 
+import anyio
+
 from plugbox.agents.events import Finished
 from plugbox.errors import PlugboxError, ShuttingDown, TurnNotFound
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.sessions.turns.turn import Turn
-from plugbox.tasks import Tasks
+from plugbox.worker.background import Start
 from plugbox.worker.transcript import Transcript, TurnSummary, read_summary
 
 _ID = re.compile("turn[0-9a-f]{32}")
@@ -30,12 +32,11 @@ Key = tuple[str, str]
 class _Run:
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
-        self.begun = asyncio.Event()
+        self.begun, self.ended = anyio.Event(), anyio.Event()
         self.transcript: Transcript | None = None
         self.refusal: Exception | None = None
         #: What to record in place of `cancelled`, if it was not the caller who stopped the turn.
         self.verdict: Finished | None = None
-        self.task: asyncio.Task[None]
 
     def stop(self, verdict: Finished | None = None) -> None:
         self.verdict = self.verdict or verdict
@@ -49,12 +50,12 @@ class _Run:
 
 
 class Recorder:
-    def __init__(self, runner: Runner, on_end: Callable[[TurnSummary], None]) -> None:
+    def __init__(self, runner: Runner, start: Start, on_end: Callable[[TurnSummary], None]) -> None:
         self._runner, self._on_end = runner, on_end
         self._runs: dict[Key, _Run] = {}
         self._ended: OrderedDict[Key, Transcript] = OrderedDict()
-        self._loading: dict[Key, asyncio.Task[Transcript | None]] = {}
-        self._tasks = Tasks()
+        self._loading = anyio.Lock()
+        self._start = start
         self.draining = False
 
     @property
@@ -73,7 +74,7 @@ class Recorder:
         if self.draining:
             raise ShuttingDown
         run = self._runs[name] = _Run(Turn(session, prompt, **options))
-        run.task = self._tasks.start(self._record(session, name, run))
+        self._start(lambda: self._record(session, name, run))
         return await run.started(), True
 
     async def refused(self, session_id: str, error: PlugboxError, *, key: str | None = None) -> Transcript:
@@ -120,19 +121,19 @@ class Recorder:
     async def drain(self) -> None:
         """Refuse new turns, and wait for the running ones."""
         self.draining = True
-        if self._runs:
-            await asyncio.wait([run.task for run in self._runs.values()])
+        for run in list(self._runs.values()):
+            await run.ended.wait()
 
     async def aclose(self) -> None:
         self.draining = True
         await self._stop(self._runs.values(), Finished.failed("The worker was shut down.", ShuttingDown.code))
-        await self._tasks.aclose()
 
     async def _stop(self, runs: Iterable[_Run], verdict: Finished | None = None) -> None:
-        if runs := list(runs):
+        for run in (runs := list(runs)):
+            run.stop(verdict)
+        with anyio.move_on_after(_STOP_SECONDS):
             for run in runs:
-                run.stop(verdict)
-            await asyncio.wait([run.task for run in runs], timeout=_STOP_SECONDS)
+                await run.ended.wait()
 
     async def _record(self, session: Session, name: Key, run: _Run) -> None:
         log = session.log.bind(turn=name[1])
@@ -157,6 +158,7 @@ class Recorder:
                 log.error("turn_not_recorded", exc_info=error)
         finally:
             del self._runs[name]
+            run.ended.set()
             run.begun.set()
             if run.transcript:
                 with suppress(PlugboxError):
@@ -167,18 +169,16 @@ class Recorder:
 
     async def _find(self, name: Key) -> Transcript | None:
         if name not in self._runs and name not in self._ended:
-            if name not in self._loading:
-                if not (self._folder(name[0]) / f"{name[1]}.json").exists():
-                    return None
-                self._loading[name] = loading = asyncio.create_task(self._load(name))
-                loading.add_done_callback(lambda _: self._loading.pop(name))
-            return await asyncio.shield(self._loading[name])
+            if not (self._folder(name[0]) / f"{name[1]}.json").exists():
+                return None
+            async with self._loading:
+                found = self._ended.get(name) or await asyncio.to_thread(
+                    Transcript.load, self._folder(name[0]), name[1]
+                )
+                if found:
+                    self._remember(name, found)
+                return found
         return await self._runs[name].started() if name in self._runs else self._ended[name]
-
-    async def _load(self, name: Key) -> Transcript | None:
-        if transcript := await asyncio.to_thread(Transcript.load, self._folder(name[0]), name[1]):
-            self._remember(name, transcript)
-        return transcript
 
     def _create(self, name: Key) -> Transcript:
         return Transcript.create(self._folder(name[0]), TurnSummary(id=name[1], session=name[0], created=time.time()))

@@ -8,16 +8,18 @@ from contextlib import asynccontextmanager, suppress
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox.kubernetes.heartbeat import Heartbeat, Peer
-from plugbox.tasks import Tasks
+from plugbox.worker.background import Start
 
 
 class Peers:
-    def __init__(self, heartbeat: Heartbeat) -> None:
+    """Remembers each session's owner, and ends the requests to an owner that has died."""
+
+    def __init__(self, heartbeat: Heartbeat, start: Start) -> None:
         self._heartbeat = heartbeat
         #: Each session's owner, and until when that is believed. The oldest comes first.
         self._owners: OrderedDict[str, tuple[Peer, float]] = OrderedDict()
         self._relying: defaultdict[Peer, set[asyncio.Timeout]] = defaultdict(set)
-        self._tasks = Tasks()
+        self._start = start
 
     def recall(self, session_id: str) -> Peer | None:
         while self._owners and next(iter(self._owners.values()))[1] < time.monotonic():
@@ -31,21 +33,18 @@ class Peers:
             self._owners.pop(session_id, None)
             self._owners[session_id] = owner, time.monotonic() + self._heartbeat.seconds / 2
         if owner not in self._relying:
-            self._tasks.start(self._watch(owner))
+            self._start(lambda: self._watch(owner))
         waiting = self._relying[owner]
         try:
-            async with asyncio.timeout(None) as patience:
-                waiting.add(patience)
+            async with asyncio.timeout(None) as deadline:
+                waiting.add(deadline)
                 try:
                     yield
                 finally:
-                    waiting.discard(patience)
+                    waiting.discard(deadline)
         except Exception:
             self._owners.pop(session_id, None)
             raise
-
-    async def aclose(self) -> None:
-        await self._tasks.aclose()
 
     async def _watch(self, owner: Peer) -> None:
         while self._relying[owner]:
@@ -53,5 +52,5 @@ class Peers:
             with suppress(SandboxError):
                 if self._relying[owner] and not await self._heartbeat.find(owner.id):
                     break
-        for patience in self._relying.pop(owner):
-            patience.reschedule(0)
+        for deadline in self._relying.pop(owner):
+            deadline.reschedule(0)

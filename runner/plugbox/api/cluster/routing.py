@@ -3,9 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
-from typing import Self
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -19,40 +19,35 @@ from plugbox.log import log
 from plugbox.sandbox.kubernetes.heartbeat import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
 from plugbox.sessions.records import check_id
-from plugbox.tasks import Tasks
+from plugbox.worker.background import Start, background
 
 #: The first worker may go by an owner that it remembers. The second asks the cluster.
 _MOST_HOPS = 2
 _RETRY_SECONDS = 0.5
 
 
-class Routing:
-    """Use it with `async with`, inside its worker's block."""
+@asynccontextmanager
+async def open_routing(worker: Worker, port: int) -> AsyncIterator[Callable[[ASGIApp], ASGIApp]]:
+    """Join the cluster. Gives the middleware that routes this worker's requests."""
+    async with aclosing(Forwarder()) as forwarder, background() as start:
+        routing = _Routing(worker, port, forwarder, start)
+        await routing.heartbeat.announce()
+        start(routing.collect)
+        yield lambda app: partial(routing.route, app)
 
-    def __init__(self, worker: Worker, port: int) -> None:
+
+class _Routing:
+    def __init__(self, worker: Worker, port: int, forwarder: Forwarder, start: Start) -> None:
         registry = worker.runner.registry
         assert isinstance(registry, ClusterRegistry)
-        self._worker, self._registry, self._heartbeat = worker, registry, registry.backend.heartbeat
+        self._worker, self._registry, self.heartbeat = worker, registry, registry.backend.heartbeat
         if address := worker.settings.kubernetes.address:
-            self._heartbeat.url = f"http://{authority(address, port)}"
-        self._forwarder, self._peers = Forwarder(), Peers(self._heartbeat)
+            self.heartbeat.url = f"http://{authority(address, port)}"
+        self._forwarder, self._peers = forwarder, Peers(self.heartbeat, start)
         self._serving: Counter[str] = Counter()
-        self._tasks = Tasks()
+        self._start = start
 
-    async def __aenter__(self) -> Self:
-        await self._heartbeat.announce()
-        self._tasks.start(self._collect())
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._tasks.aclose()
-        await self._peers.aclose()
-        await self._forwarder.aclose()
-
-    def middleware(self, app: ASGIApp) -> ASGIApp:
-        return partial(self._route, app)
-
-    async def _route(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    async def route(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         if (session_id := session_of(scope)) is None:
             return await app(scope, receive, send)
         self._serving[check_id(session_id)] += 1
@@ -64,18 +59,18 @@ class Routing:
             if not self._serving[session_id]:
                 del self._serving[session_id]
                 if self._looks_unused(session_id):
-                    self._tasks.start(self._release_if_absent(session_id))
+                    self._start(partial(self._release_if_absent, session_id))
 
     async def _forwarded(self, session_id: str, scope: Scope, receive: Receive, send: Send) -> bool:
         """False if the session is this worker's. An owner that takes no connection is waited out."""
-        deadline, hops = time.monotonic() + 2 * self._heartbeat.seconds, hops_of(scope)
+        deadline, hops = time.monotonic() + 2 * self.heartbeat.seconds, hops_of(scope)
         ownership = self._registry.ownership
         owner = None if hops or ownership.holds(session_id) else self._peers.recall(session_id)
         while owner := owner or await ownership.take(session_id, self._arrive):
             if not owner.url:
                 raise SessionBusy(
                     f"Session `{session_id}` is in use by a command, or by a worker with no kubernetes.address. "
-                    f"If that has died, the session is free within {self._heartbeat.seconds} s."
+                    f"If that has died, the session is free within {self.heartbeat.seconds} s."
                 )
             if hops >= _MOST_HOPS:
                 raise OwnerLost(session_id, "is changing")
@@ -91,7 +86,7 @@ class Routing:
 
     async def _forward(self, session_id: str, owner: Peer, scope: Scope, receive: Receive, send: Send) -> None:
         assert owner.url
-        if owner.url == self._heartbeat.url:  # This worker's own forerunner, whose Lease has yet to expire.
+        if owner.url == self.heartbeat.url:  # An earlier process at this address, whose Lease has yet to expire.
             raise NotDelivered
         try:
             async with self._peers.relying_on(owner, session_id):
@@ -121,14 +116,14 @@ class Routing:
         return not self._registry.folder(session_id).exists()
 
     async def _release_if_absent(self, session_id: str) -> None:
-        """A request for a session that there is not must leave no Lease."""
+        """A request for a session that does not exist must leave no Lease."""
         with suppress(SandboxError):
             if not await self._registry.find(session_id) and self._looks_unused(session_id):
                 await self._registry.ownership.release(session_id)
 
-    async def _collect(self) -> None:
+    async def collect(self) -> None:
         while True:
-            await asyncio.sleep(self._heartbeat.seconds)
+            await asyncio.sleep(self.heartbeat.seconds)
             try:
                 await self._registry.backend.collect()
                 await self._registry.collect()

@@ -37,6 +37,8 @@ def find_token(settings: Settings, environ: Mapping[str, str] = os.environ) -> s
 
 
 class Access:
+    """Refuses a request that lacks the token, or that comes from a web page."""
+
     def __init__(self, settings: Settings, token: str) -> None:
         self._token = token.encode()
         names = {_name(host) for host in settings.worker.allowed_hosts}

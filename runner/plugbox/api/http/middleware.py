@@ -27,6 +27,8 @@ def session_of(scope: Scope) -> str | None:
 
 
 class Middleware:
+    """Checks access, turns each failure into the envelope, and counts the request."""
+
     def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
         self._app, self._access, self._metrics = app, access, metrics
 

@@ -1,9 +1,9 @@
-"""Answers: JSON, and streams that end when their reader leaves."""
+"""Builds the answers of routes: JSON, and streams that end when their reader leaves."""
 
 import asyncio
 import mimetypes
 from collections.abc import AsyncIterable, Coroutine, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from plugbox.api.http.bodies import STALL_SECONDS
+from plugbox.tasks import Tasks
 
 T = TypeVar("T")
 EVENT_STREAM = "text/event-stream"
@@ -20,18 +21,8 @@ EVENT_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": \n\n", 15.0
 
 
-class Json(Response):
-    """JSON that is encoded already. Starlette's own constructor would add a twentieth to a tool call."""
-
-    def __init__(self, body: bytes, status: int = 200) -> None:
-        self.body, self.status_code, self.background = body, status, None
-        self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
-
-
 def json_response(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    response = Json(msgspec.json.encode(value), status)
-    response.headers.update(headers or {})
-    return response
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
 def download_headers(path: str, size: int) -> dict[str, str]:
@@ -55,11 +46,9 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
 
     try:
         async with asyncio.timeout(None) as hung_up:
-            watching = asyncio.create_task(watch())
-            try:
+            async with aclosing(Tasks()) as tasks:
+                tasks.start(watch())
                 return await work
-            finally:
-                watching.cancel()
     except TimeoutError:
         if hung_up.expired():
             raise ClientDisconnect from None

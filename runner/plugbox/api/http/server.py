@@ -55,11 +55,13 @@ async def serve(app: ASGIApp, worker: Worker, listener: socket.socket, on_ready:
 
 
 class _Server(uvicorn.Server):
+    """Drains the worker before it stops listening."""
+
     def __init__(self, config: uvicorn.Config, worker: Worker, on_ready: Callable[[], None]) -> None:
         super().__init__(config)
         self._worker, self._on_ready = worker, on_ready
         self._stopping = asyncio.Event()
-        self._patience: asyncio.Timeout | None = None
+        self._deadline: asyncio.Timeout | None = None
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -74,17 +76,17 @@ class _Server(uvicorn.Server):
         turns = self._worker.turns
         log.info("draining", turns=(running := turns.running))
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._worker.settings.worker.drain_seconds) as self._patience:
+            async with asyncio.timeout(self._worker.settings.worker.drain_seconds) as self._deadline:
                 await turns.drain()
-        self._patience = None
+        self._deadline = None
         await turns.aclose()
         self._worker.mcp.stop_listening()
         if running:
             await asyncio.sleep(_LINGER_SECONDS)
 
     def _signalled(self) -> None:
-        if self._patience and not self._patience.expired():
-            self._patience.reschedule(0)
+        if self._deadline and not self._deadline.expired():
+            self._deadline.reschedule(0)
         self._stopping.set()
 
 

@@ -6,37 +6,38 @@ from collections import deque
 
 from msgspec import UNSET
 
-from plugbox.api.mcp.messages import Posted, progress_token, read_head
+from plugbox.api.mcp.messages import Posted, progress_token
 from plugbox.api.mcp.streams import Stream
 from plugbox.errors import ConnectionNotFound, InvalidInput
-from plugbox.relay import revisions, wire
+from plugbox.relay import revisions
 from plugbox.relay.client import Client
-from plugbox.relay.wire import Id, Message
 from plugbox.servers.set import ServerSet
 from plugbox.sessions.live import Live
 from plugbox.sessions.session import Session
-from plugbox.tasks import Tasks
+from plugbox.worker.background import Start
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Id, Message
 
 #: What is kept for a GET stream that is not open yet.
 _EARLY_MESSAGES, _EARLY_BYTES = 16, 16 << 10
 #: After this much, a request waits until the server has taken what came before.
 _DRAIN_BYTES = 64 << 10
-_NO_CALLS_NEWS = frozenset({*revisions.LIST_CHANGES, "notifications/resources/updated"})
+_UNRELATED_TO_CALLS = frozenset({*revisions.LIST_CHANGES, "notifications/resources/updated"})
 
 
 class Connection:
     """It outlasts its sandbox: after a stop, the next message starts the session, and repeats the handshake."""
 
-    def __init__(self, session: Session, server: str, tasks: Tasks) -> None:
+    def __init__(self, session: Session, server: str, start: Start) -> None:
         self.id = os.urandom(16).hex()
         self.session, self.server = session, server
         self.last_used = time.monotonic()
-        self._tasks = tasks
+        self._start = start
         self._closed = False
         self._undrained = 0
         self._client: Client | None = None
         self._servers: ServerSet | None = None
-        self._handshake = wire.ABSENT
+        self._handshake = jsonrpc.ABSENT
         self._asked: dict[Id, Stream] = {}
         self._progress: dict[Id, Stream] = {}
         self._listener: Stream | None = None
@@ -119,16 +120,16 @@ class Connection:
         client = servers.connect(self.server)
         self._client, self._servers = client, servers
         client.on_answer = self._settle
-        self._tasks.start(self._read(client))
+        self._start(lambda: self._read(client))
         if old:
             self._take_waiting(old)
             self._fail_unanswered("The server was stopped.")
             old.close()
             repeated = [("initialize", self._handshake)] if self._handshake else []
-            repeated += [("resources/subscribe", wire.raw({"uri": uri})) for uri in old.resources]
-            repeated += [("logging/setLevel", wire.raw({"level": old.level}))] if old.level else []
+            repeated += [("resources/subscribe", jsonrpc.raw({"uri": uri})) for uri in old.resources]
+            repeated += [("logging/setLevel", jsonrpc.raw({"level": old.level}))] if old.level else []
             for method, params in repeated:
-                client.send(wire.encode(Message("2.0", os.urandom(8).hex(), method, params)))
+                client.send(jsonrpc.encode(Message("2.0", os.urandom(8).hex(), method, params)))
         return client
 
     def _expect(self, posted: Posted, request: Id, stream: Stream) -> None:
@@ -138,7 +139,7 @@ class Connection:
             stream.progress_tokens.append(token)
             self._progress[token] = stream
         if posted.message.method == "initialize":
-            if len(posted.message.params) <= wire.SMALL_BYTES:
+            if len(posted.message.params) <= jsonrpc.SMALL_BYTES:
                 self._handshake = posted.message.params.copy()
             stream.takes_events = False  # Its answer must be known before the headers, which may hold the session id.
 
@@ -154,7 +155,7 @@ class Connection:
             self._route(line)
 
     def _route(self, line: bytes) -> None:
-        head = read_head(line)
+        head = jsonrpc.decode(line)
         if head.method is None:
             self._settle(None if head.id is UNSET else head.id, line)
             return
@@ -163,11 +164,11 @@ class Connection:
         if head.method == "notifications/progress":
             token = progress_token(head.params)
             streams = [None if token is None else self._progress.get(token)]
-        streams.insert(0 if head.method in _NO_CALLS_NEWS else 1, self._listener)
+        streams.insert(0 if head.method in _UNRELATED_TO_CALLS else 1, self._listener)
         if any(stream and stream.offer(line) for stream in streams):
             return
         if head.id is not UNSET and self._asked and self._client:
-            refusal = wire.failure(wire.UNAVAILABLE, "The client has no event stream open.")
+            refusal = jsonrpc.failure(jsonrpc.UNAVAILABLE, "The client has no event stream open.")
             self._client.send(answering(head.id, refusal))
         elif len(line) < _EARLY_BYTES and head.method != "notifications/progress":
             self._early.append(line)
@@ -185,9 +186,9 @@ class Connection:
     def _fail_unanswered(self, reason: str) -> None:
         while self._asked:
             request, stream = self._asked.popitem()
-            stream.settle(request, answering(request, wire.failure(wire.UNAVAILABLE, reason)))
+            stream.settle(request, answering(request, jsonrpc.failure(jsonrpc.UNAVAILABLE, reason)))
 
 
 def answering(request: Id | None, answer: Message) -> bytes:
     answer.id = request
-    return wire.encode(answer)
+    return jsonrpc.encode(answer)

@@ -6,30 +6,32 @@ import time
 from plugbox.api.mcp.connection import Connection
 from plugbox.errors import AtCapacity, ConnectionNotFound
 from plugbox.sessions.session import Session
-from plugbox.tasks import Tasks
+from plugbox.worker.background import Start
 
 IDLE_SECONDS = 24 * 3600
 PER_SESSION, IN_ALL = 256, 16_384
 
 
 class Connections:
-    def __init__(self) -> None:
+    """The MCP clients of every session, by their `Mcp-Session-Id`."""
+
+    def __init__(self, start: Start) -> None:
         self._kept: dict[str, dict[str, Connection]] = {}
         self._expiry: dict[Connection, asyncio.TimerHandle] = {}
-        self._tasks = Tasks()
+        self._start = start
 
     def __len__(self) -> int:
         return len(self._expiry)
 
     def open(self, session: Session, server: str) -> Connection:
         """A connection that the caller must `keep` or close."""
-        return Connection(session, server, self._tasks)
+        return Connection(session, server, self._start)
 
     def keep(self, connection: Connection) -> None:
-        """At a limit, the one that has been unused for longest makes room."""
+        """Keep it for later requests. At a limit, this closes the one that was least recently used."""
         siblings = self._kept.get(connection.session.id, {}).values()
-        if crowd := siblings if len(siblings) >= PER_SESSION else self._expiry if len(self) >= IN_ALL else None:
-            if not (oldest := min((it for it in crowd if not it.in_use), key=lambda it: it.last_used, default=None)):
+        if rivals := siblings if len(siblings) >= PER_SESSION else self._expiry if len(self) >= IN_ALL else None:
+            if not (oldest := min((it for it in rivals if not it.in_use), key=lambda it: it.last_used, default=None)):
                 raise AtCapacity("Too many MCP clients are connected; try again shortly.", retry_after_ms=1000)
             self.close(oldest)
         self._kept.setdefault(connection.session.id, {})[connection.id] = connection
@@ -59,10 +61,9 @@ class Connections:
         for connection in self._expiry:
             connection.listen().end()
 
-    async def aclose(self) -> None:
+    def close_every(self) -> None:
         for connection in list(self._expiry):
             self.close(connection)
-        await self._tasks.aclose()
 
     def _expire(self, connection: Connection) -> None:
         left = IDLE_SECONDS - (0 if connection.in_use else time.monotonic() - connection.last_used)

@@ -1,28 +1,28 @@
-"""The little that the route must know of a message, and the rules for its headers. The relay reads the rest."""
+"""Reads what the MCP route must know of a posted message, and checks its headers. The relay reads the rest."""
 
 import binascii
 from collections.abc import Mapping
 from contextlib import suppress
 
-import msgspec
-from msgspec import UNSET, Raw, Struct, UnsetType, field
+from msgspec import UNSET, Raw, Struct, field
 
 from plugbox.errors import InvalidInput
-from plugbox.relay import revisions, wire
-from plugbox.relay.wire import Id, Malformed, Message
+from plugbox.relay import revisions
+from plugbox_bridge import jsonrpc
+from plugbox_bridge.jsonrpc import Id, Malformed, Message
 from plugbox_bridge.metadata import HEADER_MISMATCH, Marks, headers_for, marks_of
 
 VERSION_HEADER = b"mcp-protocol-version"
 _MISSING_CAPABILITY = -32021
 #: The errors that 2026-07-28 sends with a status of their own.
 _STATUSES = dict.fromkeys((HEADER_MISMATCH, _MISSING_CAPABILITY, revisions.UNSUPPORTED_REVISION), 400)
-_STATUSES[wire.METHOD_NOT_FOUND] = 404
+_STATUSES[jsonrpc.METHOD_NOT_FOUND] = 404
 
 
 class _Meta(Struct, gc=False):
     progress_token: Id | None = field(default=None, name="progressToken")
     revision: str | None = field(default=None, name=revisions.META_REVISION)
-    capabilities: Raw = field(default=wire.ABSENT, name=revisions.META_CAPABILITIES)
+    capabilities: Raw = field(default=jsonrpc.ABSENT, name=revisions.META_CAPABILITIES)
 
 
 class _Params(Struct, gc=False):
@@ -32,26 +32,17 @@ class _Params(Struct, gc=False):
 class _Named(Struct, gc=False):
     """Left raw, so that one of a wrong type does not hide the others from the check."""
 
-    name: Raw = wire.ABSENT
-    uri: Raw = wire.ABSENT
-    task_id: Raw = field(default=wire.ABSENT, name="taskId")
-    arguments: Raw = wire.ABSENT
+    name: Raw = jsonrpc.ABSENT
+    uri: Raw = jsonrpc.ABSENT
+    task_id: Raw = field(default=jsonrpc.ABSENT, name="taskId")
+    arguments: Raw = jsonrpc.ABSENT
 
 
 class _Progress(Struct, gc=False, rename="camel"):
     progress_token: Id | None = None
 
 
-class _Head(Struct, gc=False):
-    id: Id | UnsetType | None = UNSET
-    method: str | None = None
-    params: Raw = wire.ABSENT
-    error: Raw = wire.ABSENT
-
-
 _NO_META = _Meta()
-#: For what the relay wrote, which is always sound.
-read_head = msgspec.json.Decoder(_Head).decode
 
 
 class Posted:
@@ -60,8 +51,8 @@ class Posted:
     __slots__ = ("line", "message", "meta", "request")
 
     def __init__(self, line: bytes) -> None:
-        self.line, self.message = line, wire.decode(line)
-        params = wire.read(self.message.params, _Params) if b"_meta" in line else None
+        self.line, self.message = line, jsonrpc.decode(line)
+        params = jsonrpc.read(self.message.params, _Params) if b"_meta" in line else None
         self.meta = (params and params.meta) or _NO_META
         #: Its id, if it wants an answer.
         self.request: Id | None = None
@@ -76,14 +67,14 @@ def read_posted(body: bytes) -> tuple[list[Posted], bool]:
     body = body.removeprefix(b"\xef\xbb\xbf")
     try:
         if body[:64].lstrip().startswith(b"["):
-            return [Posted(part) for part in wire.batch(body)], True
+            return [Posted(part) for part in jsonrpc.batch(body)], True
         return [Posted(body)], False
     except Malformed as error:
         raise InvalidInput(f"The body was refused: {error}.") from None
 
 
 def progress_token(params: Raw) -> Id | None:
-    return (wire.read(params, _Progress) or _Progress()).progress_token
+    return (jsonrpc.read(params, _Progress) or _Progress()).progress_token
 
 
 def stateless_fault(posted: Posted, headers: Mapping[bytes, bytes], tool: Raw | None) -> Message | None:
@@ -93,35 +84,37 @@ def stateless_fault(posted: Posted, headers: Mapping[bytes, bytes], tool: Raw | 
     """
     if not (posted.meta.revision and posted.meta.capabilities):
         needed = f"{revisions.META_REVISION} and {revisions.META_CAPABILITIES}"
-        return wire.failure(wire.INVALID_PARAMS, f"A request's _meta must hold {needed}.")
-    named = wire.read(posted.message.params, _Named) or _Named()
+        return jsonrpc.failure(jsonrpc.INVALID_PARAMS, f"A request's _meta must hold {needed}.")
+    named = jsonrpc.read(posted.message.params, _Named) or _Named()
     marks = _marks(tool)
     texts = {"name": named.name, "uri": named.uri, "taskId": named.task_id}
-    params: dict[str, object] = {key: wire.read(value, str) for key, value in texts.items()}
-    params["arguments"] = wire.read(named.arguments, object) if marks else None
+    params: dict[str, object] = {key: jsonrpc.read(value, str) for key, value in texts.items()}
+    params["arguments"] = jsonrpc.read(named.arguments, object) if marks else None
     expected = {f"mcp-param-{mark}".lower().encode(): None for mark in marks}
     lines = headers_for(posted.meta.revision, posted.message.method or "", params, {str(params["name"]): marks})
     mirrored = {name.lower(): _plain(value.strip()) for name, _, value in (line.partition(b":") for line in lines)}
     for name, value in (expected | mirrored).items():
         if (name in headers) != (name in mirrored) or (name in headers and _plain(headers[name]) != value):
-            return wire.failure(HEADER_MISMATCH, f"The header {name.decode()} is missing, or does not match the body.")
+            return jsonrpc.failure(
+                HEADER_MISMATCH, f"The header {name.decode()} is missing, or does not match the body."
+            )
     return None
 
 
 def called_tool(posted: Posted) -> str | None:
-    named = wire.read(posted.message.params, _Named) if posted.message.method == "tools/call" else None
-    return wire.read(named.name, str) if named else None
+    named = jsonrpc.read(posted.message.params, _Named) if posted.message.method == "tools/call" else None
+    return jsonrpc.read(named.name, str) if named else None
 
 
 def _marks(tool: Raw | None) -> Marks:
     if tool and b"x-mcp-header" in bytes(tool):
         with suppress(ValueError):  # No client sends headers for a tool whose marks are invalid.
-            return marks_of((wire.read_small(tool, dict[str, object]) or {}).get("inputSchema"))
+            return marks_of((jsonrpc.read_small(tool, dict[str, object]) or {}).get("inputSchema"))
     return {}
 
 
 def stateless_status(answer: bytes) -> int:
-    problem = wire.read(read_head(answer).error, wire.Problem)
+    problem = jsonrpc.read(jsonrpc.decode(answer).error, jsonrpc.Problem)
     return _STATUSES.get(problem.code, 200) if problem else 200
 
 

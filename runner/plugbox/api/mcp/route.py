@@ -9,14 +9,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plugbox.api.http import routing
 from plugbox.api.http.middleware import SESSIONS
-from plugbox.api.http.responses import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Json, Streamed, while_connected
+from plugbox.api.http.responses import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Streamed, while_connected
 from plugbox.api.http.routing import JSON, gives, takes
 from plugbox.api.mcp.connection import Connection, answering
 from plugbox.api.mcp.messages import (
     VERSION_HEADER,
     Posted,
     called_tool,
-    read_head,
     read_posted,
     stateless_fault,
     stateless_status,
@@ -26,6 +25,7 @@ from plugbox.api.worker import Worker, worker_of
 from plugbox.errors import InvalidInput, MethodNotAllowed
 from plugbox.relay.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
 from plugbox.sessions.session import Session
+from plugbox_bridge import jsonrpc
 
 SESSION_HEADER = b"mcp-session-id"
 _PATH = re.compile(f"{SESSIONS}/([^/]+)/mcp/(.+)", re.DOTALL)
@@ -100,14 +100,14 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
     if stateless and first.request is not None:
         tool = await _definition(session, server, name) if (name := called_tool(first)) else None
         if fault := stateless_fault(first, headers, tool):
-            return Json(answering(first.request, fault), 400)
+            return Response(answering(first.request, fault), 400, media_type=JSON)
 
     # A request with no MCP session stands alone, in any revision, and is cancelled if its caller hangs up.
     connection = worker.mcp.open(session, server)
     async with AsyncExitStack() as holding:
         holding.callback(connection.close)
         response = await _exchange(request, connection, messages, stream, batch, holding)
-        if opens and stream.messages and not read_head(stream.messages[0]).error:
+        if opens and stream.messages and not jsonrpc.decode(stream.messages[0]).error:
             worker.mcp.keep(connection)
             holding.pop_all()
             response.headers["Mcp-Session-Id"] = connection.id
@@ -143,7 +143,7 @@ async def _exchange(
     if stream.has_events or not (stream.ended and stream.messages):
         return _streamed(connection, stream, holding.pop_all() if holding else AsyncExitStack())
     connection.release(stream)
-    return Json(b"[%b]" % b",".join(stream.messages) if batch else stream.messages[0])
+    return Response(b"[%b]" % b",".join(stream.messages) if batch else stream.messages[0], media_type=JSON)
 
 
 def _streamed(connection: Connection, stream: Stream, holding: AsyncExitStack) -> Response:

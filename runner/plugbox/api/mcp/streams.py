@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 
 from plugbox.api.http.responses import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from plugbox.relay.client import BACKLOG_BYTES
-from plugbox.relay.wire import Id
+from plugbox_bridge.jsonrpc import Id
 
 
 class Stream:
-    """That of a POST ends once each of its requests is answered or cancelled. That of a GET lasts."""
+    """Queues the messages of one answer. For a POST it ends once each request is answered or cancelled."""
 
     def __init__(self, *, takes_events: bool) -> None:
         #: Whether the client can be sent more than answers.
