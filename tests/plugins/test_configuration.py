@@ -245,7 +245,7 @@ def test_a_gateways_lists_are_taken_as_given(settings):
 
 def test_an_export_has_the_own_parts_and_no_credential():
     servers = [
-        {"name": "a/b", "url": f"{URL}?team=1&api_key=hunter2", "auth": "hunter2", "headers": {"K": "hunter2"}},
+        {"name": "a/b", "url": f"{URL}?k=hunter2", "auth": "hunter2", "headers": {"K": "hunter2"}},
         {"name": "old", "url": URL, "transport": "sse"},
         {"name": "off", "url": URL, "enabled": False},
     ]
@@ -253,7 +253,7 @@ def test_an_export_has_the_own_parts_and_no_credential():
     exported = export_plugin(parse(mcpServers=servers, skills=skills, plugins=[PLUGIN]), name="My Agent (v2)")
     files = contents(exported.package)
     assert list(files) == ["mcp.json", "plugin.json", "skills/mine/SKILL.md", "skills/mine/data/x"]
-    assert json.loads(files["mcp.json"]) == mcp(**{"a/b": HTTP | {"url": f"{URL}?team=1"}}, old=HTTP | {"type": "sse"})
+    assert json.loads(files["mcp.json"]) == mcp(**{"a/b": HTTP}, old=HTTP | {"type": "sse"})
     assert paths(exported.skipped) == ["mcp.json#/mcpServers/a~1b"] * 3
     value = plugin_object(exported, files=True)
     assert "hunter2" not in json.dumps(value)

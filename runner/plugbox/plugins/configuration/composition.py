@@ -1,21 +1,30 @@
 """The effective configuration: what a session runs with (UHP Plugins §4)."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from plugbox.errors import InvalidInput, PluginConflict
 from plugbox.plugins.findings import quoted
 from plugbox.plugins.model import Agent, Command, Finding, Hook, Plugin, RemoteServer, Skill, StdioServer
 
+_NOT_GIVEN: Any = None
+
 
 class NetworkRequest(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
     """A configuration's own egress policy. It can only narrow the operator's."""
 
-    policy: Literal["public", "allowlist", "none"] = "public"
-    allow_hosts: tuple[str, ...] = ()
+    #: If it is not given, it is `allowlist` where `allow_hosts` is given, and otherwise `public`.
+    policy: Literal["public", "allowlist", "none"] = _NOT_GIVEN
+    allow_hosts: tuple[str, ...] = _NOT_GIVEN
+
+    def __post_init__(self) -> None:
+        if self.policy is _NOT_GIVEN:
+            force_setattr(self, "policy", "public" if self.allow_hosts is _NOT_GIVEN else "allowlist")
+        if self.allow_hosts is _NOT_GIVEN:
+            force_setattr(self, "allow_hosts", ())
 
 
 class Configuration(Struct, frozen=True, kw_only=True):

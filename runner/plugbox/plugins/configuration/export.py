@@ -1,19 +1,16 @@
 """A configuration's own servers and skills as a package (UHP Plugins §5)."""
 
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from urllib.parse import unquote_plus
 
 import msgspec
 from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput
 from plugbox.plugins.configuration.composition import Configuration, compose
-from plugbox.plugins.findings import quoted
 from plugbox.plugins.formats.detection import read_plugin
 from plugbox.plugins.formats.documents import located
 from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA, derived_name
@@ -24,8 +21,6 @@ from plugbox.plugins.packages.package import File, Package
 from plugbox.plugins.packages.paths import PackageBudget
 from plugbox.plugins.packages.tree import Tree
 from plugbox.settings.limits import Limits
-
-_CREDENTIAL = r"(?i)key|token|secret|pass|pwd|auth|credential|signature|^sig$|jwt|bearer"
 
 
 def export_plugin(
@@ -68,19 +63,13 @@ def write_folder(package: Package, folder: Path) -> None:
 def _entry(server: RemoteServer, skipped: list[Finding]) -> dict[str, str]:
     address, _, query = server.url.partition("#")[0].partition("?")
     omitted = [f"Its {field} field" for field in ("auth", "headers") if getattr(server, field)]
-    kept = []
-    for parameter in filter(None, query.split("&")):
-        key, has_value, _ = parameter.partition("=")
-        if has_value and re.search(_CREDENTIAL, unquote_plus(key)):
-            omitted.append(f"The parameter {quoted(key)} of its url")
-        else:
-            kept.append(parameter)
+    if query:
+        omitted.append("The query of its url")
     path, fix = located("mcp.json", ("mcpServers", server.name)), "Enter it again where the plugin is installed."
     for what in omitted:
         reason = f"{what} may hold a credential, and was left out."
         skipped.append(Finding(path, reason, rule="UHP Plugins §5", fix=fix, file="mcp.json"))
-    url = f"{address}?{'&'.join(kept)}" if kept else address
-    return {"type": "sse" if server.transport == "sse" else "streamable-http", "url": url}
+    return {"type": "sse" if server.transport == "sse" else "streamable-http", "url": address}
 
 
 def _json(value: object) -> str:

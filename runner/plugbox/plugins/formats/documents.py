@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from plugbox.errors import InvalidInput
+from plugbox.errors import FileTooLarge, InvalidInput
 from plugbox.plugins.findings import Violation, quoted
 from plugbox.plugins.model import Finding
 from plugbox.plugins.packages.paths import SOURCE_GROWTH, leaving_root, readable, too_large
@@ -21,6 +21,8 @@ Pointer = tuple[str, ...]
 
 # Bounds on a key in a finding's path, and on findings about repeats, so that findings stay smaller than the file.
 _KEY_LENGTH, _MAX_REPEATS = 255, 20
+#: Decoded, `{},` takes over twenty times its size, so a limit on bytes alone would not bound memory.
+MAX_VALUES = 2_000_000
 _JSON = "RFC 8259"
 _TOKEN = r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}\[\]\n]|NaN|Infinity'
 
@@ -116,10 +118,29 @@ def read_json_file(path: Path, limits: Limits) -> Any:
                     raise too_large(limits)
     except OSError as error:
         raise InvalidInput(f"Cannot read {readable(str(path))}: {error.strerror}.") from None
+    if has_more_values(data, MAX_VALUES):
+        message = f"{readable(path.name)} has over {MAX_VALUES:,} JSON values, which is the limit."
+        raise FileTooLarge(message, max_values=MAX_VALUES)
     document = Document(readable(path.name), data, limits)
     if repeats := document.repeats():
         raise Violation(repeats[0])
     return document.value
+
+
+def has_more_values(text: bytes | bytearray, most: int, step: int = 1 << 20) -> bool:
+    """Whether JSON has more than `most` commas and opening brackets outside its strings."""
+    found, inside, escaped = 0, 0, False
+    if len(text) > most:
+        for start in range(0, len(text), step):
+            piece = bytes(text[start + escaped : start + step])
+            if b"\\" in piece:
+                piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            escaped, parts = piece.endswith(b"\\"), piece.split(b'"')
+            found += sum(map(b"".join(parts[inside::2]).count, b",[{"))
+            inside = (inside + len(parts) - 1) % 2
+            if found > most:
+                return True
+    return False
 
 
 def read_document(tree: Tree, path: str, limits: Limits) -> Document:

@@ -1,5 +1,6 @@
 """From the entries of a folder, an archive or a commit to a package's files, with links resolved."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -13,9 +14,9 @@ from plugbox.plugins.packages.tree import Omission, Tree
 from plugbox.settings.limits import Limits
 
 Entry = TypeVar("Entry")
-_SECRETS = frozenset({".env", ".env.local"})
-_CLUTTER = frozenset({".git", ".venv", ".DS_Store", "__MACOSX"})
-_LEFT_OUT = _SECRETS | _CLUTTER
+_CLUTTER = frozenset({".git", ".venv", ".DS_Store", "__MACOSX", "Thumbs.db", "ehthumbs.db", "desktop.ini"})
+_SECRET = re.compile(r"(?i)\.env(rc)?([._-].*)?|.*\.env|\.dev\.vars(\..*)?|\.netrc|\.pypirc|\.git-credentials")
+_TEMPLATE = re.compile(r"(?i)(?<![a-z])(example|sample|template|dist|schema)(?![a-z])")
 # Linux's limits on the length of a link's target, and on a chain of links.
 LINK_BYTES = 4096
 _MAX_HOPS = 40
@@ -41,13 +42,17 @@ class Listing:
 
     def leaves_out(self, path: str) -> bool:
         """Whether `path` is an author's own, such as `.git` or `.env`, and no part of the package."""
-        parts = path.split("/")
-        if _LEFT_OUT.isdisjoint(parts):
-            return parts[-1].startswith("._")  # macOS keeps a file's attributes in such a twin.
-        depth = next(depth for depth, part in enumerate(parts) if part in _LEFT_OUT)
-        if parts[depth] in _SECRETS:
-            self.omitted["/".join(parts[: depth + 1])] = "secret"
-        return True
+        folder, _, name = path.rpartition("/")
+        if folder and folder not in self.folders and any(map(self._is_left_out, reversed([*parents(path)]))):
+            return True
+        return name.startswith("._") or self._is_left_out(path)  # macOS keeps a file's attributes in `._NAME`.
+
+    def _is_left_out(self, path: str) -> bool:
+        name = path.rpartition("/")[2]
+        if _SECRET.fullmatch(name) and not _TEMPLATE.search(name):
+            self.omitted[path] = "secret"
+            return True
+        return name in _CLUTTER
 
     def admit(self, path: str, size: int = 0) -> None:
         """Count a file or a link, before any of its bytes are read."""

@@ -61,7 +61,9 @@ def read_archive(path: Path, settings: Settings) -> Tree | None:
 
 def _without_top_folder(listing: Listing) -> Listing:
     paths = {*listing.files, *listing.links}
-    tops = {path.partition("/")[0] for path in paths | listing.folders}
-    if len(tops) == 1 and tops <= listing.folders - paths and paths.isdisjoint(MANIFESTS):
-        return listing.within(tops.pop())
-    return listing
+    tops = {folder for folder in listing.folders if "/" not in folder}
+    if len(tops) != 1 or not paths.isdisjoint(MANIFESTS):
+        return listing
+    top = tops.pop()
+    has_manifest = any(f"{top}/{manifest}" in paths for manifest in MANIFESTS)
+    return listing.within(top) if has_manifest or all("/" in path for path in paths) else listing
