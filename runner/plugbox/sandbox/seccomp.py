@@ -1,11 +1,12 @@
 """The system calls that a sandbox may not make, as a classic BPF program."""
 
 import struct
+from collections.abc import Iterable
 from functools import cache
 
 from plugbox.errors import SandboxError
 
-_MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 
 # Each call's number on x86_64 and on aarch64, from the kernel's unistd headers.
 Call = tuple[int | None, int | None]
@@ -52,46 +53,50 @@ _FAMILIES = (1, 2, 10, 16)  # AF_UNIX, AF_INET, AF_INET6, AF_NETLINK
 # Linux's numbers, since a worker that starts containers may run on another system.
 _EPERM, _ENOSYS, _EAFNOSUPPORT = 1, 38, 97
 
-_LOAD, _IF_EQUAL, _IF_GREATER, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
-_ALLOW, _ERRNO, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
+LOAD, IF_EQUAL, _IF_GREATER, IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
+ALLOW, ERRNO, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
 Instruction = tuple[int, int, int, int]
 
 
-def _verdict(value: int) -> Instruction:
+def verdict(value: int) -> Instruction:
     return (_RETURN, 0, 0, value)
 
 
-def _by_argument(index: int, test: int, values: tuple[int, ...], match: int, otherwise: int) -> list[Instruction]:
+def by_argument(index: int, test: int, values: tuple[int, ...], match: int, otherwise: int) -> list[Instruction]:
     tests = [(test, len(values) - position, 0, value) for position, value in enumerate(values)]
-    return [(_LOAD, 0, 0, 16 + 8 * index), *tests, _verdict(otherwise), _verdict(match)]
+    return [(LOAD, 0, 0, 16 + 8 * index), *tests, verdict(otherwise), verdict(match)]
 
 
 @cache
 def program(machine: str, *, shares_files: bool, pins_cpus: bool) -> bytes:
     """With `shares_files`, no set-id file can be made. With `pins_cpus`, changing the affinity has no effect."""
-    if machine not in _MACHINES:
+    if machine not in MACHINES:
         raise SandboxError(f"Plugbox has no seccomp filter for {machine}; it needs x86_64 or aarch64.")
-    column, architecture = _MACHINES[machine]
-    denied, absent = _ERRNO | _EPERM, _ERRNO | _ENOSYS
-    families = _by_argument(0, _IF_EQUAL, _FAMILIES, _ALLOW, _ERRNO | _EAFNOSUPPORT)
-    namespaces = _by_argument(0, _IF_ANY_BIT, (_NEW_NAMESPACES,), denied, _ALLOW)
+    denied, absent = ERRNO | _EPERM, ERRNO | _ENOSYS
+    families = by_argument(0, IF_EQUAL, _FAMILIES, ALLOW, ERRNO | _EAFNOSUPPORT)
+    namespaces = by_argument(0, IF_ANY_BIT, (_NEW_NAMESPACES,), denied, ALLOW)
     rules: list[tuple[Call, list[Instruction]]] = [
-        (_IOCTL, _by_argument(1, _IF_EQUAL, _TERMINAL_INPUT, denied, _ALLOW)),
+        (_IOCTL, by_argument(1, IF_EQUAL, _TERMINAL_INPUT, denied, ALLOW)),
         (_CLONE, namespaces),
         (_UNSHARE, namespaces),
         (_SOCKET, families),
         (_SOCKETPAIR, families),
     ]
     if shares_files:
-        rules += [(c, _by_argument(i, _IF_ANY_BIT, (_SET_ID_BITS,), denied, _ALLOW)) for c, i in _SETS_MODE.values()]
+        rules += [(c, by_argument(i, IF_ANY_BIT, (_SET_ID_BITS,), denied, ALLOW)) for c, i in _SETS_MODE.values()]
     if pins_cpus:
-        rules.append((_SET_AFFINITY, [_verdict(_ERRNO)]))
-    rules += [(call, [_verdict(denied)]) for call in _FORBIDDEN.values()]
-    rules += [(call, [_verdict(absent)]) for call in _ABSENT.values()]
+        rules.append((_SET_AFFINITY, [verdict(ERRNO)]))
+    rules += [(call, [verdict(denied)]) for call in _FORBIDDEN.values()]
+    rules += [(call, [verdict(absent)]) for call in _ABSENT.values()]
+    return assemble(machine, rules)
 
-    code = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), _verdict(_KILL)]
-    code += [(_LOAD, 0, 0, 0), (_IF_GREATER, 0, 1, _LAST_KNOWN), _verdict(absent)]
+
+def assemble(machine: str, rules: Iterable[tuple[Call, list[Instruction]]]) -> bytes:
+    """A filter that runs each call's instructions, and allows the other calls."""
+    column, architecture = MACHINES[machine]
+    code = [(LOAD, 0, 0, 4), (IF_EQUAL, 1, 0, architecture), verdict(_KILL)]
+    code += [(LOAD, 0, 0, 0), (_IF_GREATER, 0, 1, _LAST_KNOWN), verdict(ERRNO | _ENOSYS)]
     for call, body in rules:
         if (number := call[column]) is not None:
-            code += [(_IF_EQUAL, 0, len(body), number), *body]
-    return b"".join(struct.pack("HBBI", *instruction) for instruction in [*code, _verdict(_ALLOW)])
+            code += [(IF_EQUAL, 0, len(body), number), *body]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in [*code, verdict(ALLOW)])
