@@ -2,6 +2,7 @@
 
 Every back end gives the guest:
 - `layout.WORKSPACE` and `layout.STATE`, writable and lasting, and `/tmp` and `layout.SCRATCH`, in memory;
+- `VIEWS`, where `installs.py` shows shared installs;
 - a PID namespace in which the guest is process 1, so that its exit ends every process;
 - no network but its own loopback, where any port may be bound, and `layout.RESOLVER` as name server;
 - no root, no capabilities, no new privileges, and a read-only root file system.
@@ -10,14 +11,18 @@ Every back end gives the guest:
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import MappingProxyType
 
 from msgspec import Struct
 
+from plugbox.errors import SessionBusy
+from plugbox.sandbox import layout
 from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.settings import Limits, Settings
 
@@ -28,6 +33,8 @@ GUEST_ARGUMENTS = (
     "-c",
     "import sys;r=sys.stdin.buffer;exec(r.read(int(r.readline() or 0)))",
 )
+#: Below this folder, each path stands for the same one below `layout.STATE`, with a shared install underneath.
+VIEWS = "/plugbox-views"
 
 
 class Workspace(Struct, frozen=True):
@@ -35,6 +42,29 @@ class Workspace(Struct, frozen=True):
 
     path: Path
     read_only: bool = False
+
+
+class Install(Struct, frozen=True):
+    """One version of what a plugin's server needs, installed once and shared by sessions."""
+
+    plugin: str
+    #: One part of a path. It is the same for every version, so that a session's changes outlast an update.
+    name: str
+    #: The storage on which it was built.
+    id: str
+
+    @property
+    def changes(self) -> str:
+        """The folder in a session's storage that holds what the session has written to the install."""
+        return f"{layout.plugin_installs(self.plugin)}/{self.name}"
+
+    @property
+    def root(self) -> str:
+        """Where programs see it, both while it is built and in every session."""
+        return VIEWS + self.changes.removeprefix(layout.STATE)
+
+    def in_use(self) -> SessionBusy:
+        return SessionBusy(f"This session is running another version of {self.name}; try again once it has stopped.")
 
 
 class Check(Struct, frozen=True):
@@ -80,6 +110,23 @@ class Instance(ABC):
     async def stop(self) -> None:
         """End every process and release all but the storage. Bounded in time; it does not raise."""
 
+    @cached_property
+    def views(self) -> dict[str, str]:
+        """The id of the install that `installs.show` has put at each root."""
+        return {}
+
+    @cached_property
+    def view_locks(self) -> defaultdict[str, asyncio.Lock]:
+        return defaultdict(asyncio.Lock)
+
+    async def mount(self, install: Install) -> bool:
+        """Have an overlay of the install and its changes at `install.root`. False if that cannot be had."""
+        return False
+
+    async def mount_for_building(self, install: Install) -> bool:
+        """Have the changes alone at `install.root`. False if that cannot be had."""
+        return True
+
     async def memory_kills(self) -> int:
         """How many of the sandbox's processes the kernel has killed for lack of memory, where that is known."""
         return 0
@@ -117,6 +164,8 @@ class Backend(ABC):
 
     #: Whether workers on other machines can reach the same storage, so that sessions are recorded in the cluster.
     clustered = False
+    #: Whether a sandbox can mount an install at all, and whether it can mount one that `start` was not given.
+    mounts_installs = mounts_late = True
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -125,8 +174,21 @@ class Backend(ABC):
         """Raise `SandboxError` if the engine is out of reach, before a session is noted as having storage there."""
 
     @abstractmethod
-    async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
-        """Start a guest, making the storage if it is new. Raises `SandboxError` with the cause."""
+    async def start(
+        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+    ) -> Instance:
+        """Start a guest, making the storage if it is new. Raises `SandboxError` with the cause.
+
+        `installs` are those that the sandbox is expected to be shown.
+        """
+
+    @abstractmethod
+    async def toolchain(self) -> str:
+        """A text that changes with the programs that sandboxes get, and that installs therefore depend on."""
+
+    async def has_install(self, install: Install) -> bool:
+        """Whether the storage that the install was built on is still there."""
+        return False
 
     @abstractmethod
     async def remove(self, storage: str) -> None:

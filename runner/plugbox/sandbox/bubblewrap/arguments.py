@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 
 from plugbox.sandbox import layout
+from plugbox.sandbox.backend import VIEWS
 from plugbox.sandbox.bubblewrap.toolchains import SYSTEM, Toolchains, inside
 
 #: Holds a link to each toolchain's commands, and comes first on PATH.
@@ -38,7 +39,7 @@ ISOLATION = (
 
 def file_system(tools: Toolchains, sources: Mapping[str, str], home: str, data: Callable[[bytes], str]) -> list[str]:
     """All but the two lasting folders. `sources` maps a path to where bubblewrap finds it, if that differs."""
-    arguments = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", layout.SCRATCH]
+    arguments = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", layout.SCRATCH, "--tmpfs", VIEWS]
     for path in SYSTEM:
         if os.path.islink(path):
             arguments += ["--symlink", os.readlink(path), path]

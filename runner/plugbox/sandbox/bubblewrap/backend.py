@@ -3,14 +3,17 @@
 import asyncio
 import os
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
+from pathlib import Path
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import Backend, Check, Instance, SocketInstance, Workspace, out_of_memory
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, SocketInstance, Workspace, out_of_memory
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
 from plugbox.sandbox.bubblewrap.launch import Launcher
+from plugbox.sandbox.bubblewrap.views import Views, install_folder
 from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.settings import Limits
 from plugbox.tasks import in_spare_thread, uninterrupted
@@ -27,14 +30,20 @@ class Bubblewrap(Backend):
     def hierarchy(self) -> Hierarchy:
         return Hierarchy()
 
-    async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
+    @property
+    def _storages(self) -> Path:
+        return self.settings.home / "storage"
+
+    async def start(
+        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+    ) -> Instance:
         launch = Launcher(self.settings, self.tools, self.hierarchy)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 
         def run() -> None:
             try:
-                launch.run(self.settings.home / "storage" / storage, workspace)
+                launch.run(self._storages / storage, workspace)
                 done.set_result(None)
             except OSError as error:
                 done.set_exception(SandboxError(f"The sandbox did not start: {error}."))
@@ -49,13 +58,19 @@ class Bubblewrap(Backend):
         except BaseException:
             await uninterrupted(in_spare_thread(_abandon, thread, launch))
             raise
-        return _Instance(launch, reader, writer, self)
+        return _Instance(launch, Views(self._storages / storage, launch.guest), reader, writer, self)
+
+    async def toolchain(self) -> str:
+        return toolchains.identify(self.tools)
+
+    async def has_install(self, install: Install) -> bool:
+        return install_folder(self._storages, install).is_dir()
 
     async def remove(self, storage: str) -> None:
         from plugbox.sandbox.guest.trees import remove
 
         try:
-            await in_spare_thread(remove, str(self.settings.home / "storage" / storage))
+            await in_spare_thread(remove, str(self._storages / storage))
         except OSError as error:
             raise SandboxError(f"The session's data could not be removed: {error}.") from None
 
@@ -80,10 +95,15 @@ class _Instance(SocketInstance):
     stores_locally = True
 
     def __init__(
-        self, launch: Launcher, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, backend: Bubblewrap
+        self,
+        launch: Launcher,
+        views: Views,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        backend: Bubblewrap,
     ) -> None:
         super().__init__(reader, writer)
-        self._launch = launch
+        self._launch, self._views = launch, views
         self._limits: Limits = backend.settings.limits
         self.python = backend.tools.python
         self.environment = {"PATH": ":".join([arguments.BIN, *backend.tools.search, *toolchains.SYSTEM_PATH])}
@@ -103,6 +123,22 @@ class _Instance(SocketInstance):
     async def stop(self) -> None:
         self._writer.transport.abort()
         await in_spare_thread(self._launch.release)
+        self._views.release()
+
+    async def mount(self, install: Install) -> bool:
+        return await self._mount(self._views.mount, install)
+
+    async def mount_for_building(self, install: Install) -> bool:
+        return await self._mount(self._views.mount_for_building, install)
+
+    async def _mount(self, mount: Callable[[Install], bool], install: Install) -> bool:
+        try:
+            return await uninterrupted(in_spare_thread(mount, install))
+        except OSError as error:
+            raise SandboxError(f"The install of {install.name} could not be mounted: {error}.") from None
+        finally:
+            if self._writer.is_closing():  # It was stopped meanwhile.
+                self._views.release()
 
     async def memory_kills(self) -> int:
         return self._launch.cgroup.memory_kills()

@@ -4,9 +4,10 @@ import os
 import re
 from contextlib import suppress
 
+from plugbox.sandbox.backend import VIEWS
 from plugbox.sandbox.layout import SCRATCH
 
-_IN_MEMORY = ("/tmp", "/dev", SCRATCH)
+_IN_MEMORY = ("/tmp", "/dev", SCRATCH, VIEWS)
 _PROPORTIONAL = re.compile(rb"(?m)^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)")
 _RESIDENT = re.compile(rb"(?m)^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)")
 

@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from plugbox.errors import InvalidInput
 
+_RUNTIMES = ("python3", "python", "uv", "uvx", "node", "npm", "npx", "bun", "bunx", "deno")
 #: What servers are launched with, and the agent clients. The `toolchains` setting adds more.
 COMMANDS = (
-    *("python3", "python", "uv", "uvx", "node", "npm", "npx", "bun", "bunx", "deno", "git", "rg"),
+    *_RUNTIMES,
+    *("git", "rg"),
     *("codex", "goose", "pi", "claude", "gemini", "qwen", "cline", "omp", "dsh"),
     *("goose-binary-linux-x64", "goose-binary-linux-arm64"),
 )
@@ -63,6 +65,14 @@ def discover(search_path: str, extra: Sequence[str] = ()) -> Toolchains:
         if not inside(path, [*SYSTEM, *paths]) and os.path.exists(path):
             paths.append(path)
     return Toolchains(commands, tuple(paths), tuple(search), python)
+
+
+def identify(tools: Toolchains) -> str:
+    """A text that changes when a runtime or an installer is replaced."""
+    files = [tools.commands[name] for name in _RUNTIMES if name in tools.commands]
+    return " ".join(
+        [os.uname().machine, *(f"{file}@{os.stat(file).st_mtime_ns}" for file in files if os.path.exists(file))]
+    )
 
 
 def _which(name: str, folders: Sequence[str]) -> str | None:

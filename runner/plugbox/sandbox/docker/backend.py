@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from plugbox.errors import EngineRefused, InvalidInput, SandboxError
 from plugbox.log import log
 from plugbox.sandbox import bundle, layout, seccomp
-from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
-from plugbox.sandbox.docker import container, leases
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, Workspace
+from plugbox.sandbox.docker import container, leases, views
 from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import CALLS, Engine
 from plugbox.sandbox.docker.images import Images
@@ -26,10 +27,13 @@ if TYPE_CHECKING:
 class DockerBackend(Backend):
     """Runs each sandbox in a container, with its storage in named volumes."""
 
+    mounts_late = False
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.engine = Engine()
         self.images = Images(self.engine, settings.docker)
+        self._users = User(os.geteuid(), os.getegid()), User(settings.sandbox_uid, settings.sandbox_uid)
         self._lease: leases.RunnerLock | None = None
         # In a burst the first sandboxes are then ready early, and threads stay free for stopping others.
         self._starting = asyncio.Semaphore(CALLS - 2)
@@ -39,19 +43,42 @@ class DockerBackend(Backend):
     async def connect(self) -> None:
         await self.engine.client()
 
-    async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
+    async def start(
+        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+    ) -> Instance:
         shared = await self._share(workspace) if workspace else None
-        worker, spare = User(os.geteuid(), os.getegid()), User(self.settings.sandbox_uid, self.settings.sandbox_uid)
-        user = choose_user(worker, spare, await self._owner(storage), workspace, shared.owner if shared else None)
+        user = choose_user(*self._users, await self._owner(storage), workspace, shared.owner if shared else None)
         image = await self.images.prepare(user)
         rules = seccomp.program(image.machine, shares_files=bool(shared), pins_cpus=False)
         mounts = shared.mounts if shared else []
-        body = container.configuration(self.settings, image.id, user, storage, self._runner(), mounts)
-        async with self._starting:
+        runner = self._runner()
+
+        async def launch(shown: views.Views) -> Container:
+            labels = {container.RUNNER_LABEL: runner, container.VIEWS_LABEL: shown.label}
+            view = shown.mount(container.labels(self.settings, user, storage))
+            body = container.configuration(self.settings, image.id, user, storage, labels, [view, *mounts])
             instance = await self._launch(f"plugbox-{storage}-{os.urandom(4).hex()}", body)
+            instance.installs = shown.installs
+            return instance
+
+        async with leases.starting(self.settings.home, storage), self._starting:
+            shown = await self.engine.call(partial(views.choose, storage, installs, user))
+            try:
+                instance = await launch(shown)
+            except EngineRefused as error:
+                if not shown.options:
+                    raise
+                log.info("install_not_mounted", cause=error.message)  # As on a rootless engine. They are copied.
+                instance = await launch(views.Views(storage))
         instance.environment = image.environment
         instance.write(bundle.entry(rules, shared.inodes if shared else ()))
         return instance
+
+    async def toolchain(self) -> str:
+        return (await self.images.prepare(choose_user(*self._users, None, None, None))).id
+
+    async def has_install(self, install: Install) -> bool:
+        return await self._owner(install.id) is not None
 
     async def _launch(self, name: str, body: dict[str, Any]) -> Container:
         self._containers.add(name)

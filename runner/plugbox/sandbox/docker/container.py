@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import GUEST_ARGUMENTS
+from plugbox.sandbox.backend import GUEST_ARGUMENTS, VIEWS
 from plugbox.settings import Settings
 
 #: Where `fit.py` links the image's Python.
@@ -16,6 +16,7 @@ HOME_LABEL = "plugbox.home"
 STORAGE_LABEL = "plugbox.storage"
 RUNNER_LABEL = "plugbox.runner"
 USER_LABEL = "plugbox.user"
+VIEWS_LABEL = "plugbox.views"
 
 _CPU_PERIOD = 100_000
 
@@ -31,20 +32,31 @@ class User(Struct, frozen=True):
 
 
 def volumes(storage: str) -> dict[str, str]:
-    """The name of the volume behind each lasting folder."""
-    return {layout.STATE: f"plugbox-{storage}-state", layout.WORKSPACE: f"plugbox-{storage}-workspace"}
+    """The name of the volume behind each folder. That of `VIEWS` holds no data, and exists only if it is needed."""
+    folders = {VIEWS: "views", layout.STATE: "state", layout.WORKSPACE: "workspace"}
+    return {folder: f"plugbox-{storage}-{name}" for folder, name in folders.items()}
+
+
+def labels(settings: Settings, user: User, storage: str) -> dict[str, str]:
+    """Of a storage's volumes and containers."""
+    return {HOME_LABEL: str(settings.home), STORAGE_LABEL: storage, USER_LABEL: str(user)}
 
 
 def configuration(
-    settings: Settings, image: str, user: User, storage: str, runner: str, shared: Sequence[Mapping[str, Any]]
+    settings: Settings,
+    image: str,
+    user: User,
+    storage: str,
+    own_labels: dict[str, str],
+    mounts: Sequence[Mapping[str, Any]],
 ) -> dict[str, Any]:
-    """The body of `POST /containers/create`. `shared` has the mounts of the user's own folder, if there is one."""
+    """The body of `POST /containers/create`. `mounts` has that of `VIEWS`, and those of the user's own folder."""
     limits = settings.limits
-    labels = {HOME_LABEL: str(settings.home), STORAGE_LABEL: storage, USER_LABEL: str(user)}
+    common = labels(settings, user, storage)
     lasting = [
-        {"Type": "volume", "Source": name, "Target": folder, "VolumeOptions": {"Labels": labels}}
+        {"Type": "volume", "Source": name, "Target": folder, "VolumeOptions": {"Labels": common}}
         for folder, name in volumes(storage).items()
-        if not (shared and folder == layout.WORKSPACE)
+        if all(folder != mount["Target"] for mount in mounts)
     ]
     return {
         "Image": image,
@@ -54,7 +66,7 @@ def configuration(
         "Hostname": "localhost",  # With no network, no other name is in /etc/hosts.
         "WorkingDir": "/",
         "Healthcheck": {"Test": ["NONE"]},
-        "Labels": labels | {RUNNER_LABEL: runner},
+        "Labels": common | own_labels,
         "OpenStdin": True,
         # The guest's stdin closes with the worker's connection, so a dead worker's sandboxes end.
         "StdinOnce": True,
@@ -75,7 +87,7 @@ def configuration(
             "DnsOptions": ["ndots:1"],  # With none, the host's would be copied.
             "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"},
             "ReadonlyRootfs": True,
-            "Mounts": [*lasting, *shared],
+            "Mounts": [*lasting, *mounts],
             "Tmpfs": dict.fromkeys(("/tmp", layout.SCRATCH), f"exec,nosuid,nodev,mode=1777,size={limits.memory_bytes}"),
             "ShmSize": limits.memory_bytes,
             "Memory": limits.memory_bytes,

@@ -2,14 +2,14 @@
 
 import asyncio
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from plugbox.errors import EngineUnreachable, SandboxError
-from plugbox.sandbox.backend import SocketInstance, out_of_memory
+from plugbox.sandbox.backend import Install, SocketInstance, out_of_memory
 from plugbox.sandbox.docker.container import PYTHON
 from plugbox.sandbox.docker.engine import Engine, StreamPair
 from plugbox.settings import Limits
@@ -48,6 +48,8 @@ class Container(SocketInstance):
     """One running container, and the attached stream to its guest."""
 
     python = PYTHON
+    #: The installs that it was created with.
+    installs: Sequence[Install] = ()
 
     def __init__(
         self, engine: Engine, name: str, stream: StreamPair, limits: Limits, remove: Callable[[str], Awaitable[None]]
@@ -89,6 +91,11 @@ class Container(SocketInstance):
     async def stop(self) -> None:
         self._writer.transport.abort()
         await self._remove(self.name)
+
+    async def mount(self, install: Install) -> bool:
+        if any(each.root == install.root and each.id != install.id for each in self.installs):
+            raise install.in_use()
+        return install in self.installs
 
     async def memory_kills(self) -> int:
         # The engine hears of a kill a moment after the guest does.

@@ -1,12 +1,14 @@
 """Tells live runners from dead ones. Each locks a file in the state folder, and labels its containers after it."""
 
+import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from hashlib import sha256
 from pathlib import Path
 
 from plugbox.locks import FileLock
-from plugbox.state import private_folder
+from plugbox.state import private_folder, using_state
 
 
 class RunnerLock:
@@ -35,6 +37,20 @@ def acquire(home: Path, host: str) -> RunnerLock:
         # Another runner may take a new file for abandoned, in the moment before it is locked.
         if lock := FileLock.take(path, create=False):
             return RunnerLock(path, lock)
+
+
+@asynccontextmanager
+async def starting(home: Path, storage: str) -> AsyncIterator[None]:
+    """Only one runner at a time starts a container on a storage."""
+    with using_state():
+        path = private_folder(home / "docker" / "starting") / storage
+        while not (lock := FileLock.take(path)):
+            await asyncio.sleep(0.01)
+    with lock:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def abandoned(home: Path, host: str) -> Iterator[RunnerLock]:

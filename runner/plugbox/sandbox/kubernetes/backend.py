@@ -1,13 +1,13 @@
 """Starts and removes pods and their claims."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 
 from plugbox.errors import InvalidInput, SandboxError, SessionBusy
 from plugbox.log import log
 from plugbox.sandbox import bundle, seccomp
-from plugbox.sandbox.backend import Backend, Check, Instance, Workspace
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, Workspace
 from plugbox.sandbox.kubernetes import objects, reasons
 from plugbox.sandbox.kubernetes.cluster import CLAIMS, EVENTS, PODS, Cluster, Object, tolerating
 from plugbox.sandbox.kubernetes.heartbeat import Heartbeat
@@ -27,6 +27,7 @@ class KubernetesBackend(Backend):
     """Runs each sandbox in a pod, with its storage on a claim."""
 
     clustered = True
+    mounts_installs = False
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -36,7 +37,9 @@ class KubernetesBackend(Backend):
         self._isolation = Isolation(self.cluster)
         self.heartbeat.on_lapse.append(lambda: self._pods.end_all("its worker was silent, and was taken for dead"))
 
-    async def start(self, storage: str, workspace: Workspace | None = None) -> Instance:
+    async def start(
+        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+    ) -> Instance:
         if workspace:
             raise InvalidInput("A pod cannot see a folder of this machine; leave out --workspace.", param="workspace")
         if not self.settings.kubernetes.image:
@@ -57,6 +60,10 @@ class KubernetesBackend(Backend):
             await uninterrupted(pod.stop() if pod else self._discard(followed))
             raise
         return pod
+
+    async def toolchain(self) -> str:
+        own = self.settings.kubernetes
+        return f"{own.image} {sorted(own.node_selector.items())}"
 
     async def remove(self, storage: str) -> None:
         await self.cluster.delete(CLAIMS, objects.name_of(storage))

@@ -1,0 +1,97 @@
+"""Mounts views of installs into one running sandbox.
+
+Two overlays on one folder of changes would not see each other's writes. So when commands overlap on a session, the
+later sandbox takes the mount of the earlier one, which it finds by a locked file beside the storage.
+"""
+
+import fcntl
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from hashlib import sha256
+from pathlib import Path
+
+from plugbox.errors import SessionBusy
+from plugbox.locks import FileLock
+from plugbox.log import log
+from plugbox.sandbox import layout
+from plugbox.sandbox.backend import Install
+from plugbox.state import opened_folder, private_folder
+
+_MOUNTER = str(Path(__file__).with_name("mounter.py"))
+_WORK = f"{layout.STATE}/overlay-work"
+
+
+def install_folder(storages: Path, install: Install) -> Path:
+    return storages / install.id / "state" / install.changes.removeprefix(f"{layout.STATE}/")
+
+
+class Views:
+    """The methods block, and say whether the mount was made."""
+
+    def __init__(self, storage: Path, guest: int) -> None:
+        self._storage, self._guest = storage, guest
+        self._held: dict[str, FileLock] = {}
+
+    def mount_for_building(self, install: Install) -> bool:
+        return self._mount("bind", install, install.changes)
+
+    def mount(self, install: Install) -> bool:
+        key = sha256(install.root.encode()).hexdigest()[:16]
+        holders = private_folder(self._storage / "views" / key)
+        with opened_folder(holders) as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            try:
+                if replaced := self._held.pop(key, None):
+                    replaced.release()
+                mounted = self._join_or_mount(install, holders, f"{_WORK}/{key}")
+                if replaced and not mounted:
+                    raise install.in_use()
+                name = f"{install.id} {self._guest} {os.stat(_namespace(self._guest)).st_ino}"
+                if mounted and (lock := FileLock.take(holders / name)):
+                    self._held[key] = lock
+                return mounted
+            finally:
+                fcntl.flock(turn, fcntl.LOCK_UN)  # A child that is being started may have a copy of the descriptor.
+
+    def release(self) -> None:
+        while self._held:
+            self._held.popitem()[1].release()
+
+    def _join_or_mount(self, install: Install, holders: Path, work: str) -> bool:
+        for holder in list(holders.iterdir()):
+            if abandoned := FileLock.take(holder, create=False):
+                holder.unlink()
+                abandoned.release()
+                continue
+            install_id, guest, inode = holder.name.split(" ")
+            with ExitStack() as stack:
+                try:
+                    stack.callback(os.close, other := os.open(_namespace(int(guest)), os.O_RDONLY))
+                except (FileNotFoundError, ProcessLookupError):
+                    continue  # That sandbox is ending.
+                if install_id != install.id or os.fstat(other).st_ino != int(inode):
+                    raise install.in_use()
+                if not self._mount("join", install, str(other), passed=(other,)):
+                    raise SessionBusy(f"Another command of this session uses {install.name}; try again when it ends.")
+                return True
+        lower = install_folder(self._storage.parent, install)
+        return lower.is_dir() and self._mount("overlay", install, str(lower), install.changes, work)
+
+    def _mount(self, action: str, install: Install, *arguments: str, passed: tuple[int, ...] = ()) -> bool:
+        with open(_namespace(self._guest), "rb") as namespace:
+            done = subprocess.run(
+                [sys.executable, "-I", "-S", _MOUNTER, action, str(namespace.fileno()), install.root, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                pass_fds=[namespace.fileno(), *passed],
+                start_new_session=True,
+            )
+        if done.returncode:
+            log.info("install_not_mounted", install=install.name, cause=done.stderr.decode(errors="replace"))
+        return not done.returncode
+
+
+def _namespace(guest: int) -> str:
+    return f"/proc/{guest}/ns/mnt"
