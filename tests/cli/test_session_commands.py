@@ -100,17 +100,36 @@ def test_exec_says_when_its_command_ran_out_of_memory(cli):
         assert "ran out of memory" in process.communicate()[1]
 
 
-def test_a_damaged_record_hides_no_other_session_and_can_be_removed(cli, home):
-    for name, text in (("good", None), ("damaged", "{"), ("empty", "")):
-        cli("exec", "--session", name, "true")
-        if text is not None:
-            (home / "sessions" / name / "session.json").write_text(text)
+@pytest.mark.parametrize("text", ["", "{", '{"format": 1}', "\0\0\0"])
+def test_a_damaged_record_is_named_and_rebuilt_and_no_data_is_orphaned(cli, home, text):
+    record = home / "sessions/default/session.json"
+    cli("exec", "touch", "kept")
+    record.write_text(text)
+    done = cli("exec", "ls")
+    assert (done.stdout, str(record) in done.stderr) == ("kept\n", True)
+    record.write_text(text)
+    cli("sessions", "rm", "default")
+    assert list((home / "storage").iterdir()) == []
+
+
+def test_a_record_that_cannot_be_rebuilt_hides_no_other_session_and_can_be_removed(cli, home):
+    cli("exec", "--session", "good", "true")
+    (home / "sessions/damaged").mkdir()
+    (home / "sessions/damaged/session.json").touch()
     listed = cli("sessions", "list")
     assert (listed.stdout.split()[0], len(listed.stdout.splitlines()), "damaged" in listed.stderr) == ("good", 1, True)
     assert "sessions rm damaged" in cli("exec", "--session", "damaged", "true", status=1).stderr
-    cli("exec", "--session", "empty", "true")
     cli("sessions", "rm", "damaged")
     assert cli("sessions", "list").stderr == ""
+
+
+@pytest.mark.parametrize("words", [("notes", "list"), ("-p", "no-such-folder", "notes", "list")])
+def test_a_refused_command_leaves_no_new_session_and_keeps_an_old_one(cli, home, words):
+    cli("call", "--session", "typo", *words, status=1)
+    assert [path for folder in ("sessions", "storage") for path in (home / folder).iterdir()] == []
+    cli("exec", "touch", "kept")
+    cli("call", *words, status=1)
+    assert cli("exec", "ls").stdout == "kept\n"
 
 
 def test_an_engine_that_was_never_reached_does_not_hold_up_a_removal(cli, tmp_path):

@@ -53,7 +53,7 @@ async def make_gate(settings, names, audit):
 
     yield make
     for gate in gates:
-        await gate.aclose()
+        gate.detach()
 
 
 @pytest.fixture

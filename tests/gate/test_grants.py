@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from plugbox.cli.network import add_flags, apply_flags
 from plugbox.errors import InvalidInput
+from plugbox.gate.gate import Gate
 from plugbox.plugins.configuration.composition import Composition, Configuration, EffectiveServer, compose
 from plugbox.plugins.loading import load
 from plugbox.plugins.model import RemoteServer
@@ -34,7 +35,7 @@ def env_grant(source, **more):
 async def given_to(gate, plugin):
     composition = compose(Configuration(plugins=[plugin]))
     await gate.configure(composition)
-    return {server.spec.name: gate.granted_env(server) for server in composition.servers}
+    return gate.permissions.env
 
 
 async def test_a_variable_reaches_one_server_of_one_source(make_gate, make_plugin, tmp_path):
@@ -75,12 +76,24 @@ async def test_a_header_goes_to_its_origin_alone(make_gate):
     gate = make_gate(
         grants=Grants(headers=(HeaderGrant(origin="https://API.example", name="X-Key", variable="TOKEN"),))
     )
-    assert gate.granted_headers("https://api.example.:443/mcp?x") == {"X-Key": TOKEN}
+
+    async def headers(url):
+        await gate.configure(Composition(servers=(EffectiveServer(RemoteServer(name="api", url=url)),)))
+        return gate.permissions.headers["api"]
+
+    assert await headers("https://api.example.:443/mcp?x") == {"X-Key": TOKEN}
     for url in (
         *("http://api.example/", "https://api.example:8443/", "https://sub.api.example/", "nonsense"),
         *("https://api.example@thief.example/", "https://thief.example\\@api.example/", "https://api.ex\tample/"),
     ):
-        assert gate.granted_headers(url) == {}
+        assert await headers(url) == {}
+
+
+@pytest.mark.parametrize(("principals", "given"), [((), False), (("other",), False), (("acme",), True), (("*",), True)])
+async def test_a_tenant_gets_only_the_grants_that_name_it(settings, audit, make_plugin, principals, given):
+    folder = make_plugin("tools", {"api": STDIO})
+    gate = Gate(replace(settings, grants=env_grant(folder, principals=principals)), audit, principal="acme")
+    assert bool((await given_to(gate, load(folder))).get("api")) == given
 
 
 async def test_secrets_are_redacted_as_programs_print_them(make_gate, tmp_path):
@@ -146,4 +159,4 @@ def test_a_malformed_flag_is_wrong_usage(words):
 async def test_a_malformed_grant_is_named(make_gate, monkeypatch, grants, message):
     monkeypatch.setenv("LINES", "a\r\nHost: b")
     with pytest.raises(InvalidInput, match=message):
-        make_gate(grants=grants)
+        await make_gate(grants=grants).configure(Composition())

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from plugbox.gate.gate import Gate
 from plugbox.plugins.configuration.composition import Configuration, compose
 from plugbox.plugins.loading import load
 from plugbox.sandbox import layout
@@ -96,8 +95,9 @@ class Bench:
     def __init__(self, sandbox, settings, make_plugin, logs):
         self.sandbox, self.logs, self._make_plugin = sandbox, logs, make_plugin
         self.log = Recorded([])
-        self.gate = Gate(settings, self.log)
-        self.servers = ServerSet(sandbox, limits=settings.limits, gate=self.gate, logs=logs, log=self.log)
+        self.servers = ServerSet(settings, logs, self.log, lambda: None)
+        self.gate = self.servers.gate
+        self.servers.attach(sandbox)
 
     def plugin(self, servers, files=None, name="kit"):
         return load(self._make_plugin(name, servers, {"mock.py": MOCK} | (files or {})))
@@ -106,7 +106,6 @@ class Bench:
         composition = compose(Configuration(plugins=list(plugins), **rest))
         roots = {layout.plugin_root(it.name, it.package.digest): it.package for it in plugins}
         await write_packages(self.sandbox, roots, [layout.plugin_data(it.name) for it in plugins])
-        await self.gate.configure(composition)
         await self.servers.apply(composition)
 
     async def run(self, entry=None, files=None, **rest):
@@ -139,7 +138,6 @@ async def open_bench(start_sandbox, settings, make_plugin, tmp_path):
     yield open_one
     for bench in opened:
         await bench.servers.aclose()
-        await bench.gate.aclose()
         assert [line for line in bench.log.lines if line["level"] == "error"] == []
 
 

@@ -37,7 +37,7 @@ async def test_slow_configurations_do_not_hold_up_another_session(runner):
     try:
         await eventually(lambda: len(waiting) == 2)
         await runner.open("quick", Configuration(plugins=[load(NOTES, settings=runner.settings)]))
-        assert not any(runner.session(f"slow{n}").configured for n in range(2))
+        assert not any(runner.session(f"slow{n}").plan for n in range(2))
     finally:
         released.set()
         await opening
@@ -102,7 +102,7 @@ async def test_the_pulse_stands_still_only_while_no_program_runs(sandbox):
 
 async def test_the_watchdog_measures_an_idle_sandbox_once_however_much_others_write(settings):
     async with Runner(with_limits(settings, disk_bytes=2 * MIB)) as runner:
-        sandbox = (await runner.open("idle")).lifecycle.live.sandbox
+        sandbox = (await runner.open("idle")).live.sandbox
         with (settings.home / "other").open("wb", 0) as other:
             # The first look takes the pulse and measures, in six frames. Each later look is one more.
             frames = sandbox.activity + 8
@@ -113,7 +113,7 @@ async def test_the_watchdog_measures_an_idle_sandbox_once_however_much_others_wr
 async def test_a_stop_does_not_hang_however_soon_it_follows_the_sandboxs_end(runner):
     for turns in range(4):
         session = await runner.open("s")
-        sandbox = session.lifecycle.live.sandbox
+        sandbox = session.live.sandbox
         sandbox.abort("it was killed")
         await sandbox.ended()
         for _ in range(turns):

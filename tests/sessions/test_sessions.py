@@ -65,9 +65,9 @@ async def test_the_report_names_servers_and_readable_skills(runner, settings, no
 async def test_a_package_is_written_once_and_its_copy_is_the_sessions_own(runner, notes):
     session = await runner.open("s", notes)
     await shell(session, f"cd {layout.PLUGINS}/notes/* && mkdir .venv")
-    activity = session.lifecycle.live.sandbox.activity
+    activity = session.live.sandbox.activity
     await runner.open("s", notes)
-    assert session.lifecycle.live.sandbox.activity == activity
+    assert session.live.sandbox.activity == activity
     await session.stop()
     assert ".venv" in await shell(await runner.open("s", notes), f"ls -A {layout.PLUGINS}/notes/*")
     assert ".venv" not in await shell(await runner.open("t", notes), f"ls -A {layout.PLUGINS}/notes/*")
@@ -89,7 +89,7 @@ async def test_an_old_version_goes_unless_another_command_may_run_it(runner, set
 async def test_a_session_whose_sandbox_died_says_why_and_works_again(runner, notes):
     session = await runner.open("s", notes)
     await session.call("notes", "add", {"text": "kept"})
-    session.lifecycle.live.sandbox.abort("a test ended it")
+    session.live.sandbox.abort("a test ended it")
     await eventually(lambda: session.report().warnings)
     assert "a test ended it" in session.report().warnings[0].reason
     assert await noted(session) == "kept"
@@ -105,7 +105,7 @@ async def test_an_idle_session_stops_but_not_a_busy_one(settings, notes):
         assert await noted(session) == "kept"
 
 
-async def test_a_running_session_is_remembered_and_a_stopped_one_is_not(runner, notes):
+async def test_a_stopped_session_that_nobody_holds_leaves_memory(runner, notes):
     handle = weakref.ref(await runner.open("s", notes))
     gc.collect()
     await handle().stop()

@@ -50,7 +50,7 @@ async def test_racing_callers_get_an_answer_or_a_clear_error_and_leak_nothing(se
         await runner.remove(name)
 
     async def crash(name):
-        if live := runner.session(name).lifecycle.live:
+        if live := runner.session(name).live:
             live.sandbox.abort("it was killed")
 
     async def caller():

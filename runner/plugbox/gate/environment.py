@@ -42,7 +42,8 @@ def package_indexes(network: Network) -> tuple[dict[str, str], list[str]]:
 def _index_host(setting: str, url: str) -> str:
     from urllib.parse import urlsplit
 
-    from plugbox.gate.policy.hosts import authority, origin_of
+    from plugbox.gate.policy.hosts import origin_of
+    from plugbox_bridge.urls import authority
 
     try:
         origin = origin_of(url)

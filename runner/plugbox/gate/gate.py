@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from plugbox.gate import environment
@@ -26,7 +27,6 @@ from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
-    from plugbox.gate.credentials.grants import GrantBook
     from plugbox.gate.dns.fake_addresses import FakeAddresses
     from plugbox.gate.model.endpoints import Api
     from plugbox.gate.model.route import CredentialRoute, Watcher
@@ -35,25 +35,34 @@ if TYPE_CHECKING:
     from plugbox.gate.policy.router import Router
 
 
-class Gate:
-    """`lookup` replaces the system's resolver."""
+class Permissions(Struct, frozen=True):
+    """What one configuration may reach, and which secrets its servers get."""
 
-    def __init__(self, settings: Settings, log: Log, *, lookup: Lookup | None = None) -> None:
-        self._settings, self._log, self._lookup = settings, log, lookup
-        self._secrets, self._refusals = Secrets(), Findings()
-        self._warnings: list[Finding] = []
-        self._request: NetworkRequest | None = None
+    network: NetworkRequest | None = None
+    servers: Sequence[EffectiveServer] = ()
+    #: The granted variables, by server. A remote server's are for its headers alone.
+    env: dict[str, dict[str, str]] = {}
+    #: The granted headers, by remote server.
+    headers: dict[str, dict[str, str]] = {}
+    warnings: Sequence[Finding] = ()
+
+
+class Gate:
+    """Holds one session's network policy and secrets, and serves its sandbox as proxy and name server.
+
+    `lookup` replaces the system's resolver. `principal` is the session's tenant, or empty for the operator.
+    """
+
+    def __init__(self, settings: Settings, log: Log, *, lookup: Lookup | None = None, principal: str = "") -> None:
+        self.settings, self._log, self._lookup = settings, log, lookup
+        self._grants = settings.grants.given_to(principal)
+        self.secrets, self._refusals = Secrets(), Findings()
+        self.permissions = Permissions()
         self._listeners: list[Listener] = []
-        self._servers: Sequence[EffectiveServer] = ()
         self._fake_addresses: FakeAddresses | None = None
         self._trust = operator_trust(settings, os.environ)
         self._indexes, index_hosts = environment.package_indexes(settings.network)
         self._network = replace(settings.network, allow_hosts=(*settings.network.allow_hosts, *index_hosts))
-        self._grants: GrantBook | None = None
-        if settings.grants.env or settings.grants.headers:
-            from plugbox.gate.credentials import grants
-
-            self._grants = grants.GrantBook(settings.grants, settings.home, os.environ)
 
     async def attach(self, sandbox: Sandbox) -> None:
         """Open the sandbox's way out, and point its programs there."""
@@ -65,45 +74,53 @@ class Gate:
             self._mirror_loopback(sandbox),
         )
 
-    async def aclose(self) -> None:
+    def detach(self) -> None:
+        """Close the sandbox's way out. The policy and the secrets stay, for the next sandbox."""
         for listener in self._listeners:
             listener.close()
         if self._fake_addresses:
             self._fake_addresses.close()
+        self._listeners, self._fake_addresses = [], None
         if "_router" in vars(self):
-            self._router.narrow(NetworkRequest("none"))
+            self._router.close_connections()
 
-    async def configure(self, composition: Composition) -> None:
-        """Take a configuration's narrowing, and bind the grants to its servers."""
-        if composition.network != self._request:
-            self._router.narrow(composition.network)
-            self._request = composition.network
-        self._servers = composition.servers
+    async def prepare(self, composition: Composition) -> Permissions:
+        """Check a configuration's network policy, and match the grants to its servers. Nothing takes effect yet."""
+        if composition.network:
+            from plugbox.gate.policy.rules import Policy
+
+            Policy(self._network, composition.network)
         for server in composition.servers:
             if isinstance(spec := server.spec, RemoteServer):
                 for value in (spec.auth, *(spec.headers[name] for name in filter(is_credential_header, spec.headers))):
                     if value and "${" not in value:  # A placeholder is no secret, and warnings quote it.
                         self.add_secret(value)
-        if self._grants:
-            for value in self._grants.secrets:
-                self.add_secret(value)
-            self._warnings = await asyncio.to_thread(self._grants.bind, composition.servers)
+        if not (self._grants.env or self._grants.headers):
+            return Permissions(composition.network, composition.servers)
+        from plugbox.gate.credentials.grants import match_grants
+
+        granted = await asyncio.to_thread(match_grants, self._grants, self.settings, os.environ, composition.servers)
+        for value in granted.secrets:
+            self.add_secret(value)
+        return Permissions(composition.network, composition.servers, granted.env, granted.headers, granted.warnings)
+
+    def commit(self, permissions: Permissions) -> None:
+        """Put what `prepare` gave into force, and end the connections that it forbids."""
+        if permissions.network != self.permissions.network:
+            self._router.narrow(permissions.network)
+        self.permissions = permissions
+
+    async def configure(self, composition: Composition) -> None:
+        self.commit(await self.prepare(composition))
 
     def findings(self) -> list[Finding]:
-        return [*self._warnings, *self._refusals.all()]
-
-    def granted_env(self, server: EffectiveServer) -> dict[str, str]:
-        """For a server of the last configuration. A remote server's variables are for its headers alone."""
-        return self._grants.env(server) if self._grants else {}
-
-    def granted_headers(self, url: str) -> dict[str, str]:
-        return self._grants.headers(url) if self._grants else {}
+        return [*self.permissions.warnings, *self._refusals.all()]
 
     def add_secret(self, value: str) -> None:
-        self._secrets.add(value)
+        self.secrets.add(value)
 
     def redact(self, text: str) -> str:
-        return self._secrets.redact(text)
+        return self.secrets.redact(text)
 
     async def route(self, host: str, port: int, *, tls: bool | None = None) -> Route:
         """How the worker may dial a plugin's URL. Raises `EgressRefused` or `Unreachable`.
@@ -121,7 +138,7 @@ class Gate:
     @property
     def ca_bundle(self) -> str | None:
         """A file of the system's authorities and the operator's; None if the operator has added none."""
-        return bundle_file(self._trust, self._settings.home) if self._trust else None
+        return bundle_file(self._trust, self.settings.home) if self._trust else None
 
     @asynccontextmanager
     async def credential_route(
@@ -169,9 +186,10 @@ class Gate:
         return self._fake_addresses
 
     def _server_texts(self) -> Iterator[str]:
-        for server in self._servers:
+        for server in self.permissions.servers:
             if isinstance(server.spec, StdioServer):
-                yield from (*server.spec.args, *server.spec.env.values(), *self.granted_env(server).values())
+                granted = self.permissions.env.get(server.spec.name, {})
+                yield from (*server.spec.args, *server.spec.env.values(), *granted.values())
 
     async def _install_trust(self, sandbox: Sandbox) -> None:
         if trust := self._trust:

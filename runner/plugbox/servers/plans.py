@@ -2,38 +2,50 @@
 
 from msgspec import Struct
 
-from plugbox.gate.gate import Gate
+from plugbox.gate.gate import Permissions
 from plugbox.plugins.configuration.composition import EffectiveServer, NetworkRequest
 from plugbox.plugins.formats.placeholders import RESERVED, expand_server, fill_headers
 from plugbox.plugins.model import RemoteServer, StdioServer
 from plugbox.sandbox import layout
+from plugbox.sandbox.identity import PluginIdentity
 
 
 class Launch(Struct, frozen=True):
+    """How to start a stdio server in the sandbox."""
+
     argv: tuple[str, ...]
     env: dict[str, str]
     cwd: str
     #: The folder that `cwd` must resolve inside (Agent Plugins §7.2.1).
     within: str
+    identity: PluginIdentity
+    #: The names in `env` whose values hold a granted secret.
+    secrets: frozenset[str]
 
 
 class Dial(Struct, frozen=True):
+    """How to reach a remote server from the worker."""
+
     server: RemoteServer
     headers: dict[str, str]
     #: The gate cannot cut the worker's own connections, so another policy needs a new one.
     network: NetworkRequest | None
+    #: Whose stored logins it may use. The first match wins.
+    owners: tuple[str, ...]
 
 
-def plan(server: EffectiveServer, gate: Gate, network: NetworkRequest | None) -> Launch | Dial:
-    spec, plugin, granted = server.spec, server.plugin, gate.granted_env(server)
+def plan(server: EffectiveServer, permissions: Permissions, login_owners: tuple[str, ...] = ()) -> Launch | Dial:
+    """Return how to start a server, with its placeholders filled and its grants added."""
+    spec, plugin, granted = server.spec, server.plugin, permissions.env.get(server.spec.name, {})
     if isinstance(spec, StdioServer):
         assert plugin
         root, data = layout.plugin_root(plugin.name, plugin.package.digest), layout.plugin_data(plugin.name)
         ready = expand_server(spec, plugin, root=root, data=data, secrets=granted)
         env = ready.env | {name: value for name, value in granted.items() if name not in RESERVED}
         within = data if (spec.cwd or "").startswith("${PLUGIN_DATA}") else root
-        return Launch((ready.command, *ready.args), env, ready.cwd or root, within)
+        secrets = frozenset(name for name, value in env.items() if any(it in value for it in granted.values()))
+        return Launch((ready.command, *ready.args), env, ready.cwd or root, within, PluginIdentity.of(plugin), secrets)
     bearer = {"Authorization": f"Bearer {spec.auth}"} if spec.auth else {}
-    layers = fill_headers(spec, plugin, granted), bearer, gate.granted_headers(spec.url)
+    layers = fill_headers(spec, plugin, granted), bearer, permissions.headers.get(spec.name, {})
     by_name = {name.lower(): (name, value) for layer in layers for name, value in layer.items()}
-    return Dial(spec, dict(by_name.values()), network)
+    return Dial(spec, dict(by_name.values()), permissions.network, login_owners)

@@ -1,17 +1,17 @@
-"""The MCP servers of one sandbox."""
+"""The MCP servers of one session."""
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from plugbox.errors import InvalidInput, ServerFailed, ServerNotFound
-from plugbox.gate.gate import Gate
+from plugbox.errors import InvalidInput, SandboxError, ServerFailed, ServerNotFound
+from plugbox.gate.gate import Gate, Permissions
 from plugbox.log import Log
 from plugbox.plugins.configuration.composition import Composition, EffectiveServer
 from plugbox.relay import wire
@@ -22,6 +22,7 @@ from plugbox.relay.pump import pump
 from plugbox.relay.relay import Relay
 from plugbox.relay.tools import Rename, disabled_for
 from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.identity import AGENT
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers import stub
@@ -30,28 +31,47 @@ from plugbox.servers.plans import Dial, Launch, plan
 from plugbox.servers.status import ServerStatus
 from plugbox.servers.stdio import ProcessLink
 from plugbox.servers.supervisor import Supervisor
-from plugbox.settings import Limits
+from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 
 
-class _Server:
-    """A name's supervisor and relay. They outlast a change of plan, so that clients stay connected."""
+class Change(NamedTuple):
+    """A configuration that has been checked, and that `ServerSet.commit` can put into force without failing."""
 
-    def __init__(self, supervisor: Supervisor, source: EffectiveServer) -> None:
-        self.supervisor, self.relay, self.source = supervisor, supervisor.relay, source
-        #: What is running; None while it is stopped.
-        self.plan: Launch | Dial | None = None
+    permissions: Permissions
+    sources: dict[str, EffectiveServer]
+    plans: dict[str, Launch | Dial]
+    disabled_tools: frozenset[str]
+
+
+class _Server:
+    """The supervisor and the relay of one name. They outlast a change of plan and a stop, so clients stay connected."""
+
+    def __init__(self, supervisor: Supervisor, source: EffectiveServer, plan: Launch | Dial) -> None:
+        self.supervisor, self.relay, self.source, self.plan = supervisor, supervisor.relay, source, plan
+        self.started = False
         self.listener: Listener | None = None
         self.exposing = asyncio.Lock()
 
+    def close_listener(self) -> None:
+        if self.listener:
+            self.listener.close()
+            self.listener = None
+
 
 class ServerSet:
-    def __init__(self, sandbox: Sandbox, *, limits: Limits, gate: Gate, logs: Path, log: Log) -> None:
-        self._sandbox, self._limits, self._gate, self._logs, self._log = sandbox, limits, gate, logs, log
+    """A session's MCP servers, and the gate that they go through. They run while a sandbox is attached.
+
+    `wake` is called when a request arrives while there is none. The caller orders `commit`, `attach` and `detach`.
+    """
+
+    def __init__(self, settings: Settings, logs: Path, log: Log, wake: Callable[[], None], principal: str = "") -> None:
+        self.gate = Gate(settings, log, principal=principal)
+        self.sandbox: Sandbox | None = None
+        self._limits, self._logs, self._log, self._wake = settings.limits, logs, log, wake
         self._servers: dict[str, _Server] = {}
         self._disabled: frozenset[str] = frozenset()
         self._changed = asyncio.Event()
-        self._lock = asyncio.Lock()
         self._created = time.monotonic()
 
     @property
@@ -63,19 +83,67 @@ class ServerSet:
         """When a request last ended, by `time.monotonic`."""
         return max((it.relay.last_used for it in self._servers.values()), default=self._created)
 
+    async def prepare(
+        self, composition: Composition, start: Collection[str] | None = None, login_owners: tuple[str, ...] = ()
+    ) -> Change:
+        """Work out how to run the servers in `start`, or all of them. This changes nothing."""
+        sources = {server.spec.name: server for server in composition.servers}
+        for name in sorted(start or ()):
+            if name not in sources:
+                others = f"there are {', '.join(sources)}" if sources else "name a plugin with -p"
+                skipped = "".join(f" {each.path} was skipped: {each.reason}" for each in composition.skipped[:3])
+                raise ServerNotFound(f"The session has no server `{name}`; {others}.{skipped}", servers=list(sources))
+        sources = {name: source for name, source in sources.items() if start is None or name in start}
+        permissions = await self.gate.prepare(composition)
+        plans = {name: plan(source, permissions, login_owners) for name, source in sources.items()}
+        return Change(permissions, sources, plans, composition.disabled_tools)
+
+    async def commit(self, change: Change) -> None:
+        """Stop what has gone or changed, switch the gate, and start what is new or has failed, without waiting.
+
+        An old process ends first, so that it never has the new network, nor shares PLUGIN_DATA with its successor.
+        """
+
+        async def replace() -> None:
+            await asyncio.gather(*(self._stop_outdated(name, name not in change.plans) for name in outdated))
+            self._switch(change)
+            self._notify()
+
+        if outdated := [name for name, server in self._servers.items() if server.plan != change.plans.get(name)]:
+            await uninterrupted(replace())
+        else:
+            self._switch(change)
+
     async def apply(self, composition: Composition) -> None:
-        """Stop what has gone or changed, and start what is new or has failed, without waiting for it to be ready."""
-        async with self._lock:
-            sources = {server.spec.name: server for server in composition.servers}
-            plans = {name: plan(source, self._gate, composition.network) for name, source in sources.items()}
-            self._disabled = composition.disabled_tools
-            for name, server in self._servers.items():
-                if server.relay.disable(disabled_for(name, self._disabled)):
-                    self._notify()
-            if outdated := [name for name, server in self._servers.items() if server.plan != plans.get(name)]:
-                await uninterrupted(self._replace(outdated, sources, plans))
-            else:
-                self._start(sources, plans)
+        await self.commit(await self.prepare(composition))
+
+    def attach(self, sandbox: Sandbox) -> None:
+        """Start the servers in this sandbox, without waiting for them."""
+        if sandbox is not self.sandbox:
+            self.sandbox = sandbox
+            self._start()
+
+    async def detach(self) -> None:
+        """Stop every server. Requests that were waiting fail; later ones wait for the next `attach`."""
+        if sandbox := self.sandbox:
+            cause = f"its sandbox has ended: {sandbox.cause}." if sandbox.cause else "its session has stopped it."
+            self.fail_waiting(cause)
+            self.sandbox = None
+
+            async def stop() -> None:
+                await asyncio.gather(*(self._stop(server, cause) for server in self._servers.values()))
+                for server in self._servers.values():
+                    server.close_listener()
+                self._notify()
+
+            await uninterrupted(stop())
+
+    def fail_waiting(self, cause: str) -> None:
+        """Fail the requests that wait for a server to start."""
+        for server in self._servers.values():
+            if server.supervisor.state == "starting" and server.relay.busy:
+                server.relay.refuse(cause)
+                server.relay.refuse(None)
 
     def statuses(self) -> list[ServerStatus]:
         return [self.status(name) for name in self._servers]
@@ -105,8 +173,8 @@ class ServerSet:
         await self._changed.wait()
 
     async def settled(self) -> None:
-        """Wait until each server is ready or has failed."""
-        while any(server.supervisor.state == "starting" for server in self._servers.values()):
+        """Wait until each server is ready or has failed, or the sandbox has gone."""
+        while self.sandbox and any(server.supervisor.state == "starting" for server in self._servers.values()):
             await self.changed()
 
     def connect(self, server: str) -> Client:
@@ -127,21 +195,26 @@ class ServerSet:
                 if (result := wire.read(answer.result, dict[str, Any])) is not None:
                     return result
                 problem = wire.problem(answer) if answer.error else wire.Problem(message="its result is no JSON object")
-                reason = self._gate.redact(problem.message[:100_000])[:4000]
+                reason = self.gate.redact(problem.message[:100_000])[:4000]
                 raise ServerFailed(f"{server}/{tool}: {reason}", server=server, rpc_code=problem.code)
         raise ServerFailed(f"The MCP server {server!r} has been stopped.", server=server)
 
     async def expose(self, server: str, rename: Rename | None = None) -> list[str]:
         """The command by which an agent in the sandbox reaches a server. It sees the tools under `rename`'s names."""
         found = self._named(server)
+        if not (sandbox := self.sandbox):
+            raise SandboxError("The sandbox has ended.")
         found.relay.tools.rename_with(rename)
         async with found.exposing:
             if not found.listener:
-                found.listener = await self._sandbox.listen(stub.socket_path(server), partial(_serve, found.relay))
-        return stub.command(self._sandbox.python, server)
+                found.listener = await sandbox.listen(
+                    stub.socket_path(server), partial(_serve, found.relay), only=AGENT
+                )
+        return stub.command(sandbox.python, server)
 
     async def aclose(self) -> None:
-        await uninterrupted(self.apply(Composition()))
+        """Stop the servers for good, and give each client the end of its messages."""
+        await self.commit(Change(self.gate.permissions, {}, {}, frozenset()))
 
     def _named(self, name: str) -> _Server:
         if name not in self._servers:
@@ -153,51 +226,59 @@ class ServerSet:
         self._changed.set()
         self._changed.clear()
 
-    async def _replace(
-        self, names: Iterable[str], sources: dict[str, EffectiveServer], plans: dict[str, Launch | Dial]
-    ) -> None:
-        """The old process ends before the new one starts, since they share PLUGIN_DATA."""
-        await asyncio.gather(*(self._stop(name, for_good=name not in plans) for name in names))
-        self._start(sources, plans)
-        self._notify()
-
-    async def _stop(self, name: str, *, for_good: bool) -> None:
-        server = self._servers[name]
-        server.plan = None
-        cause = "its session has stopped it." if for_good else "its configuration has changed."
+    async def _stop(self, server: _Server, cause: str) -> None:
+        server.started = False
         await server.supervisor.stop(cause)
+
+    async def _stop_outdated(self, name: str, for_good: bool) -> None:
+        server = self._servers[name]
+        cause = "its session has stopped it." if for_good else "its configuration has changed."
+        await self._stop(server, cause)
         if for_good:
             del self._servers[name]
             server.supervisor.fail(cause)
             server.relay.close()
-            if server.listener:
-                server.listener.close()
+            server.close_listener()
 
-    def _start(self, sources: dict[str, EffectiveServer], plans: dict[str, Launch | Dial]) -> None:
-        self._servers = {name: self._servers.get(name) or self._new(source) for name, source in sources.items()}
-        for name, server in self._servers.items():
-            server.source = sources[name]
-            if server.plan is None or server.supervisor.state == "failed":
-                server.plan = plans[name]
-                opener = partial(self._open, plans[name], server.supervisor.output)
-                server.supervisor.start(opener, lambda: self._sandbox.cause)
+    def _switch(self, change: Change) -> None:
+        self.gate.commit(change.permissions)
+        self._disabled = change.disabled_tools
+        servers = {}
+        for name, source in change.sources.items():
+            server = servers[name] = self._servers.get(name) or _Server(self._new(name), source, change.plans[name])
+            server.source, server.plan = source, change.plans[name]
+            if server.relay.disable(disabled_for(name, self._disabled)):
                 self._notify()
+        self._servers = servers
+        self._start()
 
-    def _new(self, source: EffectiveServer) -> _Server:
-        name = source.spec.name
+    def _start(self) -> None:
+        if sandbox := self.sandbox:
+            for server in self._servers.values():
+                if not server.started or server.supervisor.state == "failed":
+                    server.started = True
+                    opener = partial(self._open, sandbox, server.plan, server.supervisor.output)
+                    server.supervisor.start(opener, lambda: sandbox.cause)
+                    self._notify()
+
+    def _new(self, name: str) -> Supervisor:
         log = self._log.bind(server=name)
-        output = ServerLog(self._logs, name, self._gate.redact, log)
+        output = ServerLog(self._logs, name, self.gate.redact, log)
         relay = Relay(name, self._limits.message_bytes, Audit(log, output.clean), self._notify)
-        relay.disable(disabled_for(name, self._disabled))
-        return _Server(Supervisor(relay, output, self._limits.server_start_seconds, log, self._notify), source)
+        relay.on_held = self._request_waits
+        return Supervisor(relay, output, self._limits.server_start_seconds, log, self._notify)
 
-    async def _open(self, how: Launch | Dial, output: ServerLog) -> Link:
+    def _request_waits(self) -> None:
+        if not self.sandbox:
+            self._wake()
+
+    async def _open(self, sandbox: Sandbox, how: Launch | Dial, output: ServerLog) -> Link:
         if isinstance(how, Dial):
             from plugbox.servers.remote import RemoteLink
 
-            return RemoteLink(how, self._gate, self._limits.message_bytes)
-        process = await self._sandbox.spawn(how.argv, env=how.env, cwd=how.cwd, within=how.within)
-        return ProcessLink(self._sandbox, process, self._limits.message_bytes, output)
+            return RemoteLink(how, self.gate, self._limits.message_bytes)
+        process = await sandbox.spawn(how.argv, env=how.env, cwd=how.cwd, within=how.within, identity=how.identity)
+        return ProcessLink(sandbox, process, self._limits.message_bytes, output)
 
 
 async def _serve(relay: Relay, channel: Channel) -> None:

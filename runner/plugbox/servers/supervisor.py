@@ -36,7 +36,7 @@ class Supervisor:
         self._ready_at: float | None = None
 
     def start(self, opener: Opener, sandbox_ended: Callable[[], object]) -> None:
-        """No restart is tried once `sandbox_ended` holds."""
+        """Run the server. Once `sandbox_ended` holds it is not restarted."""
         self._set("starting")
         self._tasks.start(self._supervise(opener, sandbox_ended))
 

@@ -7,18 +7,20 @@ from plugbox.errors import AtCapacity
 
 
 class Member(Protocol):
+    """A session, as far as its place among the running ones goes."""
+
     @property
     def idle_since(self) -> float | None: ...
 
     @property
-    def leaving(self) -> bool: ...
+    def stopping(self) -> bool: ...
 
     async def stop_if_idle(self) -> None: ...
 
-    async def retire(self, reason: str) -> None: ...
-
 
 class Capacity:
+    """Counts the running sandboxes, and makes room for a new one."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.members: set[Member] = set()
@@ -31,7 +33,7 @@ class Capacity:
             idle = {
                 each: since
                 for each in self.members - self._awaited
-                if (since := -inf if each.leaving else each.idle_since) is not None
+                if (since := -inf if each.stopping else each.idle_since) is not None
             }
             if not idle:
                 raise AtCapacity(f"All {self._limit} sandboxes are busy; try again shortly.", retry_after_ms=1000)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from plugbox.errors import InvalidInput
 from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.identity import Identity
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.data.transfer import check_content
 from plugbox.tasks import within
@@ -17,6 +18,8 @@ _LAST_OUTPUT_SECONDS = 5
 
 
 class Completed(Struct, frozen=True):
+    """How a command ended, and what it printed."""
+
     #: The exit status, negative for a signal.
     status: int
     stdout: bytes
@@ -34,14 +37,16 @@ async def run_command(
     env: Mapping[str, str] | None,
     cwd: str,
     seconds: float | None,
+    identity: Identity | None = None,
 ) -> Completed:
+    """Run a command to its end, or for `seconds`, and end all that it has started."""
     if not isinstance(argv, list | tuple) or not argv or not all(isinstance(it, str | os.PathLike) for it in argv):
         raise InvalidInput('A command is a list of words, such as ["sh", "-c", "ls | wc -l"].', param="command")
     if not all(isinstance(text, str) for pair in (env or {}).items() for text in pair):
         raise InvalidInput("The names and values of `env` must be text.", param="env")
     check_content(stdin, "stdin")
     limit = sandbox.limits.message_bytes
-    with await sandbox.spawn([*map(os.fspath, argv)], env=env, cwd=os.fspath(cwd)) as process:
+    with await sandbox.spawn([*map(os.fspath, argv)], env=env, cwd=os.fspath(cwd), identity=identity) as process:
         async with asyncio.TaskGroup() as group:
             feeding = group.create_task(feed(process.stdio, stdin))
             outputs = [group.create_task(_collect(channel, limit)) for channel in (process.stdio, process.stderr)]

@@ -3,25 +3,25 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Self
 
 from plugbox.errors import SessionBusy
 from plugbox.locks import FileLock
 from plugbox.sessions.records import USE_LOCK, Registry
 
-_DOOR_SECONDS = 120
+_WAIT_SECONDS = 120
 
 
 @asynccontextmanager
-async def _door(registry: Registry, session_id: str) -> AsyncIterator[None]:
-    """Held briefly, by whoever changes the session's lock or record. Others wait for it."""
-    deadline = time.monotonic() + _DOOR_SECONDS
-    while not (door := FileLock.take(registry.make_folder(session_id) / "door.lock")):
+async def _records_lock(registry: Registry, session_id: str) -> AsyncIterator[None]:
+    """Take the lock that guards changes to a session's records and to its `SessionLock`. It is held only briefly."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not (lock := FileLock.take(registry.make_folder(session_id) / "door.lock")):
         if time.monotonic() > deadline:
             raise _busy(session_id)
         await asyncio.sleep(0.01)  # A wait for a file lock cannot be cancelled, so this polls.
-    with door:
+    with lock:
         yield
 
 
@@ -39,7 +39,7 @@ class SessionLock:
     @asynccontextmanager
     async def begin(cls, registry: Registry, session_id: str, *, exclusive: bool) -> AsyncIterator[Self]:
         """Nobody else enters during the block. The hold lasts beyond it, until `end`, unless the block fails."""
-        async with _door(registry, session_id):
+        async with _records_lock(registry, session_id):
             if not (lock := FileLock.take(registry.folder(session_id) / USE_LOCK, shared=not exclusive)):
                 raise _busy(session_id)
             try:
@@ -48,13 +48,17 @@ class SessionLock:
                 lock.release()
                 raise
 
+    def changing_records(self) -> AbstractAsyncContextManager[None]:
+        """Make other commands wait, while this one reads and rewrites a record of the session."""
+        return _records_lock(self._registry, self._id)
+
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
         """Keep all others out, or raise `SessionBusy` if one is in."""
         if self._exclusive:
             yield
             return
-        async with _door(self._registry, self._id):
+        async with _records_lock(self._registry, self._id):
             if not self._lock.change(shared=False):
                 self._lock.change(shared=True)
                 raise _busy(self._id)
@@ -68,7 +72,7 @@ class SessionLock:
     @asynccontextmanager
     async def briefly_alone(self) -> AsyncIterator[bool]:
         """Yield whether no other command is in. One that comes meanwhile waits."""
-        async with _door(self._registry, self._id):
+        async with _records_lock(self._registry, self._id):
             try:
                 yield self._lock.change(shared=False)
             finally:

@@ -14,18 +14,24 @@ from msgspec import Struct
 from plugbox.errors import DamagedRecord, InvalidInput, PlugboxError
 from plugbox.locks import FileLock
 from plugbox.log import log
-from plugbox.state import private_folder, replacing
+from plugbox.state import private_folder, replacing, using_state
+from plugbox.tasks import in_spare_thread, uninterrupted
 
+#: It also covers the layout of the storage, so that an earlier Plugbox does not open one that has been migrated.
 FORMAT = 1
 #: The folder, in a session's own, of what its servers wrote to stderr.
 LOGS = "logs"
 #: Locked by every process that uses the session, or is removing it.
 USE_LOCK = "use.lock"
-_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}(@[a-z0-9][a-z0-9_-]{0,31})?")
+
 _FILE = "session.json"
+_MARK = "storage."
 
 
 class Record(Struct, frozen=True, kw_only=True):
+    """Says that a session exists, and where its data is."""
+
     format: int = FORMAT
     id: str
     storage: str
@@ -43,6 +49,11 @@ def check_id(session_id: str) -> str:
             param="session",
         )
     return session_id
+
+
+def principal_of(session_id: str) -> str:
+    """Return the tenant that a worker's session `NAME@PRINCIPAL` belongs to. The operator's sessions have none."""
+    return session_id.partition("@")[2]
 
 
 class Registry:
@@ -65,7 +76,10 @@ class Registry:
         return record
 
     async def all(self) -> list[Record]:
-        """One that cannot be read does not hide the others."""
+        """Return every record that can be read, and log the others."""
+        return await in_spare_thread(self._read_all)
+
+    def _read_all(self) -> list[Record]:
         records: list[Record] = []
         for folder in sorted(self._sessions.glob("*")):
             try:
@@ -85,8 +99,7 @@ class Registry:
         return ()
 
     async def save(self, record: Record) -> None:
-        with replacing(self.folder(record.id) / _FILE, synced=False) as file:
-            file.write(msgspec.json.encode(record))
+        await uninterrupted(in_spare_thread(_write, self.folder(record.id), record))
 
     async def touch(self, session_id: str) -> None:
         """Note that the session is in use now. The file's time holds that, so that nothing is rewritten."""
@@ -118,17 +131,41 @@ def new_record(session_id: str, storage: str, backend: str) -> Record:
     return Record(id=session_id, storage=storage, backends=(backend,), created=time.time(), used=time.time())
 
 
+def mark_storage(folder: Path, record: Record) -> None:
+    """Name the session's storage a second time, in the names of empty files, which outlast damage to the record."""
+    for backend in record.backends:
+        (folder / f"{_MARK}{backend}.{record.storage}").touch(0o600)
+
+
+def _write(folder: Path, record: Record) -> None:
+    with using_state():
+        mark_storage(folder, record)
+        with replacing(folder / _FILE) as file:
+            file.write(msgspec.json.encode(record))
+            file.flush()
+            os.utime(file.fileno(), (record.used, record.used))
+
+
 def _read(folder: Path) -> Record | None:
     file = folder / _FILE
     try:
-        if not (text := file.read_bytes()):  # The power was cut seconds after the session was made.
-            return None
-        fields = msgspec.json.decode(text, type=dict)
-        if fields.get("format") != FORMAT:
+        fields = msgspec.json.decode(file.read_bytes(), type=dict)
+        if isinstance(version := fields.get("format"), int) and version > FORMAT:
             raise PlugboxError(f"Session `{folder.name}` was stored by a later Plugbox; upgrade to open it.")
         return msgspec.convert(fields | {"used": file.stat().st_mtime}, Record)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (msgspec.DecodeError, UnicodeError) as error:
-        fix = f"Restore {file} from a backup, or run `plugbox sessions rm {folder.name}`."
-        raise DamagedRecord(f"The record of session `{folder.name}` is damaged: {error}. {fix}") from None
+        return _rebuild(folder, str(error))
+
+
+def _rebuild(folder: Path, damage: str) -> Record:
+    marks = [mark.name.removeprefix(_MARK).partition(".") for mark in sorted(folder.glob(f"{_MARK}*"))]
+    if len(storages := {storage for _, _, storage in marks}) != 1:
+        fix = f"Restore {folder / _FILE} from a backup, or run `plugbox sessions rm {folder.name}`."
+        raise DamagedRecord(f"The record of session `{folder.name}` is damaged: {damage}. {fix}")
+    backends, used = tuple(backend for backend, _, _ in marks), (folder / _FILE).stat().st_mtime
+    record = Record(id=folder.name, storage=storages.pop(), backends=backends, created=used, used=used)
+    _write(folder, record)
+    log.warning("session_record_rebuilt", session=folder.name, file=str(folder / _FILE), damage=damage)
+    return record

@@ -10,27 +10,29 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from plugbox.errors import InvalidInput, PlugboxError, SessionBusy, SessionNotFound
+from plugbox.errors import InvalidInput, PlugboxError, SessionNotFound
 from plugbox.log import configure
 from plugbox.sandbox.backend import Backend, Workspace, open_backend
 from plugbox.sessions.capacity import Capacity
+from plugbox.sessions.plan import Plan
 from plugbox.sessions.provisioner import Provisioner
-from plugbox.sessions.records import Record, Registry
+from plugbox.sessions.records import Record, Registry, principal_of
 from plugbox.sessions.session import Session
 from plugbox.settings import Settings
 from plugbox.tasks import Tasks, uninterrupted
 
 if TYPE_CHECKING:
-    from plugbox.sessions.session import Configurable
+    from plugbox.sessions.plan import Configurable
 
 
 class Runner:
     """Opens sessions. Use it with `async with`: leaving the block stops every sandbox, and keeps all data.
 
     With `exclusive`, as in a worker, no other process may use a session while its sandbox runs here.
+    Without `keep_plans`, a stopped session's plan goes with its handle: the caller stores it, for `Session.recall`.
     """
 
-    def __init__(self, settings: Settings | None = None, *, exclusive: bool = False) -> None:
+    def __init__(self, settings: Settings | None = None, *, exclusive: bool = False, keep_plans: bool = True) -> None:
         self.settings = settings or Settings.load()
         if self.settings.log_level:
             configure(self.settings.log_level)
@@ -38,7 +40,8 @@ class Runner:
         self.registry = _registry_of(backend)
         self._provisioner = Provisioner(backend, self.registry, exclusive=exclusive)
         self._capacity = Capacity(self.settings.max_sessions)
-        # A stopped session that nobody holds is forgotten, so that memory does not grow with their number.
+        self._plans: dict[str, Plan] | None = {} if keep_plans else None
+        # Of a stopped session that nobody holds, only the plan stays in memory.
         self._sessions: WeakValueDictionary[str, Session] = WeakValueDictionary()
         self._tasks = Tasks()
         self._collecting: asyncio.Task[None] | None = None
@@ -56,7 +59,7 @@ class Runner:
 
     async def _close(self) -> None:
         try:
-            await asyncio.gather(*(s.lifecycle.retire("was closed with its runner") for s in self._sessions.values()))
+            await asyncio.gather(*(s.retire("was closed with its runner") for s in self._sessions.values()))
             if self._collecting:
                 await asyncio.wait([self._collecting], timeout=10)
         finally:
@@ -67,6 +70,10 @@ class Runner:
     def running(self) -> int:
         """How many sessions have a sandbox now."""
         return len(self._capacity.members)
+
+    @property
+    def running_ids(self) -> set[str]:
+        return {session.id for session in self._sessions.values() if session.running}
 
     async def warmed(self) -> None:
         """Wait until the warm pool is full, or has failed to fill."""
@@ -81,7 +88,7 @@ class Runner:
         start: Collection[str] | None = None,
         wait: bool = True,
     ) -> Session:
-        """Make or continue a session, and give it this configuration in place of any earlier one.
+        """Make or continue a session, and give it this configuration and workspace in place of any earlier ones.
 
         `start` names the only servers to start. With `wait`, each is ready or has failed on return.
         """
@@ -89,27 +96,20 @@ class Runner:
             from plugbox.plugins.configuration.composition import Composition
 
             configuration = Composition()
-        session = self.session(session_id, workspace=workspace)
+        session = self.session(session_id)
         if session.claimed:
-            raise SessionBusy(f"Session `{session_id}` is running a turn; its configuration cannot change now.")
-        await session.configure(configuration, start=start)
+            raise session.turn_is_running()
+        await session.replan(configuration, None if workspace is None else _checked(workspace), start)
         if wait:
             await session.settled()
         return session
 
-    def session(self, session_id: str, *, workspace: Workspace | Path | str | None = None) -> Session:
+    def session(self, session_id: str) -> Session:
         """A handle, with nothing started or stored yet. Its first use makes the session if it is new."""
         if not self._open:
             raise PlugboxError("The runner is not open; use it with `async with Runner() as runner`.")
-        shared = None if workspace is None else _checked(workspace)
-        session = self._sessions.get(session_id)
-        if session and shared and session.workspace != shared:
-            raise SessionBusy(f"Session `{session_id}` is open in this runner with another workspace.")
-        if not session:
-            folder = self.registry.folder(session_id)
-            session = self._sessions[session_id] = Session(
-                session_id, shared, folder, self._provisioner, self._capacity
-            )
+        if not (session := self._sessions.get(session_id)):
+            session = self._sessions[session_id] = Session(session_id, self._provisioner, self._capacity, self._plans)
         return session
 
     async def get(self, session_id: str) -> Session:
@@ -119,24 +119,37 @@ class Runner:
             raise SessionNotFound(f"There is no session `{session_id}`.")
         return self.session(session_id)
 
-    async def sessions(self) -> list[Record]:
-        return await self.registry.all()
+    async def sessions(self, principal: str | None = None) -> list[Record]:
+        """Return the record of every session, or of one tenant's."""
+        return [it for it in await self.registry.all() if principal is None or principal_of(it.id) == principal]
 
     async def remove(self, session_id: str) -> None:
         """End a session, and delete all its data. A folder given as its workspace is not touched."""
         if session := self._sessions.pop(session_id, None):
-            await session.lifecycle.retire("was removed")
+            await session.retire("was removed")
+        if self._plans:
+            self._plans.pop(session_id, None)
         await self._provisioner.remove(session_id)
 
-    async def remove_plugin_data(self, name: str) -> None:
-        """Delete one plugin's PLUGIN_DATA in every session, on every back end that holds some of it."""
+    async def remove_plugin_data(self, name: str, source: str | None = None) -> list[str]:
+        """Delete one plugin's PLUGIN_DATA in every session, on every back end that holds some of it.
+
+        With `source`, a session is left alone if the name belongs to another source there. Those are returned.
+        """
+        from plugbox.sessions.bindings import Bindings
+
+        others = []
         for record in await self.sessions():
+            if other := Bindings.read(self.registry.folder(record.id)).other_owner(name, source, self.settings.home):
+                others.append(other)
+                continue
             for backend in record.backends:
                 if backend == self.settings.sandbox:
                     await self._remove_plugin_data(record.id, name)
                 else:
-                    async with Runner(replace(self.settings, sandbox=backend, pool_size=0)) as other:
-                        await other._remove_plugin_data(record.id, name)
+                    async with Runner(replace(self.settings, sandbox=backend, pool_size=0)) as elsewhere:
+                        await elsewhere._remove_plugin_data(record.id, name)
+        return sorted(set(others))
 
     async def _remove_plugin_data(self, session_id: str, name: str) -> None:
         session = self.session(session_id)
@@ -148,7 +161,7 @@ class Runner:
 
 def _registry_of(backend: Backend) -> Registry:
     """Storage that other machines can reach is recorded where they can read it."""
-    if backend.settings.sandbox != "kubernetes":
+    if not backend.clustered:
         return Registry(backend.settings.home)
     from plugbox.sandbox.kubernetes.backend import KubernetesBackend
     from plugbox.sessions.cluster.registry import ClusterRegistry

@@ -8,6 +8,8 @@ PolicyName = Literal["public", "allowlist", "none"]
 
 
 class Network(Section, frozen=True, kw_only=True):
+    """Which hosts a sandbox may reach, and how the worker reaches them."""
+
     policy: PolicyName = "public"
     #: Each is `HOST[:PORT]`, where HOST is a name, `*.` and a name, an address, or a range such as `10.0.0.0/8`.
     allow_hosts: tuple[str, ...] = ()
@@ -22,26 +24,32 @@ class Network(Section, frozen=True, kw_only=True):
     npm_registry: str | None = None
 
 
-class EnvGrant(Section, frozen=True, kw_only=True):
-    """A variable of the worker's environment, for one server of one source."""
+class Grant(Section, frozen=True, kw_only=True):
+    """A secret of the operator's, and who may use it."""
 
-    #: A folder, a file, a git URL, or `sha256:` and a package's digest.
-    source: str
-    server: str
+    #: The variable of the worker's environment that holds the value.
     variable: str
-    #: The worker's variable that holds the value, if its name is another.
-    read_from: str | None = None
+    #: The worker's tenants whose sessions get it too; `*` is all of them.
+    principals: tuple[str, ...] = ()
     #: Warn in a session that has no use for it.
     expected: bool = False
 
 
-class HeaderGrant(Section, frozen=True, kw_only=True):
-    """A header for the remote servers at one origin. Its value is in the worker's `variable`."""
+class EnvGrant(Grant, frozen=True, kw_only=True):
+    """A variable for one server of one source."""
+
+    #: A folder, a file, a git URL, or `sha256:` and a package's digest.
+    source: str
+    server: str
+    #: The worker's variable that holds the value, if its name is another.
+    read_from: str | None = None
+
+
+class HeaderGrant(Grant, frozen=True, kw_only=True):
+    """A header for the remote servers at one origin."""
 
     origin: str
     name: str
-    variable: str
-    expected: bool = False
 
 
 class Grants(Section, frozen=True, kw_only=True):
@@ -49,3 +57,11 @@ class Grants(Section, frozen=True, kw_only=True):
 
     env: tuple[EnvGrant, ...] = ()
     headers: tuple[HeaderGrant, ...] = ()
+
+    def given_to(self, principal: str) -> "Grants":
+        """Return those that hold for a tenant's sessions. The operator's own sessions, with no principal, get all."""
+
+        def holds(grant: Grant) -> bool:
+            return not principal or principal in grant.principals or "*" in grant.principals
+
+        return Grants(env=tuple(filter(holds, self.env)), headers=tuple(filter(holds, self.headers)))

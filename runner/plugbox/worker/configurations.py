@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct, json
 
-from plugbox.errors import ConfigurationLost, SessionBusy
+from plugbox.errors import ConfigurationLost
 from plugbox.plugins.configuration.composition import Composition, Configuration, NetworkRequest, compose
 from plugbox.plugins.configuration.parsing import parse_configuration
 from plugbox.plugins.model import RemoteServer
@@ -91,8 +91,8 @@ class Configurations:
         if session not in self._known:
             effective = await asyncio.to_thread(lambda: self.load(read_stored(session.folder)))
             if self._known.setdefault(session, effective) is effective:
-                if not session.configured:
-                    session.lifecycle.composition = effective.composition
+                if not session.plan:
+                    session.recall(effective.composition)
                 elif session.composition == Composition() and not session.claimed:
                     await session.configure(effective.composition)
         return self._known[session].stored
@@ -100,7 +100,7 @@ class Configurations:
     def forget(self, session: Session) -> None:
         """Drop what is in memory of a stopped session that has been with another worker."""
         self._known.pop(session, None)
-        session.lifecycle.composition = None
+        session.recall(None)
 
     def mark_lost(self, session: Session) -> None:
         (session.folder / _LOST).touch()
@@ -120,7 +120,7 @@ class Configurations:
             if not session.claimed:
                 await session.configure(composition)
             elif composition is not session.composition:
-                raise SessionBusy(f"Session `{session.id}` is running a turn; its configuration cannot change now.")
+                raise session.turn_is_running()
 
     @contextmanager
     def applying(self, session: Session, effective: Effective) -> Iterator[Composition]:
@@ -130,7 +130,7 @@ class Configurations:
         try:
             yield effective.composition
         finally:
-            taken = session.composition is effective.composition and not session.lifecycle.retired
+            taken = session.composition is effective.composition and not session.retired
             if taken and not (self._known.get(session) is effective and (session.folder / _FILE).exists()):
                 write_private(session.folder / _FILE, FORMAT, effective.stored)
                 self._known[session] = effective

@@ -1,109 +1,99 @@
 """Matches the operator's grants to a configuration's servers."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from plugbox.errors import InvalidInput
-from plugbox.gate.policy.hosts import Origin, origin_of
+from plugbox.gate.policy.hosts import origin_of
 from plugbox.plugins.configuration.composition import EffectiveServer
 from plugbox.plugins.formats.server_rules import is_header_name
 from plugbox.plugins.model import Finding, RemoteServer
 from plugbox.plugins.packages.sources import canonical_source
-from plugbox.settings import Grants
-from plugbox.settings.network import EnvGrant, HeaderGrant
+from plugbox.settings import Grants, Settings
+from plugbox.settings.network import EnvGrant, Grant, HeaderGrant
 from plugbox.state import private_folder
+from plugbox_bridge.urls import Origin
 
 _DIGEST = "sha256:"
 _SANDBOX = "the sandbox"
 
 
-class GrantBook:
-    """The grants of one worker's settings, with their values as they were when the session opened."""
+class Granted(NamedTuple):
+    """What the grants give to one configuration."""
 
-    def __init__(self, grants: Grants, home: Path, environ: Mapping[str, str]) -> None:
-        self._pins = home / "grants" / "v1"
-        self._env = {grant: _source(grant, home) for grant in grants.env}
-        self._headers = {grant: _origin(grant) for grant in grants.headers}
-        self._values: dict[EnvGrant | HeaderGrant, str] = {
-            **{grant: environ.get(grant.read_from or grant.variable, "") for grant in grants.env},
-            **{grant: _header_value(grant, environ) for grant in grants.headers},
-        }
-        #: The grants that `bind` has let through, each with the place that it may go to.
-        self._bound: set[tuple[EnvGrant, str]] = set()
+    #: Variables and headers, by the name of the server.
+    env: dict[str, dict[str, str]]
+    headers: dict[str, dict[str, str]]
+    #: Each value that has been read, to be kept out of logs.
+    secrets: list[str]
+    #: What could not be given, and why.
+    warnings: list[Finding]
 
-    @property
-    def secrets(self) -> list[str]:
-        return list(self._values.values())
 
-    def env(self, server: EffectiveServer) -> dict[str, str]:
-        place = _place(server)
-        bound = [grant for grant in self._matching(server) if (grant, place) in self._bound]
-        return {grant.variable: self._values[grant] for grant in bound if self._values[grant]}
-
-    def headers(self, url: str) -> dict[str, str]:
-        origin = _origin_or_none(url)
+def match_grants(
+    grants: Grants, settings: Settings, environ: Mapping[str, str], servers: Sequence[EffectiveServer]
+) -> Granted:
+    """Decide which secrets these servers get. This blocks."""
+    sources = {grant: _source(grant, settings.home) for grant in grants.env}
+    origins = {grant: str(_origin(grant)) for grant in grants.headers}
+    values: dict[Grant, str] = {grant: environ.get(grant.read_from or grant.variable, "") for grant in sources}
+    values |= {grant: _header_value(grant, environ) for grant in origins}
+    granted = Granted({}, {}, list(values.values()), [])
+    used: list[Grant] = []
+    for server in servers:
+        name, place = server.spec.name, _place(server)
         # Of two grants of one header the later wins, so a flag overrides the settings file.
-        last = {grant.name.lower(): grant for grant, its in self._headers.items() if its == origin}
-        return {grant.name: self._values[grant] for grant in last.values() if self._values[grant]}
-
-    def bind(self, servers: Sequence[EffectiveServer]) -> list[Finding]:
-        """Decide what these servers get, and say what could not be given. This blocks."""
-        findings, bound = [], set()
-        used: list[EnvGrant | HeaderGrant] = []
-        for server in servers:
-            place = _place(server)
-            used += [grant for grant, origin in self._headers.items() if str(origin) == place]
-            for grant in self._matching(server):
+        used += (headers := [grant for grant, origin in origins.items() if origin == place])
+        last = {grant.name.lower(): grant for grant in headers}
+        granted.headers[name] = {grant.name: values[grant] for grant in last.values() if values[grant]}
+        granted.env[name] = {}
+        own = (server.plugin.source, _DIGEST + server.plugin.package.digest) if server.plugin else ()
+        for grant, source in sources.items():
+            if grant.server == name and source in own:
                 used.append(grant)
-                if objection := self._pin(grant, place):
-                    findings.append(objection)
-                else:
-                    bound.add((grant, place))
-        self._bound = bound
-        findings += [_unset(grant) for grant in used if not self._values[grant]]
-        return list(dict.fromkeys([*findings, *self._unused(used, servers)]))
+                if objection := _pin(settings.home / "grants" / "v1", grant, source, place):
+                    granted.warnings.append(objection)
+                elif values[grant]:
+                    granted.env[name][grant.variable] = values[grant]
+    unset = [_unset(grant) for grant in used if not values[grant]]
+    warnings = dict.fromkeys([*granted.warnings, *unset, *_unused(grants, used, servers)])
+    return granted._replace(warnings=list(warnings))
 
-    def _matching(self, server: EffectiveServer) -> list[EnvGrant]:
-        if not server.plugin:
-            return []
-        names = (server.plugin.source, _DIGEST + server.plugin.package.digest)
-        return [grant for grant, source in self._env.items() if grant.server == server.spec.name and source in names]
 
-    def _pin(self, grant: EnvGrant, place: str) -> Finding | None:
-        """A variable that has gone to a remote server stays with that origin, wherever an update points."""
-        import hashlib
+def _pin(pins: Path, grant: EnvGrant, source: str, place: str) -> Finding | None:
+    """Keep a variable that has gone to a remote server with that origin, wherever an update points the server."""
+    name = "\0".join((source, grant.server, grant.variable))
+    pin = pins / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+    if place != _SANDBOX:
+        private_folder(pins)
+        with suppress(FileExistsError):
+            pin.symlink_to(place)  # A link is made whole, and only once, in one call.
+    if not pin.is_symlink() or (first := os.readlink(pin)) == place:
+        return None
+    reason = f"{grant.variable} is withheld from server {grant.server}: it went to {first}, and would go to {place}."
+    return Finding("grants", reason, rule="grant-moved", fix=f"If you trust the change, delete {pin}.")
 
-        name = "\0".join((self._env[grant], grant.server, grant.variable))
-        pin = self._pins / hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
-        if place != _SANDBOX:
-            private_folder(self._pins)
-            with suppress(FileExistsError):
-                pin.symlink_to(place)  # A link is made whole, and only once, in one call.
-        if not pin.is_symlink() or (first := os.readlink(pin)) == place:
-            return None
-        reason = (
-            f"{grant.variable} is withheld from server {grant.server}: it went to {first}, and would go to {place}."
-        )
-        return Finding("grants", reason, rule="grant-moved", fix=f"If you trust the change, delete {pin}.")
 
-    def _unused(self, used: list[EnvGrant | HeaderGrant], servers: Sequence[EffectiveServer]) -> Iterator[Finding]:
-        present = {server.spec.name: server.plugin for server in servers}
-        given = {(grant.server, grant.variable) for grant in used if isinstance(grant, EnvGrant)}
-        for grant in self._env:
-            if (grant.server, grant.variable) not in given and (grant.expected or grant.server in present):
-                if plugin := present.get(grant.server):
-                    source = plugin.source or _DIGEST + plugin.package.digest
-                    cause, fix = "comes from another source", f"If you trust it, grant to the source {source}."
-                else:
-                    cause, fix = "is in no enabled plugin", "Check the server's name."
-                reason = f"{grant.variable} was granted to nothing: server {grant.server} {cause}."
-                yield Finding("grants", reason, rule="grant-unused", fix=fix)
-        for header, origin in self._headers.items():
-            if header.expected and header not in used:
-                reason = f"The header {header.name} was granted to nothing: no remote server is at {origin}."
-                yield Finding("grants", reason, rule="grant-unused", fix="Check the origin's scheme, host and port.")
+def _unused(grants: Grants, used: list[Grant], servers: Sequence[EffectiveServer]) -> Iterator[Finding]:
+    present = {server.spec.name: server.plugin for server in servers}
+    given = {(grant.server, grant.variable) for grant in used if isinstance(grant, EnvGrant)}
+    for grant in grants.env:
+        if (grant.server, grant.variable) not in given and (grant.expected or grant.server in present):
+            if plugin := present.get(grant.server):
+                source = plugin.source or _DIGEST + plugin.package.digest
+                cause, fix = "comes from another source", f"If you trust it, grant to the source {source}."
+            else:
+                cause, fix = "is in no enabled plugin", "Check the server's name."
+            reason = f"{grant.variable} was granted to nothing: server {grant.server} {cause}."
+            yield Finding("grants", reason, rule="grant-unused", fix=fix)
+    for header in grants.headers:
+        if header.expected and header not in used:
+            reason = f"The header {header.name} was granted to nothing: no remote server is at {_origin(header)}."
+            yield Finding("grants", reason, rule="grant-unused", fix="Check the origin's scheme, host and port.")
 
 
 def _place(server: EffectiveServer) -> str:
@@ -144,7 +134,7 @@ def _header_value(grant: HeaderGrant, environ: Mapping[str, str]) -> str:
     return value
 
 
-def _unset(grant: EnvGrant | HeaderGrant) -> Finding:
+def _unset(grant: Grant) -> Finding:
     variable = (isinstance(grant, EnvGrant) and grant.read_from) or grant.variable
     reason = f"{variable} is granted, but the worker's environment does not have it."
     return Finding("grants", reason, rule="grant-unset", fix=f"Set {variable} where Plugbox starts.")

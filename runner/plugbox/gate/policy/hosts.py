@@ -4,13 +4,13 @@ import re
 import socket
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from plugbox.errors import InvalidInput
+from plugbox_bridge import urls
+from plugbox_bridge.urls import authority as authority
 
 Address = IPv4Address | IPv6Address
 LOOPBACK: tuple[Address, ...] = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
-DEFAULT_PORTS = {"http": 80, "https": 443}
 
 _NAME = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
@@ -45,11 +45,6 @@ def is_localhost(host: str) -> bool:
     return host == "localhost" or host.endswith(".localhost")
 
 
-def authority(host: str, port: int | None) -> str:
-    bracketed = f"[{host}]" if ":" in host else host
-    return bracketed if port is None else f"{bracketed}:{port}"
-
-
 def split_port(text: str) -> tuple[str, int | None]:
     if not (match := _HOST_AND_PORT.fullmatch(text)):
         return text, None
@@ -58,25 +53,12 @@ def split_port(text: str) -> tuple[str, int | None]:
     return match[1], int(match[2])
 
 
-class Origin(NamedTuple):
-    scheme: str
-    host: str
-    port: int
-
-    @property
-    def authority(self) -> str:
-        return authority(self.host, None if self.port == DEFAULT_PORTS[self.scheme] else self.port)
-
-    def __str__(self) -> str:
-        return f"{self.scheme}://{self.authority}"
-
-
-def origin_of(url: str) -> Origin:
-    """Raises `ValueError` unless this is an HTTP URL whose host every parser reads alike."""
-    parts = urlsplit(url)
-    if parts.scheme not in DEFAULT_PORTS or "\\" in parts.netloc or not url.isprintable() or parts.port == 0:
+def origin_of(url: str) -> urls.Origin:
+    """Return a URL's origin, with a canonical host. Raises `ValueError` unless every parser reads that host alike."""
+    if not url.isprintable():
         raise ValueError("not an http or https URL")
-    return Origin(parts.scheme, canonical_host(parts.hostname or ""), parts.port or DEFAULT_PORTS[parts.scheme])
+    origin = urls.origin_of(url)
+    return origin._replace(host=canonical_host(origin.host))
 
 
 class Entry(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from plugbox.errors import EgressRefused, PlugboxError, Unreachable
 from plugbox.gate.policy.findings import Findings
-from plugbox.gate.policy.hosts import authority, canonical_host, is_localhost, literal
+from plugbox.gate.policy.hosts import canonical_host, is_localhost, literal
 from plugbox.gate.policy.machine import locate
 from plugbox.gate.policy.resolver import Lookup, Resolver
 from plugbox.gate.policy.route import Route
@@ -21,6 +21,7 @@ from plugbox.log import Log
 from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import Finding
 from plugbox.settings import Network
+from plugbox_bridge.urls import authority
 
 _RESOLVE_SECONDS = 20
 
@@ -47,6 +48,11 @@ class Router:
         self.policy = policy = Policy(self._network, request)
         for passage in list(self._open):
             if passage.link and policy.judge_host(passage.host, passage.port):
+                passage.link.close()
+
+    def close_connections(self) -> None:
+        for passage in list(self._open):
+            if passage.link:
                 passage.link.close()
 
     def check(self, host: str, port: int | None, via: str) -> None:

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from plugbox.gate.policy.addresses import Kind
-from plugbox.gate.policy.hosts import Address, Entry, authority, is_localhost, literal, parse_entry
+from plugbox.gate.policy.hosts import Address, Entry, is_localhost, literal, parse_entry
 from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.settings.network import Network, PolicyName
+from plugbox_bridge.urls import authority
 
 #: No stranger can register a name under these.
 _LOCAL_SUFFIXES = (".localhost", ".test", ".local", ".internal", ".home.arpa")

@@ -8,11 +8,12 @@ import h11
 
 from plugbox.errors import BadRequest, PlugboxError, Unreachable
 from plugbox.gate.credentials.trust import Trust
-from plugbox.gate.policy.hosts import Origin, canonical_host, origin_of, split_port
+from plugbox.gate.policy.hosts import canonical_host, origin_of, split_port
 from plugbox.gate.policy.router import Router
 from plugbox.gate.proxy.messages import Client, Server, end_to_end, exchange, pass_on
 from plugbox.gate.proxy.tunnel import tunnel
 from plugbox.sandbox.channel import Channel
+from plugbox_bridge.urls import Origin
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _TEXT = [(b"Content-Type", b"text/plain; charset=utf-8"), (b"Connection", b"close")]

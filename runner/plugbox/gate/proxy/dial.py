@@ -10,9 +10,9 @@ import h11
 
 from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
-from plugbox.gate.policy.hosts import authority
 from plugbox.gate.policy.router import Passage
 from plugbox.gate.proxy.wire import Wire
+from plugbox_bridge.urls import authority
 
 _CONNECT_SECONDS = 30
 #: How long one address has before the next is tried beside it (RFC 8305).

@@ -9,12 +9,12 @@ import h11
 
 from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
-from plugbox.gate.policy.hosts import authority
 from plugbox.gate.policy.router import Passage
 from plugbox.gate.proxy.dial import dial
 from plugbox.gate.proxy.wire import Wire
 from plugbox.pacing import Share
 from plugbox.sandbox.channel import Channel
+from plugbox_bridge.urls import authority
 
 Headers = list[tuple[bytes, bytes]]
 

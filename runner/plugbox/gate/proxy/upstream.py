@@ -7,8 +7,9 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from plugbox.errors import InvalidInput
-from plugbox.gate.policy.hosts import Entry, Origin, is_localhost, literal, origin_of, parse_entry
+from plugbox.gate.policy.hosts import Entry, is_localhost, literal, origin_of, parse_entry
 from plugbox.settings import Network
+from plugbox_bridge.urls import Origin
 
 
 class Upstream(NamedTuple):

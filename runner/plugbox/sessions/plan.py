@@ -1,0 +1,38 @@
+"""What a session runs with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from plugbox.errors import InvalidInput
+from plugbox.sandbox.backend import Workspace
+
+if TYPE_CHECKING:
+    from plugbox.plugins.configuration.composition import Composition, Configuration
+
+    #: A function is called on a thread, while the sandbox starts.
+    Configurable = Configuration | Composition | Callable[[], Configuration | Composition]
+
+
+class Plan(Struct, frozen=True):
+    """All that a session runs with, as one value. A session takes a new plan whole, or not at all."""
+
+    #: The plugins, servers and skills, and the network policy.
+    composition: Composition
+    workspace: Workspace | None = None
+    #: The only servers to start, or None for all.
+    start: frozenset[str] | None = None
+
+
+def composed(configuration: Configuration | Composition) -> Composition:
+    """Return the effective configuration. Raises `InvalidInput` for any other kind of value."""
+    from plugbox.plugins.configuration.composition import Composition, Configuration, compose
+
+    if not isinstance(configuration, Configuration | Composition):
+        raise InvalidInput(
+            f"Give a `plugbox.Configuration`, not {type(configuration).__name__}.", param="configuration"
+        )
+    return configuration if isinstance(configuration, Composition) else compose(configuration)
