@@ -55,6 +55,7 @@ async def test_a_container_shares_no_host_path_and_logs_nothing(start_sandbox, d
     sandbox = await start_sandbox(cpus=1000, memory_bytes=1 << 28)
     details = docker_client.inspect_container(sandbox.instance.name)
     assert {(m["Type"], m["Destination"]) for m in details["Mounts"]} == {
+        ("volume", "/plugbox-views"),
         ("volume", "/workspace"),
         ("volume", "/plugbox"),
     }
