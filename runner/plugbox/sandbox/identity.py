@@ -14,8 +14,6 @@ class PluginIdentity(Struct, frozen=True):
 
     name: str
     root: str
-    #: Further folders that it may use, such as the view of a prepared install.
-    views: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, plugin: Plugin) -> Self:
@@ -45,4 +43,4 @@ AGENT = AgentIdentity()
 
 
 def _runs_programs(plugin: Plugin) -> bool:
-    return any(isinstance(server, StdioServer) for server in plugin.mcp_servers)
+    return bool(plugin.hooks) or any(isinstance(server, StdioServer) for server in plugin.mcp_servers)

@@ -17,12 +17,13 @@ SKILLS = f"{STATE}/skills"
 #: There while a restore is under way, or after one was interrupted.
 JOURNAL = f"{STATE}/restore"
 
-#: A mount in memory, like `/tmp`, for the temporary folders that are not shared.
+#: A mount in memory, like `/tmp`, for the temporary folders that are not shared. It ends with the sandbox.
 SCRATCH = "/plugbox-tmp"
-#: The agent's TMPDIR.
-AGENT_TEMP = "/tmp/.plugbox"
-#: Sockets and scratch files of one sandbox. `/tmp` ends with the sandbox.
-RUN = "/tmp/.plugbox"
+AGENT_TEMP = f"{SCRATCH}/.agent"
+#: The sockets and files that the worker offers to programs. No plugin or agent can change them.
+RUN = f"{SCRATCH}/.run"
+#: Where prepared installs are shown.
+VIEWS = "/plugbox-views"
 
 #: The name server in the sandbox's `/etc/resolv.conf`. The gate answers there.
 RESOLVER = "127.0.0.53"
@@ -51,6 +52,15 @@ def plugin_home(name: str) -> str:
 
 def plugin_cache(name: str) -> str:
     return f"{CACHES}/{name}"
+
+
+def plugin_temp(name: str) -> str:
+    return f"{SCRATCH}/{name}"
+
+
+def plugin_views(name: str) -> str:
+    """Where the plugin's programs see its prepared installs."""
+    return f"{VIEWS}/installs/{name}"
 
 
 def plugin_installs(name: str) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from plugbox.errors import JobFailed, Refused, SandboxError, SpawnFailed
-from plugbox.sandbox import bundle, layout
+from plugbox.sandbox import bundle, confinement, layout
 from plugbox.sandbox.backend import Backend, Instance, Workspace, out_of_memory
 from plugbox.sandbox.connection import Connection
+from plugbox.sandbox.guest.wire import OPERATOR
 from plugbox.sandbox.identity import Identity
 from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
 from plugbox.sandbox.process import Process
@@ -20,16 +21,11 @@ Job = Callable[..., None]
 L = TypeVar("L", bound=Listener)
 
 _ENVIRONMENT = {
-    "HOME": layout.HOME,
     "USER": "plugbox",
     "LOGNAME": "plugbox",
     "LANG": "C.UTF-8",
     "PLUGBOX_WORKSPACE": layout.WORKSPACE,
-    # Downloads go to one folder, which can be cleared without touching anything else.
-    "XDG_CACHE_HOME": layout.CACHE,
-    "npm_config_cache": f"{layout.CACHE}/npm",
     "npm_config_update_notifier": "false",
-    "BUN_INSTALL_CACHE_DIR": f"{layout.CACHE}/bun",
 }
 
 
@@ -38,7 +34,7 @@ class Sandbox:
 
     def __init__(self, instance: Instance, storage: str, limits: Limits, workspace: Workspace | None) -> None:
         self.instance, self.storage, self.limits, self.workspace = instance, storage, limits, workspace
-        #: What every program starts with. The gate adds to it.
+        #: What every program starts with, beside the variables of its identity. The gate adds to it.
         self.environment = _ENVIRONMENT | instance.environment
         #: The Python that the guest runs on, as a command for `spawn`.
         self.python = instance.python
@@ -81,7 +77,7 @@ class Sandbox:
         return self
 
     async def _prepare(self) -> None:
-        await self._connection.answer(0)
+        self.landlock = await self._connection.answer(0)
         rlimits = {"RLIMIT_CORE": 0, "RLIMIT_NOFILE": 16384, "RLIMIT_SIGPENDING": 4096, **self.instance.rlimits}
         if not self.workspace:
             rlimits["RLIMIT_FSIZE"] = self.limits.disk_bytes
@@ -129,6 +125,10 @@ class Sandbox:
             await asyncio.gather(self._booted, self._handlers.aclose(), return_exceptions=True)
             await self.instance.stop()
 
+    def environment_of(self, identity: Identity | None) -> dict[str, str]:
+        """The variables with which a program of that identity starts."""
+        return confinement.environment(identity, self.environment)
+
     async def spawn(
         self,
         argv: Sequence[str],
@@ -139,19 +139,18 @@ class Sandbox:
         terminal: bool = False,
         identity: Identity | None = None,
     ) -> Process:
-        """Start a program, without a shell. With `within`, `cwd` must resolve inside that folder, and is made."""
-        if self.snapshot_lock.locked():
-            async with self.snapshot_lock:
-                pass
+        """Start a program as `identity`, without a shell. With `within`, `cwd` must lie in that folder, and is made."""
         try:
-            return await self._start("spawn", list(argv), self.environment | dict(env or {}), cwd, within, terminal)
+            async with self.snapshot_lock:  # A program that was frozen half started would never be answered for.
+                variables = self.environment_of(identity) | dict(env or {})
+                return await self._start("spawn", identity, list(argv), variables, cwd, within, terminal)
         except Refused as refusal:
             raise SpawnFailed(f"Cannot start {argv[0]}: {refusal}.") from None
 
     async def job(self, job: Job, *arguments: object, identity: Identity | None = None) -> Process:
         """Start a job. Its arguments are plain values; `Process.succeeded` raises its error."""
         try:
-            return await self._start("job", bundle.modules(job.__module__), job.__name__, arguments)
+            return await self._start("job", identity, bundle.modules(job.__module__), job.__name__, arguments)
         except Refused as refusal:
             raise JobFailed(f"The sandbox cannot start a process: {refusal}.") from None
 
@@ -177,12 +176,13 @@ class Sandbox:
             raise JobFailed(f"File work in the sandbox did not end within {seconds:g} s.") from None
         return bytes(output)
 
-    async def _start(self, operation: str, *arguments: Any) -> Process:
+    async def _start(self, operation: str, identity: Identity | None, *arguments: Any) -> Process:
         await self._greeted()
         self.starts += 1
         process = Process(self._connection)
+        described = identity and confinement.describe(identity, self.landlock)
         try:
-            await self._connection.request(process.number, operation, *arguments)
+            await self._connection.request(process.number, operation, *arguments, described)
         except BaseException:
             process.abandon()
             raise
@@ -205,19 +205,23 @@ class Sandbox:
     async def listen(
         self, address: str | tuple[str, int], handler: ConnectionHandler, *, only: Identity | None = None
     ) -> Listener:
-        """Serve a unix socket's path, or an address of the sandbox's loopback. Raises `Refused` if it is taken."""
+        """Serve a unix socket's path, or an address of the sandbox's loopback. Raises `Refused` if it is taken.
+
+        With `only`, no other identity but the operator can connect. That needs a unix socket.
+        """
         await self._greeted()
-        return await self._listen(StreamListener(self._connection, self._handlers, handler), address)
+        labels = [confinement.label(only), OPERATOR] if only else []
+        return await self._listen(StreamListener(self._connection, self._handlers, handler), address, labels)
 
     async def listen_datagrams(self, address: tuple[str, int], handler: DatagramHandler) -> Listener:
         """Serve UDP on IPv4. What the handler returns is sent back."""
         await self._greeted()
-        return await self._listen(DatagramListener(self._connection, self._handlers, handler), address)
+        return await self._listen(DatagramListener(self._connection, self._handlers, handler), address, [])
 
-    async def _listen(self, listener: L, address: str | tuple[str, int]) -> L:
+    async def _listen(self, listener: L, address: str | tuple[str, int], labels: list[str]) -> L:
         datagrams = isinstance(listener, DatagramListener)
         try:
-            listener.port = await self._connection.request(listener.number, "listen", address, datagrams)
+            listener.port = await self._connection.request(listener.number, "listen", address, datagrams, labels)
         except BaseException:
             listener.close()
             raise

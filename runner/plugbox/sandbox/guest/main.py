@@ -7,6 +7,7 @@ import os
 import resource
 
 from plugbox.sandbox.guest.channels import Receiver
+from plugbox.sandbox.guest.landlock import libc, version
 from plugbox.sandbox.guest.loop import EventLoop
 from plugbox.sandbox.guest.processes import Processes, cpu_time
 from plugbox.sandbox.guest.sockets import Sockets
@@ -22,9 +23,7 @@ _SIGKILL = 9
 
 def _forbid_inspection() -> None:
     """Programs share the guest's uid. This keeps them out of its memory and descriptors, the stream above all."""
-    import ctypes
-
-    if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
+    if libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
         raise OSError("the guest cannot protect itself")
 
 
@@ -52,8 +51,8 @@ class Guest:
         self.loop = EventLoop()
         self._frames = FrameDecoder(max_payload=1 << 30)
         self._endpoints: dict[int, Receiver] = {}
-        self._sockets = Sockets(self.loop, self._endpoints)
         self.processes = processes = Processes(self.loop, self._endpoints)
+        self._sockets = Sockets(self.loop, self._endpoints, processes.label)
         self._operations: dict[str, Callable[..., int | None]] = {
             "prepare": _prepare,
             "put": _put,
@@ -96,7 +95,7 @@ def main() -> None:
     os.umask(0o022)
     guest = Guest()
     # The worker waits for this, so that no frame lands in the buffer from which the program was read.
-    guest.loop.send(DONE, 0, NUMBER.pack(0))
+    guest.loop.send(DONE, 0, NUMBER.pack(version()))
     try:
         guest.loop.run()
     except ConnectionError:

@@ -3,34 +3,43 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` imports `enum`.
+import _socket
+import errno
 import fcntl
 import os
 import resource
+import struct
 import sys
 import time
 
 from plugbox.sandbox.guest.boot import install
 from plugbox.sandbox.guest.channels import Forwarder, Receiver, small_pipe
+from plugbox.sandbox.guest.landlock import restrict
 from plugbox.sandbox.guest.loop import EventLoop
+from plugbox.sandbox.guest.mediation import Mediator, install_filter
 from plugbox.sandbox.guest.programs import enter, locate
 from plugbox.sandbox.guest.system import pids, send_signal
-from plugbox.sandbox.guest.wire import EXITED, NUMBER
+from plugbox.sandbox.guest.wire import DONE, EXITED, FAILED, NUMBER, OPERATOR
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
 
 # Linux ignores RLIMIT_LOCKS, yet every descendant inherits it, through `setsid`, a double fork and a
-# cleared environment. So its value marks a process tree.
+# cleared environment. So its value marks a process tree. A confined program cannot change it.
 _MARK = 10
 _FIRST_MARK = 1 << 32
+_TIOCSCTTY = 0x540E
+_DESCRIPTOR = struct.Struct("i")
 
 
-def _marked(mark: int) -> set[int]:
-    found = set()
-    for pid in pids():
-        try:
-            if resource.prlimit(pid, _MARK)[0] == mark:
-                found.add(pid)
-        except OSError:
-            continue
-    return found
+def _tree(pid: int) -> int | None:
+    """The number of the program from which the process descends."""
+    try:
+        return resource.prlimit(pid, _MARK)[0] - _FIRST_MARK
+    except OSError:
+        return None
 
 
 def cpu_time(_: int) -> int:
@@ -53,8 +62,33 @@ def _offer_to_oom_killer(pid: int) -> None:
         return
 
 
-def _run_job(modules: list[tuple[str, bytes, bytes, bytes]], name: str, arguments: tuple[object, ...]) -> int:
+def _become_leader(number: int, terminal: bool, private: bool) -> None:
+    """Begin a session and a marked tree, with the signals that Python ignores back at their defaults."""
+    os.setsid()
+    resource.setrlimit(_MARK, (_FIRST_MARK + number, resource.getrlimit(_MARK)[1]))
+    for ignored in _signal.SIGPIPE, _signal.SIGXFSZ:
+        _signal.signal(ignored, _signal.SIG_DFL)
+    if terminal:
+        fcntl.ioctl(0, _TIOCSCTTY, 0)
+        if private:  # `/dev/pts` is shared. The session itself still has `/dev/tty`.
+            os.fchmod(0, 0)
+
+
+def _hand_over(report: _socket.socket, fd: int | None) -> None:
+    if fd is not None:
+        report.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _DESCRIPTOR.pack(fd))])
+
+
+def _run_job(
+    modules: list[tuple[str, bytes, bytes, bytes]],
+    name: str,
+    arguments: tuple[object, ...],
+    identity: dict[str, Any] | None,
+) -> int:
     try:
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        if identity:
+            Confinement(**identity).enter()
         install(modules)
         with open(0, "rb", 1 << 16) as source, open(1, "wb", 1 << 16) as sink:
             getattr(sys.modules[modules[-1][0]], name)(source, sink, *arguments)
@@ -64,12 +98,43 @@ def _run_job(modules: list[tuple[str, bytes, bytes, bytes]], name: str, argument
     return 0
 
 
+class Confinement:
+    """What an identity may use, as the worker's `confinement.describe` says it."""
+
+    def __init__(
+        self,
+        label: str,
+        landlock: int,
+        folders: list[str],
+        writable: list[str],
+        readable: list[str],
+        sockets: str,
+        filters: dict[str, tuple[int, bytes, dict[int, str]]],
+    ) -> None:
+        self.label, self.landlock, self.writable, self.readable = label, landlock, writable, readable
+        self._folders, self._sockets = folders, sockets
+        self.seccomp, self.rules, self.calls = filters[os.uname().machine]
+
+    def enter(self) -> None:
+        """Make the identity's folders, and close all other private ones to the calling process."""
+        for folder in self._folders:
+            try:
+                os.makedirs(folder)
+            except OSError as error:
+                if error.errno not in (errno.EEXIST, errno.EROFS):
+                    raise
+        if self.landlock:
+            restrict(self.landlock, self.writable, self.readable, self._sockets)
+
+
 class Processes:
     """The guest's children. Each has two channels: its number carries stdin and stdout, and the next one stderr."""
 
     def __init__(self, loop: EventLoop, endpoints: dict[int, Receiver]) -> None:
         self._loop, self._endpoints = loop, endpoints
         self._numbers: dict[int, int] = {}
+        #: Whom each tree of processes runs as, by its number.
+        self._labels: dict[int, str] = {}
         wake, alarm = small_pipe()
         for fd in wake, alarm:
             os.set_blocking(fd, False)
@@ -80,40 +145,84 @@ class Processes:
         loop.watch(wake, lambda: self._reap(wake))
 
     def spawn(
-        self, number: int, argv: list[str], env: dict[str, str], cwd: str, within: str | None, terminal: bool
-    ) -> int:
-        enter(cwd, within)
-        program, argv = locate(argv, env.get("PATH", ""))
-        theirs = self._connect(number, terminal)
-        actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(theirs)]
-        if terminal:  # Opening it, as the leader of a new session, makes it the controlling terminal.
-            actions = [(os.POSIX_SPAWN_OPEN, fd, os.ttyname(theirs[0]), os.O_RDWR, 0) for fd in range(3)]
-        unmarked = resource.getrlimit(_MARK)
+        self,
+        number: int,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        within: str | None,
+        terminal: bool,
+        identity: dict[str, Any] | None,
+    ) -> None:
+        """Start a program. The request is answered once the child has executed it, or has said why it cannot."""
+        confinement = Confinement(**identity) if identity else None
+        ours, report = _socket.socketpair()
+
+        def execute() -> int:
+            try:
+                _become_leader(number, terminal, private=bool(confinement))
+                if confinement:
+                    confinement.enter()
+                enter(cwd, within)
+                program, words = locate(argv, env.get("PATH", ""))
+                if confinement and confinement.landlock:
+                    _hand_over(report, install_filter(confinement.seccomp, confinement.rules))
+                os.execve(program, words, env)
+            except (OSError, ValueError) as error:
+                report.send(str(error).encode(errors="replace")[:4096])
+            return 127
+
         try:
-            resource.setrlimit(_MARK, (_FIRST_MARK + number, unmarked[1]))
-            defaults = (_signal.SIGPIPE, _signal.SIGXFSZ)
-            pid = os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=defaults)
+            pid = self._fork(number, terminal, execute)
         finally:
-            resource.setrlimit(_MARK, unmarked)
-            for fd in theirs:
-                os.close(fd)
-        _offer_to_oom_killer(pid)
-        self._numbers[pid] = number
-        return pid
+            report.close()
+        self._labels[number] = confinement.label if confinement else OPERATOR
+        ours.setblocking(False)
+        self._loop.watch(ours.fileno(), lambda: self._follow_start(number, pid, ours, confinement))
+
+    def _follow_start(self, number: int, pid: int, report: _socket.socket, confinement: Confinement | None) -> None:
+        try:
+            said, passed, _, _ = report.recvmsg(4096, _socket.CMSG_SPACE(_DESCRIPTOR.size), _socket.MSG_CMSG_CLOEXEC)
+        except BlockingIOError:
+            return
+        if passed and confinement:
+            listener, label = _DESCRIPTOR.unpack(passed[0][2])[0], confinement.label
+            folders = confinement.writable, confinement.readable
+            Mediator(self._loop, listener, confinement.calls, *folders, lambda pid: self.label(pid) == label)
+            return
+        self._loop.unwatch(report.fileno())
+        report.close()
+        if said:
+            self._loop.send(FAILED, number, said)
+        else:
+            _offer_to_oom_killer(pid)
+            self._loop.send(DONE, number, NUMBER.pack(pid))
 
     def job(
-        self, number: int, modules: list[tuple[str, bytes, bytes, bytes]], name: str, arguments: tuple[object, ...]
+        self,
+        number: int,
+        modules: list[tuple[str, bytes, bytes, bytes]],
+        name: str,
+        arguments: tuple[object, ...],
+        identity: dict[str, Any] | None,
     ) -> int:
         """Run a function in a fork, so that slow file work never holds up the channels."""
-        theirs = self._connect(number, terminal=False)
+        return self._fork(number, False, lambda: _run_job(modules, name, arguments, identity))
+
+    def label(self, pid: int) -> str | None:
+        """Whom a program runs as. None for a job, and for a process that has ended."""
+        return self._labels.get(_tree(pid) or 0)
+
+    def _fork(self, number: int, terminal: bool, child: Callable[[], int]) -> int:
+        """Run `child` in a new process that has the channels as stdin, stdout and stderr."""
+        theirs = self._connect(number, terminal)
         try:
             if not (pid := os.fork()):
                 try:
                     _signal.set_wakeup_fd(-1)
-                    for target, fd in enumerate(theirs):
+                    for target, fd in enumerate((theirs[0],) * 3 if terminal else theirs):
                         os.dup2(fd, target)
-                    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-                    os._exit(_run_job(modules, name, arguments))
+                    os._exit(child())
                 finally:
                     os._exit(255)
         finally:
@@ -128,15 +237,16 @@ class Processes:
             return send_signal(-1, signal)
         for pid in [pid for pid, its in self._numbers.items() if its == number]:
             send_signal(-pid if os.getpgid(pid) == pid else pid, signal)
-        killed: set[int] = set()
-        while signal == _signal.SIGKILL and (rest := _marked(_FIRST_MARK + number) - killed):
-            killed |= rest
-            for pid in rest:
-                send_signal(pid, signal)
+        if signal == _signal.SIGKILL:
+            self._labels.pop(number, None)
+            killed: set[int] = set()
+            while rest := {pid for pid in pids() if _tree(pid) == number} - killed:
+                killed |= rest
+                for pid in rest:
+                    send_signal(pid, signal)
         return None
 
     def resize(self, number: int, rows: int, columns: int) -> None:
-        import struct
         import termios
 
         if isinstance(channel := self._endpoints.get(number), Forwarder) and channel.source >= 0:

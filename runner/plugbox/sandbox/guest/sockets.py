@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import _socket  # `socket` imports `enum` and more, which would add a third to the guest's start.
 import os
+import struct
 
 from plugbox.sandbox.guest.channels import Forwarder, Receiver
 from plugbox.sandbox.guest.loop import EventLoop
 from plugbox.sandbox.guest.wire import ACCEPTED, ADDRESS, CLOSE, DATAGRAM, FIRST_ACCEPTED, MAX_ACCEPTED, NUMBER
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_CREDENTIALS = struct.Struct("3i")
 
 
 def _half_close(fd: int) -> None:
@@ -16,6 +23,15 @@ def _half_close(fd: int) -> None:
         sock.shutdown(_socket.SHUT_WR)
     except OSError:
         return  # The peer has gone already.
+    finally:
+        sock.detach()
+
+
+def _peer(fd: int) -> int:
+    """The process that connected to a unix socket."""
+    sock = _socket.socket(fileno=fd)
+    try:
+        return int(_CREDENTIALS.unpack(sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size))[0])
     finally:
         sock.detach()
 
@@ -41,19 +57,26 @@ def _bind(address: str | tuple[str, int], kind: int) -> _socket.socket:
 class Sockets:
     """All listeners. With too many connections open they stop accepting, and new ones wait in the backlog."""
 
-    def __init__(self, loop: EventLoop, endpoints: dict[int, Receiver]) -> None:
-        self.loop, self._endpoints = loop, endpoints
+    def __init__(self, loop: EventLoop, endpoints: dict[int, Receiver], label: Callable[[int], str | None]) -> None:
+        self.loop, self._endpoints, self.label = loop, endpoints, label
         self.listeners: set[Acceptor] = set()
         self._next = FIRST_ACCEPTED
         self._open = 0
+        self._admitted: list[tuple[int, int]] = []
 
-    def listen(self, number: int, address: str | tuple[str, int], datagrams: bool) -> int:
+    def listen(self, number: int, address: str | tuple[str, int], datagrams: bool, only: list[str]) -> int:
+        """With `only`, a connection is closed unless its process has one of those labels."""
         sock = _bind(address, _socket.SOCK_DGRAM if datagrams else _socket.SOCK_STREAM)
-        self._endpoints[number] = DatagramSocket(self.loop, number, sock) if datagrams else Acceptor(self, number, sock)
+        self._endpoints[number] = (
+            DatagramSocket(self.loop, number, sock) if datagrams else Acceptor(self, number, sock, only)
+        )
         self.count(0)
         return 0 if isinstance(address, str) else int(sock.getsockname()[1])
 
     def adopt(self, listener: int, fd: int) -> None:
+        if self._open >= MAX_ACCEPTED:
+            self._admitted.append((listener, fd))
+            return
         self._next += 1
         self._endpoints[self._next] = Forwarder(self.loop, self._next, fd, os.dup(fd), _half_close)
         self.loop.send(ACCEPTED, listener, NUMBER.pack(self._next))
@@ -63,14 +86,17 @@ class Sockets:
         self._open += change
         if not change or MAX_ACCEPTED in (self._open, self._open - change):
             for listener in self.listeners:
-                listener.watch(self._open < MAX_ACCEPTED)
+                # Some never pause: the pid of a peer that waited could have passed to another process.
+                listener.watch(self._open < MAX_ACCEPTED or bool(listener.only))
+        if change < 0 and self._admitted:
+            self.adopt(*self._admitted.pop(0))
 
 
 class Acceptor(Receiver):
     """A listening socket, whose connections become channels."""
 
-    def __init__(self, sockets: Sockets, number: int, sock: _socket.socket) -> None:
-        self._sockets, self._number, self._sock = sockets, number, sock
+    def __init__(self, sockets: Sockets, number: int, sock: _socket.socket, only: list[str]) -> None:
+        self._sockets, self._number, self._sock, self.only = sockets, number, sock, only
         sock.listen(1024)
         sockets.listeners.add(self)
 
@@ -91,7 +117,10 @@ class Acceptor(Receiver):
             fd, _ = self._sock._accept()  # type: ignore[attr-defined]
         except (BlockingIOError, ConnectionError):
             return
-        self._sockets.adopt(self._number, fd)
+        if self.only and self._sockets.label(_peer(fd)) not in self.only:
+            os.close(fd)
+        else:
+            self._sockets.adopt(self._number, fd)
 
 
 class DatagramSocket(Receiver):
