@@ -23,7 +23,7 @@ from tests.support.sessions import NOTES, text_of
 
 ODD_TREE = r"""
 long=$(printf 'n%.0s' $(seq 200))
-for top in /workspace $HOME /plugbox/data/some.plugin; do
+for top in /workspace $HOME /plugbox/data/some.plugin /plugbox/homes/some.plugin /plugbox/installs/some.plugin; do
   mkdir -p $top; cd $top
   mkdir -p empty node_modules/.bin tmp .git "$long/$long" sealed
   echo 1 > "$long/$long/отчёт"; echo 2 > "$(printf 'latin\351\nline')"; echo 3 > ' -x\'; : > nothing
@@ -34,7 +34,7 @@ done
 mkdir -p /workspace/.harness/home /workspace/.harness/own; echo mine > /workspace/.harness/home/file
 """
 DESCRIBE = r"""
-cd /; places="workspace plugbox/home plugbox/data"
+cd /; places="workspace plugbox/home plugbox/data plugbox/homes plugbox/installs"
 find $places -mindepth 1 -printf '%p %y %m %n %Ts %l\n' | LC_ALL=C sort
 find $places -type f -exec cksum {} + | LC_ALL=C sort
 """
@@ -86,15 +86,18 @@ async def test_the_layout_is_what_a_gateway_reads(runner, tmp_path):
     session = await runner.open("one", Configuration(plugins=[load(NOTES)]))
     await shell(session, "echo a > a; ln a b; mkfifo pipe; echo mine > .harness; echo d > /plugbox/data/notes/d")
     await shell(session, "mkdir $HOME/.cache; touch $HOME/talk $HOME/.cache/c $XDG_CACHE_HOME/c")
+    script = "mkdir $HOME/.cache; touch $HOME/own $HOME/.cache/c $XDG_CACHE_HOME/c $TMPDIR/t"
+    assert (await session.exec(["sh", "-ec", script], plugin="notes")).status == 0
     async with session.checkpoint() as archive:
         data = b"".join([piece async for piece in archive])
     assert (archive.size, archive.sha256) == (len(data), hashlib.sha256(data).hexdigest())
     assert {name: content for name, (info, content) in entries_of(data).items() if info.isreg()} == {
-        "./.harness/plugbox/format": b"1\n",
+        "./.harness/plugbox/format": b"2\n",
         "./.harness/plugbox/unacknowledged": b"a\0b\0",
         "./.harness/own": b"mine\n",
         "./.harness/home/talk": b"",
         "./.harness/plugin-data/notes/d": b"d\n",
+        "./.harness/plugin-homes/notes/own": b"",
         "./a": b"a\n",
         "./b": b"a\n",
     }
@@ -240,7 +243,7 @@ async def test_a_bad_archive_leaves_the_session_as_it_was(settings):
         ("must be a folder", archive_of(entry(".harness/home", kind=tarfile.SYMTYPE, link="/tmp"))),
         ("special", archive_of(entry("pipe", kind=tarfile.FIFOTYPE))),
         ("special", archive_of(entry("device", kind=tarfile.CHRTYPE))),
-        ("later Plugbox", archive_of(good, entry(".harness/plugbox/format", b"2\n"))),
+        ("later Plugbox", archive_of(good, entry(".harness/plugbox/format", b"3\n"))),
         ("disk_bytes", archive_of(entry("a", bytes(5 << 20)), entry("b", bytes(5 << 20)))),
         ("disk_bytes", archive_of(*(entry(f"{n}/a/b/c/d/e/f/g/h") for n in range(300)))),
         ("disk_bytes", gzip.compress(bytes(20 << 20))),

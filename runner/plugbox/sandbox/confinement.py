@@ -52,7 +52,9 @@ def environment(identity: Identity | None, base: Mapping[str, str]) -> dict[str,
     }
     if identity:
         own["TMPDIR"] = temporary
-    if isinstance(identity, PluginIdentity):  # Java ignores both variables.
+    if isinstance(identity, PluginIdentity):
+        own |= {"PLUGIN_ROOT": identity.root, "PLUGIN_DATA": layout.plugin_data(identity.name)}
+        # Java ignores HOME and TMPDIR.
         java = f"-Duser.home={home} -Djava.io.tmpdir={temporary}"
         own["JAVA_TOOL_OPTIONS"] = _joined(" ", base.get("JAVA_TOOL_OPTIONS"), java)
     return {**base, **own}
@@ -69,7 +71,9 @@ def _own_folders(identity: Identity | None) -> list[str]:
 
 
 def _plugin_folders(plugin: PluginIdentity) -> list[str]:
-    return [*_own_folders(plugin), layout.plugin_data(plugin.name), layout.plugin_views(plugin.name)]
+    # The last two can be one folder, which only the first of them can make.
+    stored = layout.plugin_data, layout.plugin_installs, layout.plugin_views
+    return [*_own_folders(plugin), *(place(plugin.name) for place in stored), plugin.root]
 
 
 def label(identity: Identity) -> str:
@@ -80,19 +84,17 @@ def label(identity: Identity) -> str:
 def describe(identity: Identity, landlock: int) -> dict[str, Any]:
     """The arguments of `guest.processes.Confinement`."""
     if isinstance(identity, PluginIdentity):
-        plugins = [identity]
-        writable, readable = [*_plugin_folders(identity), identity.root], []
+        writable, readable = _plugin_folders(identity), []
     else:
-        plugins = [*identity.reads, *identity.writes]
         writable = [*_own_folders(identity), layout.SKILLS]
         writable += [folder for plugin in identity.writes for folder in (layout.plugin_data(plugin.name), plugin.root)]
-        readable = [folder for plugin in identity.reads for folder in (*_plugin_folders(plugin), plugin.root)]
+        readable = [folder for plugin in identity.reads for folder in _plugin_folders(plugin)]
     # Landlock can grant only a folder that exists. A root is never made, since it would pass for a whole package.
     needed = [folder for folder in writable + readable if not folder.startswith(f"{layout.PLUGINS}/")]
     return {
         "label": label(identity),
         "landlock": landlock,
-        "folders": [*(layout.plugin_installs(plugin.name) for plugin in plugins), *needed],
+        "folders": needed,
         "writable": writable,
         "readable": readable,
         "sockets": layout.RUN,

@@ -1,4 +1,4 @@
-"""Where things are inside every sandbox, on every back end."""
+"""Where things are inside every sandbox, on every back end. The guest imports this too."""
 
 #: The two folders that outlive a sandbox. Each is a mount of its own.
 WORKSPACE = "/workspace"
@@ -14,6 +14,10 @@ INSTALLS = f"{STATE}/installs"
 DATA = f"{STATE}/data"
 PLUGINS = f"{STATE}/plugins"
 SKILLS = f"{STATE}/skills"
+#: The folder, in `HOMES` and in `CACHES`, of what all plugins shared in format 1: see `guest/migration.py`.
+FORMAT_1 = ".format-1"
+#: Which files of the workspace have been acknowledged.
+ACKNOWLEDGED = f"{STATE}/acknowledged"
 #: There while a restore is under way, or after one was interrupted.
 JOURNAL = f"{STATE}/restore"
 
@@ -70,4 +74,5 @@ def plugin_installs(name: str) -> str:
 
 def plugin_folders(name: str) -> list[str]:
     """All that a session stores for a plugin."""
-    return [f"{parent}/{name}" for parent in (DATA, HOMES, CACHES, INSTALLS, PLUGINS)]
+    waiting = [f"{parent}/{FORMAT_1}/waiting" for parent in (HOMES, CACHES)]
+    return [f"{parent}/{name}" for parent in (*waiting, DATA, HOMES, CACHES, INSTALLS, PLUGINS)]

@@ -7,10 +7,10 @@ from typing import Any, Self, TypeVar
 
 from plugbox.errors import JobFailed, Refused, SandboxError, SpawnFailed
 from plugbox.sandbox import bundle, confinement, layout
-from plugbox.sandbox.backend import Backend, Instance, Workspace, out_of_memory
+from plugbox.sandbox.backend import Backend, Install, Instance, Workspace, out_of_memory
 from plugbox.sandbox.connection import Connection
-from plugbox.sandbox.guest.wire import OPERATOR
-from plugbox.sandbox.identity import Identity
+from plugbox.sandbox.guest.wire import NEEDS_HANDING_OUT, NEEDS_RECOVERY, OPERATOR
+from plugbox.sandbox.identity import AgentIdentity, Identity
 from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
 from plugbox.sandbox.process import Process
 from plugbox.settings import Limits
@@ -19,6 +19,9 @@ from plugbox.tasks import Tasks, uninterrupted
 #: A function of a module in `guest/`, called in the sandbox as `job(stdin, stdout, *arguments)`.
 Job = Callable[..., None]
 L = TypeVar("L", bound=Listener)
+
+#: For one pass over all of a session's data.
+PASS_SECONDS = 1800
 
 _ENVIRONMENT = {
     "USER": "plugbox",
@@ -42,8 +45,10 @@ class Sandbox:
         self.snapshot_lock = asyncio.Lock()
         #: Whether a restore is under way, with the new data beside the old.
         self.restoring = False
-        #: Whether the start found a restore that was interrupted.
+        #: Whether `recover` is running, which may need room for the data twice.
         self.unsettled = False
+        #: Whether a plugin may still be owed its copy of the home and cache that format 1 shared.
+        self.migrating = False
         #: The version of Landlock that keeps plugins apart here, or 0 if nothing does. Known once it is ready.
         self.landlock = 0
         #: How many programs and jobs have been asked for.
@@ -56,13 +61,17 @@ class Sandbox:
         self._life = asyncio.create_task(self._live())
 
     @classmethod
-    async def launch(cls, backend: Backend, storage: str, workspace: Workspace | None = None) -> Self:
+    async def launch(
+        cls, backend: Backend, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+    ) -> Self:
         """Begin a start that `ready` completes. The guest boots meanwhile."""
-        return cls(await backend.start(storage, workspace), storage, backend.settings.limits, workspace)
+        return cls(await backend.start(storage, workspace, installs), storage, backend.settings.limits, workspace)
 
     @classmethod
-    async def start(cls, backend: Backend, storage: str, workspace: Workspace | None = None) -> Self:
-        return await (await cls.launch(backend, storage, workspace)).ready()
+    async def start(
+        cls, backend: Backend, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+    ) -> Self:
+        return await (await cls.launch(backend, storage, workspace, installs)).ready()
 
     async def ready(self) -> Self:
         """Wait until the guest takes requests. If it never does, the sandbox is closed."""
@@ -81,9 +90,38 @@ class Sandbox:
         rlimits = {"RLIMIT_CORE": 0, "RLIMIT_NOFILE": 16384, "RLIMIT_SIGPENDING": 4096, **self.instance.rlimits}
         if not self.workspace:
             rlimits["RLIMIT_FSIZE"] = self.limits.disk_bytes
-        folders = [layout.HOME, layout.CACHE, layout.DATA, layout.RUN]
-        found = await self._connection.request(self._connection.reserve(), "prepare", folders, rlimits, layout.JOURNAL)
-        self.unsettled = bool(found)
+        needs = await self._connection.request(self._connection.reserve(), "prepare", rlimits)
+        self.migrating = bool(needs & NEEDS_HANDING_OUT)
+        if needs & NEEDS_RECOVERY:
+            try:
+                await self.recover()
+            except SandboxError as error:
+                self.abort(f"its storage could not be made ready ({error.message.removesuffix('.')})")
+                raise
+
+    async def recover(self) -> None:
+        """Finish or undo a restore that was interrupted, and bring the storage to this release's layout."""
+        from plugbox.sandbox.guest import migration
+
+        self.unsettled = True
+        try:
+            arguments = layout.JOURNAL, None if self.workspace else layout.WORKSPACE
+            job = "job", None, bundle.modules(migration.__name__), migration.recover.__name__, arguments
+            with await self._start(*job) as process:
+                await asyncio.wait_for(process.succeeded(), PASS_SECONDS)
+        except TimeoutError:
+            raise JobFailed(f"File work in the sandbox did not end within {PASS_SECONDS} s.") from None
+        finally:
+            self.unsettled = False
+
+    async def _admit(self, identity: Identity | None) -> None:
+        """Wait until a process can start as `identity`."""
+        await self._greeted()
+        if identity and self.migrating:
+            from plugbox.sandbox.guest import migration
+
+            plugins = [it.name for it in identity.reads] if isinstance(identity, AgentIdentity) else [identity.name]
+            self.migrating = bool(await self.ask(migration.hand_out, layout.JOURNAL, plugins, seconds=PASS_SECONDS))
 
     async def _greeted(self) -> None:
         """A frame that is sent any sooner would be swallowed with the guest's program."""
@@ -140,6 +178,7 @@ class Sandbox:
         identity: Identity | None = None,
     ) -> Process:
         """Start a program as `identity`, without a shell. With `within`, `cwd` must lie in that folder, and is made."""
+        await self._admit(identity)
         try:
             async with self.snapshot_lock:  # A program that was frozen half started would never be answered for.
                 variables = self.environment_of(identity) | dict(env or {})
@@ -149,6 +188,7 @@ class Sandbox:
 
     async def job(self, job: Job, *arguments: object, identity: Identity | None = None) -> Process:
         """Start a job. Its arguments are plain values; `Process.succeeded` raises its error."""
+        await self._admit(identity)
         try:
             return await self._start("job", identity, bundle.modules(job.__module__), job.__name__, arguments)
         except Refused as refusal:
@@ -177,7 +217,6 @@ class Sandbox:
         return bytes(output)
 
     async def _start(self, operation: str, identity: Identity | None, *arguments: Any) -> Process:
-        await self._greeted()
         self.starts += 1
         process = Process(self._connection)
         described = identity and confinement.describe(identity, self.landlock)

@@ -11,7 +11,19 @@ from plugbox.sandbox.guest.landlock import libc, version
 from plugbox.sandbox.guest.loop import EventLoop
 from plugbox.sandbox.guest.processes import Processes, cpu_time
 from plugbox.sandbox.guest.sockets import Sockets
-from plugbox.sandbox.guest.wire import CLOSE, DONE, FAILED, FIRST_ACCEPTED, NUMBER, REQUEST, WINDOW, FrameDecoder
+from plugbox.sandbox.guest.wire import (
+    CLOSE,
+    DONE,
+    FAILED,
+    FIRST_ACCEPTED,
+    NEEDS_HANDING_OUT,
+    NEEDS_RECOVERY,
+    NUMBER,
+    REQUEST,
+    WINDOW,
+    FrameDecoder,
+)
+from plugbox.sandbox.layout import CACHE, CACHES, DATA, FORMAT_1, HOME, HOMES, JOURNAL, RUN
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,14 +39,17 @@ def _forbid_inspection() -> None:
         raise OSError("the guest cannot protect itself")
 
 
-def _prepare(_: int, folders: list[str], limits: dict[str, int], journal: str) -> int:
-    for folder in folders:
+def _prepare(_: int, limits: dict[str, int]) -> int:
+    for folder in HOME, CACHE, DATA, RUN:
         os.makedirs(folder, exist_ok=True)
     for name, limit in limits.items():
         kind = getattr(resource, name)
         ceiling = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (limit if ceiling < 0 else min(limit, ceiling),) * 2)
-    return os.path.lexists(journal)
+    if os.path.lexists(JOURNAL) or (os.listdir(DATA) and not os.path.isdir(HOMES)):
+        return NEEDS_RECOVERY | NEEDS_HANDING_OUT
+    os.makedirs(HOMES, exist_ok=True)
+    return NEEDS_HANDING_OUT * any(os.path.isdir(f"{parent}/{FORMAT_1}") for parent in (HOMES, CACHES))
 
 
 def _put(_: int, files: dict[str, bytes]) -> int:

@@ -7,43 +7,60 @@ import stat
 
 from plugbox.sandbox.guest.channels import resize_pipe
 from plugbox.sandbox.guest.freezing import freeze
+from plugbox.sandbox.guest.installs import copied_paths
 from plugbox.sandbox.guest.produced import changed
 from plugbox.sandbox.guest.tar import BLOCK, DIRECTORY, END, HARD_LINK, REGULAR, SYMLINK, SizeBudget, header, shown
 from plugbox.sandbox.guest.walk import FILE, nothing, walk_top_down
+from plugbox.sandbox.layout import ACKNOWLEDGED, DATA, FORMAT_1, HOME, HOMES, INSTALLS, WORKSPACE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from io import BufferedReader, BufferedWriter
 
-FORMAT = b"1\n"
+FORMAT = b"2"
 HARNESS = ".harness"
-#: Names under `HARNESS`: Plugbox's notes, the home folder, PLUGIN_DATA, and the workspace's own `.harness`.
-NOTES, HOME, DATA, OWN = "plugbox", "home", "plugin-data", "own"
+#: Names under `HARNESS`: Plugbox's notes, and the workspace's own `.harness`.
+NOTES, OWN = "plugbox", "own"
+#: The other names under `HARNESS`, each with the folder that it holds.
+PLACES = {"home": HOME, "plugin-data": DATA, "plugin-homes": HOMES, "plugin-installs": INSTALLS}
 
 _SMALL = 1 << 16
 
 
 def _is_cache(path: str, name: str) -> bool:
-    """Programs that ignore XDG_CACHE_HOME and npm's settings use these, in the home folder."""
+    """Programs that ignore XDG_CACHE_HOME and npm's settings use these, in a home folder."""
     return path in (".cache", ".npm/_cacache")
 
 
-def pack(
-    source: BufferedReader, sink: BufferedWriter, workspace: str, home: str, data: str, record: str, limit: int
-) -> None:
+def _is_plugins_cache(path: str, name: str) -> bool:
+    return _is_cache(path.removeprefix(f"{FORMAT_1}/").partition("/")[2], name)
+
+
+def _left_out(root: str) -> Callable[[str, str], bool]:
+    if root == INSTALLS:
+        copied = copied_paths(root)
+        return lambda path, _: path in copied
+    return {HOME: _is_cache, HOMES: _is_plugins_cache}.get(root, nothing)
+
+
+def pack(source: BufferedReader, sink: BufferedWriter, limit: int) -> None:
     """Begin at the first byte of input: by then the worker is ready to thaw."""
     if not source.read(1):
         return
     resize_pipe(1, 1 << 20)  # So that this job and the guest work side by side.
     freeze()
     archive = _Archive(sink, limit)
-    archive.note("format", FORMAT)
-    archive.note("unacknowledged", b"".join(os.fsencode(path) + b"\0" for path, _, _ in changed(workspace, record)))
-    for folder, name, path, status in walk_top_down(os.open(workspace, os.O_RDONLY), unlock=True):
+    archive.note("format", FORMAT + b"\n")
+    archive.note(
+        "unacknowledged", b"".join(os.fsencode(path) + b"\0" for path, _, _ in changed(WORKSPACE, ACKNOWLEDGED))
+    )
+    for folder, name, path, status in walk_top_down(os.open(WORKSPACE, os.O_RDONLY), unlock=True):
         own = path.partition("/")[0] == HARNESS
         archive.add(f"{HARNESS}/{OWN}{path[len(HARNESS) :]}" if own else path, folder, name, status)
-    for root, place, omit in ((home, HOME, _is_cache), (data, DATA, nothing)):
+    for place, root in PLACES.items():
         if os.path.isdir(root):
+            omit = _left_out(root)
             for folder, name, path, status in walk_top_down(os.open(root, os.O_RDONLY), omit, unlock=True):
                 archive.add(f"{HARNESS}/{place}/{path}", folder, name, status)
     sink.write(END)

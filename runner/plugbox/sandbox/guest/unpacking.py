@@ -8,11 +8,13 @@ import stat
 
 from plugbox.sandbox.guest.channels import resize_pipe
 from plugbox.sandbox.guest.journal import begin, lock
-from plugbox.sandbox.guest.packing import DATA, FORMAT, HARNESS, HOME, NOTES, OWN, open_ignoring_mode
+from plugbox.sandbox.guest.migration import set_aside
+from plugbox.sandbox.guest.packing import FORMAT, HARNESS, NOTES, OWN, PLACES, open_ignoring_mode
 from plugbox.sandbox.guest.produced import note
 from plugbox.sandbox.guest.system import write_all
 from plugbox.sandbox.guest.tar import DIRECTORY, HARD_LINK, REGULAR, SYMLINK, SizeBudget, bad, entries, exactly, shown
 from plugbox.sandbox.guest.walk import FOLDER
+from plugbox.sandbox.layout import ACKNOWLEDGED, JOURNAL, WORKSPACE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,25 +26,16 @@ _NOTE_BYTES = 256 << 20
 _MISPLACED = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENOENT, errno.ENAMETOOLONG, errno.EPERM)
 
 
-def unpack(
-    source: BufferedReader,
-    sink: BufferedWriter,
-    journal: str,
-    workspace: str,
-    home: str,
-    data: str,
-    record: str,
-    limit: int,
-) -> None:
-    """Print how many files there were. `home`, `data` and `record` lie beside the journal."""
-    lock(journal)
+def unpack(source: BufferedReader, sink: BufferedWriter, limit: int) -> None:
+    """Print how many files there were."""
+    lock(JOURNAL)
     resize_pipe(0, 1 << 20)  # So that this job and the guest work side by side.
-    state, workspace = begin(journal, workspace)
-    home, data, record = (f"{state}/{os.path.basename(path)}" for path in (home, data, record))
-    os.mkdir(home)
-    os.mkdir(data)
+    state, workspace = begin(JOURNAL, WORKSPACE)
+    roots = {place: f"{state}/{os.path.basename(folder)}" for place, folder in PLACES.items()}
+    for root in roots.values():
+        os.mkdir(root)
     os.umask(0)
-    tree = _Tree(source, SizeBudget(limit), {"": workspace, HOME: home, DATA: data})
+    tree = _Tree(source, SizeBudget(limit), {"": workspace, **roots})
     for entry in entries(source):
         try:
             tree.add(*entry)
@@ -52,17 +45,19 @@ def unpack(
             raise
     tree.close_folders()
     os.umask(0o022)
-    note(workspace, record, but=tree.unacknowledged)
+    if tree.format != FORMAT and not os.listdir(roots["plugin-homes"]):
+        set_aside(state)
+    note(workspace, f"{state}/{os.path.basename(ACKNOWLEDGED)}", but=tree.unacknowledged)
     sink.write(b"%d" % tree.files)
 
 
 def place(member: bytes) -> list[str]:
-    """Where an entry goes: `HOME`, `DATA`, `NOTES` or "" for the workspace, then the names below that."""
+    """Where an entry goes: one of `PLACES`, `NOTES`, or "" for the workspace, then the names below that."""
     names = [name for name in os.fsdecode(member).split("/") if name not in ("", ".")]
     if member[:1] == b"/" or ".." in names or b"\0" in member:
         raise bad(f"{shown(member)} leads outside the session")
     if len(names) > 1 and names[0] == HARNESS:
-        if names[1] in (HOME, DATA, NOTES):
+        if names[1] in PLACES or names[1] == NOTES:
             return names[1:]
         if names[1] == OWN:
             del names[1]
@@ -108,6 +103,7 @@ class _Tree:
         self._here, self._there = _Cursor(roots, budget), _Cursor(roots, budget)
         self._folders: dict[tuple[str, ...], tuple[int, int]] = {}
         self.files = 0
+        self.format = b"1"
         self.unacknowledged: set[str] = set()
 
     def add(self, member: bytes, kind: bytes, mode: int, mtime: int, size: int, link: bytes) -> None:
@@ -163,8 +159,10 @@ class _Tree:
         if size > _NOTE_BYTES:
             raise bad(f"its note {name!r} has over {_NOTE_BYTES} bytes")
         text = exactly(self._source, size)
-        if name == "format" and text.strip() != FORMAT.strip():
-            raise bad(f"it has format {shown(text.strip())}, which needs a later Plugbox")
+        if name == "format":
+            self.format = text.strip()
+            if self.format not in (b"1", FORMAT):
+                raise bad(f"it has format {shown(self.format)}, which needs a later Plugbox")
         if name == "unacknowledged":
             self.unacknowledged = set(os.fsdecode(text).split("\0"))
 

@@ -27,6 +27,8 @@ WINDOW = 512 << 10
 #: The guest numbers the channels that it opens from here, and opens at most so many at once.
 FIRST_ACCEPTED = 1 << 62
 MAX_ACCEPTED = 256
+#: The bits of the answer to `prepare`: the storage needs `migration.recover`; it needs `migration.hand_out`.
+NEEDS_RECOVERY, NEEDS_HANDING_OUT = 1, 2
 #: The label of the programs that are not confined.
 OPERATOR = "operator"
 #: An IPv4 address and a port.

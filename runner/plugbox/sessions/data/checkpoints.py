@@ -26,9 +26,8 @@ from plugbox.errors import (
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import journal, packing, tar, unpacking
 from plugbox.sandbox.process import Process
-from plugbox.sandbox.sandbox import Sandbox
+from plugbox.sandbox.sandbox import PASS_SECONDS, Sandbox
 from plugbox.sessions.data.compression import Checkpoint, Deflater, Inflater, require_gzip
-from plugbox.sessions.data.files import ACKNOWLEDGED
 from plugbox.sessions.data.transfer import Content, feeding, pieces, send, unless_stalled
 from plugbox.settings import Limits
 from plugbox.state import nameless_file
@@ -40,9 +39,6 @@ if TYPE_CHECKING:
 #: Restoring this empties a session.
 EMPTY = igzip.compress(tar.END, mtime=0)
 
-_PLACES = (layout.WORKSPACE, layout.HOME, layout.DATA, ACKNOWLEDGED)
-#: For one pass over all of a session's data.
-_PASS_SECONDS = 1800
 _KILL_SECONDS = 5
 
 
@@ -75,16 +71,16 @@ async def checkpoint(session: Session) -> AsyncIterator[Checkpoint]:
 
 async def _pack(sandbox: Sandbox, deflater: Deflater) -> None:
     limit, size = sandbox.limits.disk_bytes, 0
-    with await unless_stalled(sandbox.job(packing.pack, *_PLACES, limit)) as job, _explaining(limit):
+    with await unless_stalled(sandbox.job(packing.pack, limit)) as job, _explaining(limit):
         try:
             job.stdio.write(b".")
-            async with asyncio.timeout(_PASS_SECONDS):
+            async with asyncio.timeout(PASS_SECONDS):
                 while data := await unless_stalled(job.stdio.read()):
                     _check_size(size := size + len(data), sandbox.limits)
                     await asyncio.to_thread(deflater.add, data)
                 await job.succeeded()
         except TimeoutError:
-            raise JobFailed(f"The checkpoint was not done within {_PASS_SECONDS} s.") from None
+            raise JobFailed(f"The checkpoint was not done within {PASS_SECONDS} s.") from None
         finally:
             await uninterrupted(_thaw(sandbox, job))
 
@@ -108,11 +104,12 @@ async def restore(session: Session, archive: Content) -> Restored:
                 restored = await _unpack(live.sandbox, archive)
                 _record(session).unlink(missing_ok=True)
                 async with session.lifecycle.halted() as halted:
-                    await halted.sandbox.ask(journal.commit, layout.JOURNAL, layout.WORKSPACE, seconds=_PASS_SECONDS)
+                    halted.sandbox.migrating = True
+                    await halted.sandbox.ask(journal.commit, layout.JOURNAL, layout.WORKSPACE, seconds=PASS_SECONDS)
                     _remember(session, restored.sha256)
             except BaseException:
                 with suppress(SandboxError):  # Then the next start does it.
-                    await uninterrupted(settle(live.sandbox))
+                    await uninterrupted(live.sandbox.recover())
                 raise
     session.log.info("checkpoint_restored", bytes=restored.bytes, files=restored.files)
     return restored
@@ -132,7 +129,7 @@ async def _unpack(sandbox: Sandbox, archive: Content) -> Restored:
     limit, inflater = sandbox.limits.disk_bytes, Inflater()
     try:
         with _explaining(limit):
-            async with feeding(sandbox, unpacking.unpack, layout.JOURNAL, *_PLACES, limit) as job:
+            async with feeding(sandbox, unpacking.unpack, limit) as job:
                 async for data in pieces(archive):
                     steps, more = inflater.feed(data), True
                     while more:
@@ -151,9 +148,7 @@ async def _unpack(sandbox: Sandbox, archive: Content) -> Restored:
 
 
 async def settle(sandbox: Sandbox) -> None:
-    """Finish or undo a restore that was interrupted."""
-    workspace = None if sandbox.workspace else layout.WORKSPACE
-    await sandbox.ask(journal.settle, layout.JOURNAL, workspace, seconds=_PASS_SECONDS)
+    await sandbox.recover()
 
 
 def holds(session: Session, sha256: str) -> bool:

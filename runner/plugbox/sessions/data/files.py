@@ -32,8 +32,6 @@ from plugbox.sessions.data.transfer import Content, feeding, pieces, send, unles
 if TYPE_CHECKING:
     from plugbox.sessions.session import Session
 
-#: Which files have been acknowledged.
-ACKNOWLEDGED = f"{layout.STATE}/acknowledged"
 _LISTING_BYTES = 32 << 20
 _DESCRIPTION = re.compile(rb"([+~]?)(\d{1,6}) (\d{1,19}) (-?\d{1,28}) (.*)", re.DOTALL)
 
@@ -158,12 +156,12 @@ class Files:
 
     async def produced(self) -> Sequence[Produced]:
         """Files that are new or changed since `acknowledge`, newest first, without hidden ones and by-products."""
-        found = await self._entries(produced.produced, ACKNOWLEDGED)
+        found = await self._entries(produced.produced, layout.ACKNOWLEDGED)
         return sorted((it for it in found if isinstance(it, Produced)), key=lambda it: -it.modified)
 
     async def acknowledge(self) -> None:
         """From now on, `produced` lists only what changes."""
-        await self._ask(produced.acknowledge, ACKNOWLEDGED)
+        await self._ask(produced.acknowledge, layout.ACKNOWLEDGED)
 
     async def _entries(self, job: Job, *arguments: object) -> Sequence[Entry]:
         output = await self._ask(job, *arguments)

@@ -1,0 +1,82 @@
+"""In format 1 all programs had one home and one cache. What a plugin wrote there is still there for it."""
+
+import pytest
+
+from plugbox import Configuration, load
+from plugbox.sandbox import layout
+from tests.sessions.archives import archive_of, entry, saved, shell
+from tests.support.sandboxes import every_backend
+
+OLD_SESSION = """
+mkdir -p ~/.config/a ~/.plugbox/codex ~/python /plugbox/cache/npm/_npx/1 /plugbox/data/a/venv /plugbox/data/b
+echo login > ~/.config/a/token; chmod 400 ~/.config/a/token; chmod 500 ~/.config/a; mkfifo ~/pipe
+echo talk > ~/.plugbox/codex/conversation; echo memory > /plugbox/cache/npm/_npx/1/memory; echo runs > ~/python/bin
+ln -s /plugbox/cache/npm/_npx/1 /plugbox/cache/current; ln -s ~/python/bin /plugbox/data/a/venv/python
+echo "home = $HOME/python" > /plugbox/data/a/venv/pyvenv.cfg
+rm -r /plugbox/homes
+"""
+
+
+@pytest.fixture
+def plugins(make_plugin):
+    return Configuration(plugins=[load(make_plugin(name)) for name in ("a", "b", "new")])
+
+
+async def seen_by(session, plugin, script):
+    return (await session.exec(["sh", "-c", script], plugin=plugin)).stdout.decode().split()
+
+
+async def old_session(runner):
+    await shell(session := runner.session("old"), OLD_SESSION)
+    await session.stop()
+    return session
+
+
+@every_backend
+async def test_each_plugin_of_the_session_gets_a_copy_of_its_own(runner, plugins):
+    await old_session(runner)
+    session = await runner.open("old", plugins)
+    look = "cat ~/.config/a/token $XDG_CACHE_HOME/current/memory ~/.plugbox/codex/conversation"
+    assert await seen_by(session, "a", f"{look}; stat -c %a ~/.config/a/token") == ["login", "memory", "400"]
+    assert await seen_by(session, "a", "cd $PLUGIN_DATA/venv; cat python pyvenv.cfg") == [
+        *("runs", "home", "="),
+        f"{layout.plugin_home('a')}/python",
+    ]
+    await seen_by(session, "a", "echo later | tee ~/python/bin $XDG_CACHE_HOME/current/memory")
+    await shell(session, "echo agent > ~/python/bin")
+    await session.stop()
+    assert await seen_by(session, "b", f"{look} ~/python/bin") == ["login", "memory", "runs"]
+    assert await seen_by(session, "a", look) == ["login", "later"]
+    assert await seen_by(session, "new", look) == []
+    assert await shell(session, "cat ~/.plugbox/codex/conversation ~/.config/a/token") == "talk\nlogin"
+    assert await shell(session, f"find {layout.STATE} -name {layout.FORMAT_1}") == ""
+
+
+async def test_a_copy_that_was_cut_off_is_made_again(runner, plugins):
+    session = await old_session(runner)
+    await shell(session, f"mkdir -p {layout.plugin_home('a')}/python; echo ru > {layout.plugin_home('a')}/python/bin")
+    assert await seen_by(await runner.open("old", plugins), "a", "cat ~/python/bin") == ["runs"]
+
+
+async def test_a_plugin_that_has_not_run_yet_keeps_its_claim_through_a_checkpoint(runner, plugins):
+    archive = await saved(await old_session(runner))
+    session = await runner.open("copy", plugins)
+    await session.restore(archive)
+    assert await seen_by(session, "b", "cat ~/.config/a/token") == ["login"]
+
+
+async def test_an_uninstalled_plugin_leaves_no_claim_to_its_successor(runner, plugins):
+    session = await old_session(runner)
+    await session.remove_plugin_data("b")
+    assert await seen_by(await runner.open("old", plugins), "b", "cat ~/.config/a/token") == []
+
+
+@pytest.mark.parametrize("note", [[entry("./.harness/plugbox/format", b"1\n")], []], ids=["format 1", "a gateway's"])
+async def test_the_home_of_an_earlier_checkpoint_is_there_for_its_plugins(runner, plugins, note):
+    session = await runner.open("s", plugins)
+    await seen_by(session, "a", "echo stale > ~/stale")
+    files = {"home/token": b"login", "home/.plugbox/codex/talk": b"talk", "plugin-data/a/x": b""}
+    await session.restore(archive_of(*note, *(entry(f"./.harness/{path}", text) for path, text in files.items())))
+    look = "cat ~/token ~/stale ~/.plugbox/codex/talk"
+    assert (await seen_by(session, "a", look), await seen_by(session, "new", look)) == (["login"], [])
+    assert await shell(session, "cat ~/.plugbox/codex/talk") == "talk"
