@@ -192,7 +192,7 @@ async def test_a_wide_tree_is_replaced_without_following_its_symlinks(session):
 async def test_a_users_own_folder_is_never_restored(runner, tmp_path):
     (tmp_path / "mine").write_text("mine")
     with pytest.raises(InvalidInput, match="never restored"):
-        await runner.session("one", workspace=tmp_path).restore(EMPTY)
+        await (await runner.open("one", workspace=tmp_path)).restore(EMPTY)
     assert os.listdir(tmp_path) == ["mine"]
 
 
@@ -288,7 +288,7 @@ async def test_a_sandbox_that_dies_in_a_restore_starts_again_without_leftovers(s
     async def source():
         yield archive_of(entry("new", os.urandom(1 << 20)))[:-100]
         await eventually(lambda: shell(session, "find . -type f -name new"))
-        session.lifecycle.live.sandbox.abort("the worker died")
+        session.live.sandbox.abort("the worker died")
         raise ConnectionResetError
 
     with pytest.raises(ConnectionResetError):

@@ -133,7 +133,7 @@ async def test_folders_are_made_moved_listed_and_deleted(files):
 
 async def test_a_read_only_workspace_says_so(runner, tmp_path):
     tmp_path.chmod(0o755)
-    files = Files(runner.session("shared", workspace=Workspace(tmp_path, read_only=True)))
+    files = Files(await runner.open("shared", workspace=Workspace(tmp_path, read_only=True)))
     with pytest.raises(FileConflict, match="read-only"):
         await files.write("a", b"")
 

@@ -1,14 +1,11 @@
 """A session's data as one archive, and back. docs/checkpoints.md describes the format."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import signal
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from isal import igzip
 from msgspec import Struct
@@ -29,12 +26,10 @@ from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import PASS_SECONDS, Sandbox
 from plugbox.sessions.data.compression import Checkpoint, Deflater, Inflater, require_gzip
 from plugbox.sessions.data.transfer import Content, feeding, pieces, send, unless_stalled
+from plugbox.sessions.interface import SessionInterface
 from plugbox.settings import Limits
 from plugbox.state import nameless_file
 from plugbox.tasks import uninterrupted, within
-
-if TYPE_CHECKING:
-    from plugbox.sessions.session import Session
 
 #: Restoring this empties a session.
 EMPTY = igzip.compress(tar.END, mtime=0)
@@ -53,7 +48,7 @@ class Restored(Struct, frozen=True):
 
 
 @asynccontextmanager
-async def checkpoint(session: Session) -> AsyncIterator[Checkpoint]:
+async def checkpoint(session: SessionInterface) -> AsyncIterator[Checkpoint]:
     """The session is frozen while the archive is made, and runs again before the block begins."""
     async with AsyncExitStack() as spool:
         async with session.using() as live, live.sandbox.snapshot_lock:
@@ -91,7 +86,7 @@ async def _thaw(sandbox: Sandbox, job: Process) -> None:
     sandbox.signal_all(signal.SIGCONT)
 
 
-async def restore(session: Session, archive: Content) -> Restored:
+async def restore(session: SessionInterface, archive: Content) -> Restored:
     """Replace the session's data. Its servers run on until the whole archive has proved sound, and then restart."""
     if session.workspace:
         raise InvalidInput(
@@ -103,7 +98,7 @@ async def restore(session: Session, archive: Content) -> Restored:
             try:
                 restored = await _unpack(live.sandbox, archive)
                 _record(session).unlink(missing_ok=True)
-                async with session.lifecycle.halted() as halted:
+                async with session.halted() as halted:
                     halted.sandbox.migrating = True
                     await halted.sandbox.ask(journal.commit, layout.JOURNAL, layout.WORKSPACE, seconds=PASS_SECONDS)
                     _remember(session, restored.sha256)
@@ -151,7 +146,7 @@ async def settle(sandbox: Sandbox) -> None:
     await sandbox.recover()
 
 
-def holds(session: Session, sha256: str) -> bool:
+def holds(session: SessionInterface, sha256: str) -> bool:
     """Whether this is the checkpoint that the session last made or was restored from. It starts no sandbox."""
     try:
         return bool(sha256) and _record(session).read_text() == sha256.lower()
@@ -159,12 +154,12 @@ def holds(session: Session, sha256: str) -> bool:
         return False
 
 
-def _remember(session: Session, sha256: str) -> None:
+def _remember(session: SessionInterface, sha256: str) -> None:
     with suppress(OSError):  # Without it `holds` says no, which costs only a restore.
         _record(session).write_text(sha256)
 
 
-def _record(session: Session) -> Path:
+def _record(session: SessionInterface) -> Path:
     """Each back end has storage of its own."""
     return session.folder / f"checkpoint.{session.settings.sandbox}.sha256"
 

@@ -1,7 +1,5 @@
 """The files of a session's workspace. All the work is done in the sandbox, so no symlink leads to the host."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import os
@@ -9,7 +7,7 @@ import re
 import stat
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from msgspec import Struct
 
@@ -28,9 +26,7 @@ from plugbox.sandbox.guest import files, produced
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Job
 from plugbox.sessions.data.transfer import Content, feeding, pieces, send, unless_stalled
-
-if TYPE_CHECKING:
-    from plugbox.sessions.session import Session
+from plugbox.sessions.interface import SessionInterface
 
 _LISTING_BYTES = 32 << 20
 _DESCRIPTION = re.compile(rb"([+~]?)(\d{1,6}) (\d{1,19}) (-?\d{1,28}) (.*)", re.DOTALL)
@@ -77,7 +73,7 @@ class Download:
 class Files:
     """Reads and changes the workspace. Paths are relative to it, and a symlink is followed while it stays inside."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: SessionInterface) -> None:
         self._session = session
 
     async def write(self, path: str, content: Content, *, max_bytes: int | None = None) -> int:
