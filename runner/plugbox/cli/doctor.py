@@ -1,4 +1,4 @@
-"""`plugbox doctor`"""
+"""`plugbox doctor`: say what works on this machine, and how to fix what does not."""
 
 import argparse
 

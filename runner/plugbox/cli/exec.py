@@ -1,4 +1,4 @@
-"""`plugbox exec`"""
+"""`plugbox exec`: run one command in a session, with this process's input, output and terminal."""
 
 import argparse
 import asyncio
@@ -12,10 +12,13 @@ from plugbox.cli.opening import add_session_flags, open_session, run_async
 from plugbox.cli.output import print_json
 from plugbox.cli.stdio import Stdio
 from plugbox.errors import PlugboxError
+from plugbox.plugins.configuration.composition import Composition
 from plugbox.sandbox.channel import Channel
+from plugbox.sandbox.identity import AgentIdentity, Identity, PluginIdentity
+from plugbox.sandbox.layout import WORKSPACE
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
-from plugbox.sessions.commands import feed
+from plugbox.sessions.commands import feed, run_command
 from plugbox.text import printable
 
 
@@ -32,24 +35,33 @@ def run(options: argparse.Namespace) -> int:
 async def _exec(options: argparse.Namespace) -> int:
     # The packages are written, but no server starts: nothing could call one.
     async with open_session(options, start=[]) as session:
+        identity = _identity(session.composition, len(options.plugin))
         if options.json:
-            done = await session.exec(options.command, stdin=Stdio())
+            async with session.using() as live:
+                done = await run_command(live.sandbox, options.command, Stdio(), None, WORKSPACE, None, identity)
             stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
             print_json({"status": done.status, "stdout": stdout, "stderr": stderr, "truncated": done.truncated})
             status = done.status
         else:
             async with session.using() as live:
-                status = await _attached(live.sandbox, options.command)
+                status = await _attached(live.sandbox, options.command, identity)
     return status if status >= 0 else 128 - status
 
 
-async def _attached(sandbox: Sandbox, command: list[str]) -> int:
+def _identity(composition: Composition, named: int) -> Identity | None:
+    """With one `-p` the command runs as that plugin, with several as their agent, and with none as the operator."""
+    if named > 1:
+        return AgentIdentity.of(composition)
+    return PluginIdentity.of(composition.plugins[-1]) if named else None
+
+
+async def _attached(sandbox: Sandbox, command: list[str], identity: Identity | None) -> int:
     # A job in the background that touched the terminal would be stopped.
     background = _in_background()
     terminal = all(map(os.isatty, range(3))) and not background
     env = {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
     with (
-        await sandbox.spawn(command, env=env, terminal=terminal) as process,
+        await sandbox.spawn(command, env=env, terminal=terminal, identity=identity) as process,
         _raw_terminal(process) if terminal else nullcontext(),
     ):
         try:

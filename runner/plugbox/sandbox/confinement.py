@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from posixpath import dirname
 from typing import Any
 
 from plugbox.sandbox import layout, seccomp
@@ -84,11 +85,12 @@ def label(identity: Identity) -> str:
 def describe(identity: Identity, landlock: int) -> dict[str, Any]:
     """The arguments of `guest.processes.Confinement`."""
     if isinstance(identity, PluginIdentity):
-        writable, readable = _plugin_folders(identity), []
+        writable, readable = _plugin_folders(identity), [dirname(identity.root)]
     else:
         writable = [*_own_folders(identity), layout.SKILLS]
         writable += [folder for plugin in identity.writes for folder in (layout.plugin_data(plugin.name), plugin.root)]
         readable = [folder for plugin in identity.reads for folder in _plugin_folders(plugin)]
+        readable += [dirname(plugin.root) for plugin in (*identity.reads, *identity.writes)]
     # Landlock can grant only a folder that exists. A root is never made, since it would pass for a whole package.
     needed = [folder for folder in writable + readable if not folder.startswith(f"{layout.PLUGINS}/")]
     return {
