@@ -26,6 +26,8 @@ SCRATCH = "/plugbox-tmp"
 AGENT_TEMP = f"{SCRATCH}/.agent"
 #: The sockets and files that the worker offers to programs. No plugin or agent can change them.
 RUN = f"{SCRATCH}/.run"
+#: A `/proc` that hides no process, on a back end that can make the usual one hide some.
+ALL_PROCESSES = "/plugbox-proc"
 #: Where prepared installs are shown.
 VIEWS = "/plugbox-views"
 

@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import time
 
-from plugbox.sandbox.guest.system import pids, send_signal
+from plugbox.sandbox.guest.system import PROC, pids, send_signal
 
 _PATIENCE_SECONDS = (0.25, 1, 4, 25)
 
@@ -28,10 +28,10 @@ def freeze() -> None:
 
 def _is_running(pid: int) -> bool:
     try:
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{thread}/stat", "rb", 0) as file:
+        for thread in os.listdir(f"{PROC}/{pid}/task"):
+            with open(f"{PROC}/{pid}/task/{thread}/stat", "rb", 0) as file:
                 if file.read(4096).rpartition(b") ")[2][:1] not in b"TtZX":
                     return True
     except (FileNotFoundError, ProcessLookupError):
-        return os.path.exists(f"/proc/{pid}")
+        return os.path.exists(f"{PROC}/{pid}")
     return False
