@@ -94,7 +94,7 @@ class Playback:
     """A client that prints what was recorded, and insists on being told what it was told then."""
 
     def __init__(self, warm, entries):
-        self.warm, self.notes, self.model_calls, self._entries = warm, {}, [], entries
+        self.warm, self.images, self.model_calls, self._entries = warm, (), [], entries
 
     def send(self, message):
         assert {"sent": json.loads(json.dumps(message))} == self._entries.pop(0)

@@ -48,6 +48,7 @@ def test_a_stream_that_stops_early_is_a_failure_without_tokens(api):
 @pytest.mark.parametrize(
     ("body", "usage"),
     [
+        ({"type": "response.completed", "response": {"usage": {"input_tokens": 5}}}, Usage(5)),
         (
             {"stop_reason": "end_turn", "usage": {"input_tokens": 5, "cache_creation_input_tokens": 7}},
             Usage(5, cache_write_tokens=7),
@@ -74,11 +75,16 @@ def test_an_answer_that_is_not_streamed_is_heard_too(body, usage):
     [
         ({"type": "error", "error": {"message": "Overloaded"}}, "Overloaded"),
         ({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}, "MALFORMED_FUNCTION_CALL"),
-        ({"promptFeedback": {"blockReason": "SAFETY"}}, "SAFETY"),
+        ({"promptFeedback": {"blockReason": "SAFETY"}}, "content filter"),
     ],
 )
 def test_an_error_within_a_good_status_is_a_failure(event, words):
     assert words in hear(f"data: {json.dumps(event)}\n\n".encode())[0].error.message
+
+
+@every_api
+def test_an_answer_that_the_provider_filtered_is_a_failure(api):
+    assert "content filter" in hear(*stream(api, Say("Some words", filtered=True)))[0].error.message
 
 
 def test_a_gemini_models_tool_calls_are_heard():

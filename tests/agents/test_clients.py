@@ -1,6 +1,7 @@
 """The one suite that every adapter must pass, with its real client."""
 
 import asyncio
+import base64
 import json
 import re
 import threading
@@ -15,6 +16,7 @@ from plugbox.agents.events import (
     Conversation,
     DisabledTools,
     Finished,
+    Notice,
     Reasoning,
     ServerStatus,
     Started,
@@ -35,7 +37,9 @@ from tests.support.sandboxes import eventually, host_processes
 SHELL_NAMES = {"codex": "shell", "goose": "shell", "claude": "Bash", "cline": "run_commands"}
 SHELL_NAMES |= dict.fromkeys(("pi", "omp", "dsh"), "bash") | dict.fromkeys(("gemini", "qwen"), "run_shell_command")
 #: Prints each place of the sandbox that holds the key, which is put together so that this command does not.
-FIND_KEY = "k=$(printf %s%s {} {}); grep -lasr $k /proc/[0-9]*/environ /proc/[0-9]*/cmdline /tmp /plugbox; echo done"
+FIND_KEY = "k=$(printf %s%s {} {}); grep -lasr $k /proc/[0-9]*/environ /proc/[0-9]*/cmdline /tmp ~ $TMPDIR; echo done"
+#: One pixel.
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 
 
 def tokens(requests):
@@ -304,6 +308,41 @@ async def test_a_stream_that_breaks_adds_no_tokens_and_is_never_a_whole_answer(t
         events = Events([event async for event in running])
     retried = len(model.requests) == 2
     assert (events[-1].status, events.of(Usage)) == (("completed", [tokens(1)]) if retried else ("failed", []))
+    assert not retried or events.text == "Retried."
+
+
+async def test_an_answer_that_is_unfinished_or_filtered_fails_the_turn(turn, model):
+    events = await turn(Say("Half a thought", filtered=True), status="failed")
+    assert (events[-1].error.code, len(model.requests)) == ("provider_error", 1)
+    assert "content filter" in events[-1].error.message
+    events = await turn(*[Say("Half a thought", unfinished=True)] * 20, status="failed")
+    assert events[-1] == Finished.failed("The model's answer broke off.", "provider_error")
+
+
+@pytest.mark.parametrize("size", ["0", "'<301'", "-9"], ids=["empty", "start", "end"])
+async def test_a_damaged_conversation_is_reported_and_the_next_turns_work(turn, session, agent, model, size):
+    await turn(prompt="Remember the walrus.")
+    await session.stop()
+    damage = f"find ~/.plugbox/{agent} -type f ! -name 'last-turn*' -exec truncate -s {size} {{}} +"
+    assert (await session.exec(["sh", "-c", damage])).status == 0
+    events = await turn(prompt="Remember the carpenter.")
+    assert any("damaged" in notice.message for notice in events.of(Notice))
+    await session.stop()
+    events = await turn()
+    assert (events.one(Conversation).resumed, events.of(Notice)) == (True, [])
+    assert "Remember the carpenter." in model.requests[0].text
+
+
+async def test_an_image_reaches_the_model_as_an_image(turn, agent, model):
+    await turn()
+    events = await turn(files={"in/a dot.png": base64.b64decode(PNG)}, images=["in/a dot.png"])
+    if catalogue.find(agent).takes_images:
+        assert (PNG[:16] in model.requests[0].text, events.of(Notice)) == (True, [])
+        await turn()
+        assert PNG[:16] in model.requests[0].text
+    else:
+        assert "cannot be given images" in events.one(Notice).message
+        assert "/workspace/in/a dot.png" in model.requests[0].text
 
 
 async def test_a_conversation_moves_with_its_checkpoint(turn, session, runner, agent, model):

@@ -126,7 +126,7 @@ def test_a_bad_option_is_named(prompt, options, param):
 def redaction(secret):
     secrets = Secrets()
     secrets.add(secret)
-    return Redaction(secrets.redact, [secret])
+    return Redaction(secrets)
 
 
 @given(st.lists(st.sampled_from(["ab", "abab", "c", "abc", "a", "b", " "])))

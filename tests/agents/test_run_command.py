@@ -1,8 +1,11 @@
 """`plugbox run`"""
 
 import json
+import os
+import select
 import signal
 import threading
+from contextlib import contextmanager
 
 import pytest
 
@@ -39,10 +42,59 @@ def test_a_turn_that_fails_exits_with_1(cli, run, model):
     assert "answered 401: wrong key [provider_error]" in cli(*run, "Hi.", status=1).stderr
 
 
-def test_the_answer_streams_and_ctrl_c_cancels(cli, run, model):
-    model.script(Say("Early words", pause=(pause := threading.Event())))
-    with cli.start(*run, "Talk.") as process:
-        assert process.stdout.read(5) == "Early"
+@contextmanager
+def on_terminal(cli, *arguments):
+    """The process, and a function that reads its terminal up to a text."""
+    ours, theirs = os.openpty()
+
+    def until(text):
+        shown = b""
+        while text.encode() not in shown:
+            assert select.select([ours], [], [], 60)[0], shown
+            shown += os.read(ours, 4096)
+        return shown.decode()
+
+    with cli.start(*arguments, stdout=theirs) as process:
+        yield process, until
+    os.close(theirs)
+    os.close(ours)
+
+
+def test_the_answer_streams_to_a_terminal_and_ctrl_c_cancels(cli, run, model):
+    model.script(Say("Half a thought", broken=True), Say("Early words", pause=(pause := threading.Event())))
+    with on_terminal(cli, *run, "Talk.") as (process, until):
+        assert until("Early") == "Half\r\x1b[JEarly"
         process.send_signal(signal.SIGINT)
-        assert (process.wait(), process.stdout.read()) == (130, "\n")
+        assert process.wait() == 130
     pause.set()
+
+
+def test_an_answer_that_is_retried_is_printed_once(cli, run, model):
+    model.script(Say("Half a thought", broken=True), Say("A whole thought."))
+    assert cli(*run, "Talk.").stdout == "A whole thought.\n"
+
+
+def test_json_on_a_terminal_cannot_steer_it(cli, run, model):
+    model.script(Say(text := "a\x9b2J\u202eb"))
+    with on_terminal(cli, *run, "--json", "Talk.") as (_, until):
+        shown = until('"finished"')
+    assert shown.isascii()
+    assert {"type": "text", "text": text} in map(json.loads, shown.splitlines()[:-1])
+
+
+def test_a_file_of_the_project_is_replaced_only_on_request(cli, run, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (own := project / "README.md").write_text("mine")
+    (other := tmp_path / "README.md").write_text("other")
+    run = (*run, "--workspace", project)
+    assert "--overwrite" in cli(*run, "--file", other, "Hi.", status=1).stderr
+    cli(*run, "--file", own, "Hi.")
+    assert own.read_text() == "mine"
+    cli(*run, "--file", other, "--overwrite", "Hi.")
+    assert own.read_text() == "other"
+
+
+def test_a_file_past_the_disk_limit_is_refused_unread(cli, run, tmp_path):
+    with open(huge := tmp_path / "huge", "wb") as file:
+        file.truncate(1 << 40)
+    assert "disk_bytes" in cli(*run, "--file", huge, "Hi.", status=1).stderr

@@ -2,7 +2,7 @@
 
 import pytest
 
-from plugbox import Configuration, Runner
+from plugbox import Configuration, Runner, Workspace
 from plugbox.agents import catalogue
 from plugbox.agents.adapter import Adapter, Launch
 from plugbox.agents.events import Conversation, Finished, Notice, Text, Usage
@@ -150,10 +150,46 @@ async def test_a_client_is_kept_until_something_changes(turn, settings, agent):
 
 async def test_the_model_is_out_of_reach_between_turns(turn, session, model):
     url, key = (await turn(prompt="""echo '{"text": "'$MODEL $KEY'"}'\n""" + DONE)).text.split()
-    port = url.split(":")[2].removesuffix("/v1")
-    done = await session.exec(["python3", "-c", f"import socket; socket.create_connection(('127.0.0.1', {port}))"])
-    assert b"ConnectionRefusedError" in done.stderr
-    assert key != model.key
+    await session.exec(["sh", "-c", ASK], env={"MODEL": url, "KEY": key})
+    assert (model.requests, key != model.key) == ([], True)
+    await turn(prompt=ASK + DONE)
+    assert len(model.requests) == 1
+
+
+async def test_a_plugin_can_neither_find_the_placeholder_nor_use_the_model_without_it(turn, session, plugin, model):
+    configuration = Configuration(plugins=[plugin("kit")])
+    said = """echo $KEY > ~/.plugbox/script/talk; echo '{"text": "'$MODEL $KEY'"}'\n"""
+    url, key = (
+        await turn(prompt="mkdir -p ~/.plugbox/script\n" + said + DONE, configuration=configuration)
+    ).text.split()
+    async with session.turn("sleep 600", agent="script", model="mock"):
+        search = ["sh", "-c", "read key; grep -lasr $key /proc/[0-9]*/environ /plugbox/home /plugbox-tmp /tmp"]
+        assert (await session.exec(search, stdin=key.encode())).stdout
+        assert not (await session.exec(search, stdin=key.encode(), plugin="kit")).stdout
+        refused = await session.exec(["sh", "-c", ASK], env={"MODEL": url, "KEY": "guess"}, plugin="kit")
+    assert (b"401" in refused.stderr, model.requests) == (True, [])
+
+
+async def test_a_conversation_belongs_to_its_project(settings, agent, model, tmp_path):
+    async def conversation(project):
+        workspace = project and Workspace(tmp_path / project)
+        async with Runner(settings) as runner:
+            session = await runner.open("s", Configuration(), workspace=workspace)
+            return (await take_turn(session, DONE, agent=agent)).one(Conversation).id
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    (tmp_path / "link").symlink_to("a")
+    first = [await conversation(project) for project in ("a", "b", None)]
+    assert len(set(first)) == 3
+    assert [await conversation(project) for project in ("link", "b", None)] == first
+
+
+async def test_a_damaged_record_of_the_last_turn_is_reported(turn, session):
+    await turn(prompt=DONE)
+    await session.exec(["sh", "-c", ": > ~/.plugbox/script/last-turn.json"])
+    assert "damaged" in (await turn(prompt=DONE)).one(Notice).message
+    assert (await turn(prompt=DONE)).of(Notice) == []
 
 
 async def test_budgets_hold_while_nobody_reads_the_events(session, agent):

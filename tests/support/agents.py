@@ -6,7 +6,7 @@ import re
 import pytest
 
 from plugbox.agents.catalogue import BUILT_IN
-from plugbox.agents.events import Finished, Text, ToolResult
+from plugbox.agents.events import Finished, Retracted, Text, ToolResult
 from tests.support.needs import tool
 
 #: The clients that the default tests run. The others are run by scripts/test-agents.
@@ -27,7 +27,10 @@ class Events(list):
 
     @property
     def text(self):
-        return "".join(event.text for event in self.of(Text))
+        text = ""
+        for event in self.of(Text | Retracted):
+            text = text + event.text if isinstance(event, Text) else text[: -event.characters]
+        return text
 
     @property
     def outputs(self):

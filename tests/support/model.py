@@ -8,6 +8,7 @@ import json
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from itertools import count
@@ -42,6 +43,10 @@ class Say:
     pause: threading.Event | None = None
     #: The connection drops after the first word.
     broken: bool = False
+    #: The stream closes in good order after the first word, with no finish event.
+    unfinished: bool = False
+    #: The provider's content filter ends the answer.
+    filtered: bool = False
 
 
 @dataclass
@@ -149,8 +154,14 @@ def _pieces(say):
     yield first
     if say.broken or (say.pause and not say.pause.wait(120)):
         raise ConnectionAbortedError
+    if say.unfinished:
+        raise EOFError
     if space:
         yield space + rest
+
+
+def _reason(say, whole, truncated, filtered):
+    return truncated if say.truncated else filtered if say.filtered else whole
 
 
 def _responses(step, tool, number, model):
@@ -187,8 +198,9 @@ def _responses(step, tool, number, model):
     usage = {"input_tokens": INPUT_TOKENS + CACHED_TOKENS, "output_tokens": OUTPUT_TOKENS}
     usage |= {"total_tokens": sum(usage.values()), "input_tokens_details": {"cached_tokens": CACHED_TOKENS}}
     end = {"status": "completed", "output": output, "usage": usage}
-    if isinstance(step, Say) and step.truncated:
-        end |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    if isinstance(step, Say) and (step.truncated or step.filtered):
+        reason = "content_filter" if step.filtered else "max_output_tokens"
+        end |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
     yield {"type": f"response.{end['status']}", "response": head | end}
 
 
@@ -206,7 +218,7 @@ def _chat(step, tool, number, model):
         if step.reasoning:
             yield chunk({"role": "assistant", "reasoning_content": step.reasoning})
         yield from (chunk({"role": "assistant", "content": piece}) for piece in _pieces(step))
-    yield chunk({}, "tool_calls" if tool else "length" if step.truncated else "stop")
+    yield chunk({}, "tool_calls" if tool else _reason(step, "stop", "length", "content_filter"))
     usage = {"prompt_tokens": INPUT_TOKENS + CACHED_TOKENS, "completion_tokens": OUTPUT_TOKENS}
     usage |= {"total_tokens": sum(usage.values()), "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS}}
     yield head | {"choices": [], "usage": usage}
@@ -231,7 +243,7 @@ def _anthropic(step, tool, number, model):
         yield {"type": "content_block_start", "index": index, "content_block": block}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
-    stop = "tool_use" if tool else "max_tokens" if step.truncated else "end_turn"
+    stop = "tool_use" if tool else _reason(step, "end_turn", "max_tokens", "refusal")
     yield {"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage | {"output_tokens": OUTPUT_TOKENS}}
     yield {"type": "message_stop"}
 
@@ -250,7 +262,9 @@ def _gemini(step, tool, number, model):
         yield from (chunk({"text": piece}) for piece in _pieces(step))
     usage = {"promptTokenCount": INPUT_TOKENS + CACHED_TOKENS, "candidatesTokenCount": OUTPUT_TOKENS}
     usage |= {"totalTokenCount": sum(usage.values()), "cachedContentTokenCount": CACHED_TOKENS}
-    yield chunk(last, finishReason="MAX_TOKENS" if not tool and step.truncated else "STOP") | {"usageMetadata": usage}
+    yield chunk(last, finishReason="STOP" if tool else _reason(step, "STOP", "MAX_TOKENS", "SAFETY")) | {
+        "usageMetadata": usage
+    }
 
 
 def stream(api, step, tool=None, model="mock"):
@@ -295,8 +309,9 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(step, Fail):
             return self._refuse(step)
         self._begin(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
-        for data in stream(api, step, tool, request.model):
-            self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
+        with suppress(EOFError):
+            for data in stream(api, step, tool, request.model):
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
         return None
 

@@ -55,7 +55,8 @@ class AcpAdapter(Adapter):
                 case _:
                     return
         text = {"type": "text", "text": self.literal(prompt)}
-        request(client, "session/prompt", {"sessionId": conversation, "prompt": [text]})
+        images = ({"type": "image", "data": each.base64, "mimeType": each.media_type} for each in client.images)
+        request(client, "session/prompt", {"sessionId": conversation, "prompt": [text, *images]})
         yield Conversation(conversation)
         running: set[str] = set()
         async for line in messages(client):

@@ -1,7 +1,7 @@
 """The interface of an adapter: it describes how to launch its client, and turns the client's output into events."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
@@ -54,6 +54,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     cache: str
     #: The entries that were found in the adapter's `autoloaded` folders.
     autoloaded: tuple[str, ...] = ()
+    #: The folders of the plugins and skills, which the agent reads.
+    packages: tuple[str, ...] = ()
     model: Endpoint
     servers: tuple[ExposedServer, ...] = ()
     #: To add to the client's system prompt: the caller's text, the skills, and the tools that must not be used.
@@ -63,6 +65,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     #: The conversation to continue. Without `resume`, a new UUID, for a client that lets its caller pick the id.
     conversation: str
     resume: bool = False
+    #: Whether the conversation has images, for a client that must be told that its model takes them.
+    vision: bool = False
     #: The gate enforces this budget. A client that also knows it can stop more cleanly.
     max_steps: int
 
@@ -93,14 +97,23 @@ class Launch(Struct, frozen=True, kw_only=True):
     sql: dict[str, str] = {}
 
 
+class Image(Struct, frozen=True):
+    """An image to attach to the prompt."""
+
+    #: Its file in the sandbox.
+    path: str
+    media_type: str
+    base64: str
+
+
 class ClientStreams(Protocol):
     """A running client's stdin and stdout."""
 
     #: Whether it has served an earlier turn of this conversation. See `Adapter.stays`.
     warm: bool
-    #: For the adapter to write in. It lasts as long as the process.
-    notes: dict[str, Any]
-    #: For an `overheard` adapter on Gemini's API: this turn's tool calls, as the model made them. It may remove them.
+    #: For an adapter that `takes_images`: those of this prompt.
+    images: Sequence[Image]
+    #: On Gemini's API: this turn's tool calls, as the model made them. It may remove them.
     model_calls: list[dict[str, Any]]
 
     def send(self, message: object) -> None:
@@ -148,8 +161,10 @@ class Adapter(ABC):
     instruction_bytes: ClassVar[int | None] = None
     #: Whether it joins a server's name to a tool's with one `_`, or lowers the case. Names then survive that too.
     folds_names: ClassVar[bool] = False
-    #: Whether the gate reads the model's answers. It then counts the tokens, and sees one that is cut off or broken.
+    #: Whether the gate counts the tokens in the model's answers. Otherwise `converse` yields `Usage`.
     overheard: ClassVar[bool] = False
+    #: Whether `converse` attaches `client.images` to the prompt.
+    takes_images: ClassVar[bool] = False
     #: Whether the client can take another prompt after a completed turn. It is then kept until the setup changes.
     stays: ClassVar[bool] = False
 

@@ -1,4 +1,4 @@
-"""Reads a model's answer as it passes the gate, for the clients that do not tell how it ended, or what it cost."""
+"""Reads a model's answer as it passes the gate, since clients do not faithfully tell how it ended, or what it cost."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +12,7 @@ from plugbox_bridge.lines import LineSplitter
 
 _MOST_BYTES = 16 << 20
 _CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "MAX_TOKENS")
+_FILTERED = ("content_filter", "refusal", "SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII")
 #: Gemini has a dozen ways to fail, and one to succeed.
 _GEMINI_SUCCESS = ("STOP", "MAX_TOKENS")
 
@@ -22,6 +23,7 @@ class ModelAnswer:
     def __init__(self, on_call: Callable[[dict[str, Any]], None]) -> None:
         #: How the turn ends if this is its last answer.
         self.outcome = Finished.failed("The model's answer broke off.", "provider_error")
+        self.filtered = False
         self._on_call = on_call
         self._lines = LineSplitter(_MOST_BYTES)
         self._begun = self._ended = False
@@ -63,6 +65,8 @@ class ModelAnswer:
             event = msgspec.json.decode(text, type=dict[str, Any])
             # Anthropic's first event, and the last one of Responses, wrap what a whole answer has at its top.
             inner = event.get("message") or event.get("response")
+            if event.get("type") == "response.completed":
+                self._end("completed")
             self._read(inner if isinstance(inner, dict) else event)
 
     def _read(self, event: dict[str, Any]) -> None:
@@ -77,7 +81,7 @@ class ModelAnswer:
                 self.outcome = Finished.failed(f"The model's provider failed: {message[:1000]}", "provider_error")
             case {"promptFeedback": {"blockReason": str(why)}} | {"candidates": [{"finishReason": str(why)}, *_]}:
                 self._end(why)
-                if why not in _GEMINI_SUCCESS:
+                if why not in (*_GEMINI_SUCCESS, *_FILTERED):
                     self.outcome = Finished.failed(f"The model stopped with {why[:100]}.", "provider_error")
             case (
                 {"choices": [{"finish_reason": str(why)}, *_]}
@@ -85,11 +89,15 @@ class ModelAnswer:
                 | {"stop_reason": str(why)}
                 | {"incomplete_details": {"reason": str(why)}}
                 | {"object": "response", "status": "completed" as why}
+                | {"object": "response.compaction" as why}
             ) if why:
                 self._end(why)
 
     def _end(self, why: str) -> None:
         self._ended = True
         self.outcome = Finished("incomplete", "max_output_tokens") if why in _CUT_OFF else Finished("completed")
+        if why in _FILTERED:
+            self.filtered = True
+            self.outcome = Finished.failed("The provider's content filter stopped the answer.", "provider_error")
         while self._calls:
             self._on_call(self._calls.pop(0))

@@ -48,6 +48,12 @@ class Text(Struct, frozen=True, tag="text"):
     text: str
 
 
+class Retracted(Struct, frozen=True, tag="retracted"):
+    """The model's answer broke off, and starts again. Drop this many code points from the end of the `Text` so far."""
+
+    characters: int
+
+
 class Reasoning(Struct, frozen=True, tag="reasoning"):
     """A piece of the model's reasoning."""
 
@@ -114,6 +120,7 @@ Event = (
     | DisabledTools
     | Conversation
     | Text
+    | Retracted
     | Reasoning
     | ToolCall
     | ToolResult

@@ -2,17 +2,15 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 import msgspec
 
-from plugbox.agents.adapter import Launch
+from plugbox.agents.adapter import Image
 from plugbox.pacing import Lines, Share
-from plugbox.sandbox.guest import clients
 from plugbox.sandbox.process import Process
-from plugbox.sandbox.sandbox import Sandbox
 from plugbox.tasks import Tasks, within
 from plugbox_bridge.lines import Oversized
 
@@ -28,17 +26,13 @@ class ClientProcess:
     def __init__(self, process: Process, line_bytes: int) -> None:
         self.process = process
         self.warm = False
-        self.notes: dict[str, Any] = {}
+        self.images: Sequence[Image] = ()
         self.model_calls: list[dict[str, Any]] = []
         self._stdout, self._share = Lines(process.stdio.read, line_bytes), Share()
         self._lines: deque[bytes | Oversized] = deque()
         self._errors = b""
         self._errors_ended = asyncio.Event()
-
-    @classmethod
-    async def start(cls, sandbox: Sandbox, launch: Launch, scratch: str, env: dict[str, str]) -> Self:
-        await sandbox.ask(clients.stage, [scratch], launch.files, launch.links, launch.sql)
-        return cls(await sandbox.spawn(launch.argv, env=env | launch.env, cwd=launch.cwd), sandbox.limits.message_bytes)
+        self._waiting = asyncio.Event()
 
     def send(self, message: object) -> None:
         self.write(msgspec.json.encode(message) + b"\n")
@@ -66,8 +60,16 @@ class ClientProcess:
     async def _read(self) -> bool:
         with suppress(BrokenPipeError):
             await self.process.stdio.drain()  # Else a client that asks and never listens would pile our answers up.
+        self._waiting.set()
         self._lines.extend(await self._stdout.next_group())
+        if self._lines:
+            self._waiting.clear()
         return bool(self._lines)
+
+    async def caught_up(self) -> None:
+        """Return once the adapter has dealt with all that the client has printed so far."""
+        while not self._waiting.is_set():
+            await self._waiting.wait()
 
     async def errors(self) -> str:
         await within(_STDERR_SECONDS, self.process.wait())

@@ -1,24 +1,29 @@
-"""`plugbox run`"""
+"""`plugbox run`: one agent turn."""
 
 from __future__ import annotations
 
 import argparse
 import asyncio
+import filecmp
+import os
 import signal
 import sys
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import get_args
+from typing import BinaryIO, get_args
 
 import msgspec
 
 from plugbox.agents import events
 from plugbox.agents.catalogue import BUILT_IN
 from plugbox.agents.model import Api, Model
-from plugbox.cli.opening import add_session_flags, open_session, run_async
-from plugbox.errors import InvalidInput
+from plugbox.cli.opening import add_session_flags, open_session, run_async, settings_for
+from plugbox.errors import FileConflict, FileTooLarge, InvalidInput
+from plugbox.sandbox.backend import Workspace
+from plugbox.sessions.data.transfer import PIECE, Content
 from plugbox.sessions.turns.options import MAX_STEPS, TIMEOUT_SECONDS, TurnOptions, check
 from plugbox.sessions.turns.turn import Turn
-from plugbox.text import printable
+from plugbox.text import as_json, printable
 
 _WIDTH = 160
 _REASONS = {
@@ -37,7 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--api", choices=get_args(Api), help="the model's wire API (default: by the agent and the model)")
     add("--system-prompt", metavar="TEXT", help="added to the agent's own")
     add("--file", type=Path, action="append", default=[], help="copy this file into the workspace first; repeatable")
-    add("--new", action="store_true", help="start a conversation, and do not continue the session's last one")
+    add("--overwrite", action="store_true", help="let --file replace a file in the folder of --workspace")
+    add("--image", type=Path, action="append", default=[], help="as --file, and attach it to the prompt; repeatable")
+    add("--resume", metavar="ID", help="continue this conversation")
+    add("--new", action="store_true", help="start a conversation, and do not continue this project's last one")
     add("--max-steps", type=int, metavar="N", help=f"model requests to allow (default: {MAX_STEPS})")
     add("--timeout", type=float, metavar="SECONDS", help=f"time to allow (default: {TIMEOUT_SECONDS:g})")
     add_session_flags(parser)
@@ -47,24 +55,53 @@ def run(options: argparse.Namespace) -> int:
     prompt = options.prompt
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
-    try:
-        files = {path.name: path.read_bytes() for path in options.file}
-    except OSError as error:
-        raise InvalidInput(f"Cannot read {error.filename}: {error.strerror}.", param="files") from None
-    if len(files) < len(set(options.file)):
-        raise InvalidInput("Two files of --file have the same name, and one would overwrite the other.")
+    if options.new and options.resume:
+        raise InvalidInput("Give --new or --resume, not both.")
     turn_options = TurnOptions(
         agent=options.agent,
         model=Model(options.model, options.api),
         operator_base_url=options.base_url,
         system_prompt=options.system_prompt,
-        files=files,
-        resume=not options.new,
+        files=_files(options),
+        images=[path.name for path in options.image],
+        resume=options.resume or not options.new,
         max_steps=options.max_steps,
         timeout_seconds=options.timeout,
     )
     check(prompt, turn_options)
     return run_async(_run(options, prompt, turn_options))
+
+
+def _files(options: argparse.Namespace) -> dict[str, Content]:
+    """The files to copy into the workspace, each to be read as it is sent."""
+    given = {*options.file, *options.image}
+    if not given:
+        return {}
+    if len({path.name for path in given}) < len(given):
+        raise InvalidInput("Two files of --file have the same name, and one would overwrite the other.")
+    try:
+        paths = [path for path in sorted(given) if _needs_copy(path, options.workspace, options.overwrite)]
+        if sum(path.stat().st_size for path in paths) > (limit := settings_for(options).limits.disk_bytes):
+            raise FileTooLarge(f"The files of --file pass the limit of {limit} bytes (disk_bytes).", max_bytes=limit)
+        return {path.name: _pieces(path.open("rb")) for path in paths}
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {error.filename}: {error.strerror}.", param="files") from None
+
+
+def _needs_copy(path: Path, workspace: Workspace | None, overwrite: bool) -> bool:
+    if not workspace or not os.path.lexists(target := workspace.path / path.name):
+        return True
+    if target.exists() and filecmp.cmp(path, target, shallow=False):
+        return False
+    if not overwrite:
+        raise FileConflict(f"--file {path} would replace {target}. Rename it, or pass --overwrite.", param="files")
+    return True
+
+
+async def _pieces(file: BinaryIO) -> AsyncIterator[bytes]:
+    with file:
+        while data := await asyncio.to_thread(file.read, PIECE):
+            yield data
 
 
 async def _run(options: argparse.Namespace, prompt: str, turn_options: TurnOptions) -> int:
@@ -78,7 +115,7 @@ async def _run(options: argparse.Namespace, prompt: str, turn_options: TurnOptio
 
 
 def _print_line(event: events.Event) -> None:
-    _write(msgspec.json.encode(event) + b"\n")
+    _write(as_json(event) + b"\n")
 
 
 def _write(data: bytes) -> None:
@@ -87,22 +124,50 @@ def _write(data: bytes) -> None:
 
 
 class _Transcript:
-    """The answer goes to stdout as it comes, and all else to stderr."""
+    """The answer goes to stdout, and all else to stderr.
+
+    An answer that breaks off is taken back. A terminal can erase it, and so gets text as it comes. A pipe or a file
+    gets each of the model's answers once it is whole.
+    """
 
     def __init__(self) -> None:
-        self._in_line = False
+        self._terminal = sys.stdout.isatty()
+        #: The text that may still be taken back, and the remarks that wait for its end.
+        self._pieces: list[str] = []
+        self._remarks: list[str] = []
 
     def show(self, event: events.Event) -> None:
-        if isinstance(event, events.Text):
-            _write(printable(event.text).encode())
-            self._in_line = not event.text.endswith("\n")
-            return
-        remark = _remark(event)
-        if self._in_line and (remark or isinstance(event, events.Finished)):
-            _write(b"\n")
-            self._in_line = False
-        if remark:
+        match event:
+            case events.Text(text):
+                self._pieces.append(text)
+                if self._terminal:
+                    _write(printable(text).encode())
+                return
+            case events.Retracted(characters):
+                text = "".join(self._pieces)
+                if self._terminal and text:
+                    _write(_erase(printable(text)) + printable(text[:-characters]).encode())
+                self._pieces = [text[:-characters]]
+        if remark := _remark(event):
+            self._remarks.append(remark)
+        if not self._pieces or isinstance(event, events.Retracted | events.ToolCall | events.Finished):
+            self._flush()
+
+    def _flush(self) -> None:
+        if text := printable("".join(self._pieces)):
+            _write((("" if self._terminal else text) + ("" if text.endswith("\n") else "\n")).encode())
+        for remark in self._remarks:
             print(printable(remark), file=sys.stderr, flush=True)
+        self._pieces, self._remarks = [], []
+
+
+def _erase(text: str) -> bytes:
+    """What removes `text` from a terminal, if that began a line and the cursor is at its end."""
+    from rich.cells import cell_len
+
+    width = os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    rows = sum(max(cell_len(line.expandtabs()) - 1, 0) // width + 1 for line in text.split("\n"))
+    return b"\x1b[A" * (rows - 1) + b"\r\x1b[J"
 
 
 def _remark(event: events.Event) -> str | None:

@@ -26,8 +26,7 @@ class Claude(Adapter):
     apis = ("anthropic",)
     blockable = _OWN | {"WebSearch", "WebFetch", "Agent", "Task", "Skill"}
     reserved = frozenset({"ide", "workspace"})
-    stays = True
-    overheard = True
+    stays = overheard = takes_images = True
 
     def launch(self, setup: Setup) -> Launch:
         folder = setup.scratch
@@ -65,8 +64,11 @@ class Claude(Adapter):
         )
 
     async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
+        sources = [{"type": "base64", "media_type": each.media_type, "data": each.base64} for each in client.images]
+        parts = [*({"type": "image", "source": source} for source in sources), {"type": "text", "text": prompt}]
         # `client_composed` keeps it from reading `/command` and `@file` in the text.
-        client.send({"type": "user", "message": {"role": "user", "content": prompt}, "client_composed": True})
+        message = {"role": "user", "content": parts if sources else prompt}
+        client.send({"type": "user", "message": message, "client_composed": True})
         streamed: object = None
         announced = False
         async for line in client:

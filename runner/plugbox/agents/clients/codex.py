@@ -1,4 +1,4 @@
-"""OpenAI's Codex, through its app server. Unlike `codex exec`, that streams text and counts each request's tokens."""
+"""OpenAI's Codex, through its app server. Unlike `codex exec`, that streams text and takes further prompts."""
 
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
@@ -6,13 +6,12 @@ from typing import Any
 import tomli_w
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Launch, Setup
-from plugbox.agents.content import content_text, usage
+from plugbox.agents.content import content_text
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolCall, ToolResult
 from plugbox.agents.rpc import ask, messages, request
 
 _KEY = "PLUGBOX_MODEL_KEY"
 _SHELL = frozenset({"shell", "exec_command", "write_stdin"})
-_TOKENS = ("inputTokens", "outputTokens", "cachedInputTokens", "cacheWriteInputTokens")
 _FEATURES_OFF = (
     # These call OpenAI's or GitHub's hosts.
     *("plugins", "apps", "api_key_model_discovery", "image_generation", "skill_mcp_dependency_install"),
@@ -37,7 +36,7 @@ class Codex(Adapter):
     blockable = _SHELL | {"view_image", "web_search"}
     unblockable = frozenset({"apply_patch", "list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource"})
     reserved = frozenset({"codex", "codex_apps"})
-    stays = True
+    stays = overheard = takes_images = True
 
     def launch(self, setup: Setup) -> Launch:
         provider = {"name": "Plugbox", "base_url": setup.model.base_url, "env_key": _KEY, "wire_api": "responses"}
@@ -90,10 +89,11 @@ class Codex(Adapter):
                     return
                 case _:
                     return
-        start = {"threadId": thread, "input": [{"type": "text", "text": prompt}]}
+        images = ({"type": "image", "url": f"data:{each.media_type};base64,{each.base64}"} for each in client.images)
+        start = {"threadId": thread, "input": [{"type": "text", "text": prompt}, *images]}
         request(client, "turn/start", start)
         yield Conversation(thread)
-        turn = _TurnReader(client.notes)
+        turn = _TurnReader()
         async for line in messages(client):
             match line:
                 case {"id": "turn/start", "error": {"message": str(message)}}:
@@ -104,10 +104,9 @@ class Codex(Adapter):
 
 
 class _TurnReader:
-    """Reads one turn's notifications. Those of earlier turns can still arrive, such as a resumed thread's usage."""
+    """Reads one turn's notifications. Those of earlier turns can still arrive."""
 
-    def __init__(self, notes: dict[str, Any]) -> None:
-        self._notes = notes
+    def __init__(self) -> None:
         self._id: object = None
         self._streamed: object = None
 
@@ -117,11 +116,6 @@ class _TurnReader:
                 self._id = turn
             case "turn/completed", {"turn": dict(turn)}:
                 yield _finished(turn)
-            case "thread/tokenUsage/updated", {"tokenUsage": {"last": dict(counts), "total": total}}:
-                # After a request that broke off, the count before it is repeated, even one of an earlier turn.
-                if total != self._notes.get("total") and params.get("turnId") == self._id:
-                    yield usage(counts, *_TOKENS, input_has_cache=True)
-                self._notes["total"] = total
             case _ if params.get("turnId") != self._id:
                 pass
             case "item/agentMessage/delta", {"delta": str(text), "itemId": item}:

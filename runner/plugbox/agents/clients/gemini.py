@@ -8,7 +8,6 @@ from plugbox.agents.acp import AcpAdapter
 from plugbox.agents.adapter import TOOL_SECONDS, ClientStreams, Launch, Setup
 from plugbox.agents.clients.node import NODE, node_command
 from plugbox.agents.events import ToolCall
-from plugbox.sandbox import layout
 
 _OWN = frozenset(
     {
@@ -34,7 +33,7 @@ class Gemini(AcpAdapter):
     runtime = NODE
     apis = ("gemini",)
     blockable = _OWN.union(_OFF)
-    folds_names = True
+    folds_names = takes_images = True
     unknown_conversation = ("Invalid session identifier", "No previous sessions")
 
     def launch(self, setup: Setup) -> Launch:
@@ -50,8 +49,8 @@ class Gemini(AcpAdapter):
             "advanced": {"ignoreLocalEnv": True},
             "context": {
                 "fileName": ["GEMINI.md", "AGENTS.md"],
-                # Its file tools would refuse a skill's folder, and it would list this one in each prompt.
-                "includeDirectories": [layout.STATE],
+                # Its file tools would refuse a skill's folder, and it would list these in each prompt.
+                "includeDirectories": setup.packages,
                 "includeDirectoryTree": False,
             },
             "model": {"disableLoopDetection": True},  # It asks another model.

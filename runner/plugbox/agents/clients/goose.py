@@ -1,4 +1,4 @@
-"""Goose, through `goose run`. Its ACP server reports a model's error as an answer, and only one request's tokens."""
+"""Goose, through `goose run`. Its ACP server reports a model's error as an answer."""
 
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from plugbox.agents.adapter import (
     Launch,
     Setup,
 )
-from plugbox.agents.content import content_text, plain_prompt, usage
+from plugbox.agents.content import content_text, plain_prompt
 from plugbox.agents.events import Conversation, Event, Finished, Reasoning, Text, ToolResult
 from plugbox.sandbox import layout
 
@@ -24,16 +24,8 @@ _EXTENSIONS_OFF = (
     *("analyze", "apps", "chatrecall", "code_execution", "extensionmanager", "orchestrator", "scheduler", "skills"),
     *("summarize", "summon", "todo", "tom"),
 )
-_TOKENS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_write_input_tokens")
-# A resumed conversation uses the extensions that are stored with it, and those of the config only if there are
-# none. Its token counts would include the earlier turns.
-_RESET = """
-DELETE FROM usage_ledger;
-UPDATE sessions SET
-    extension_data = json_remove(extension_data, '$."enabled_extensions.v0"'),
-    accumulated_total_tokens = NULL, accumulated_input_tokens = NULL, accumulated_output_tokens = NULL,
-    accumulated_cache_read_tokens = NULL, accumulated_cache_write_tokens = NULL
-"""
+# A resumed conversation uses the extensions that are stored with it, and those of the config only if there are none.
+_RESET = """UPDATE sessions SET extension_data = json_remove(extension_data, '$."enabled_extensions.v0"')"""
 
 
 class Goose(Adapter):
@@ -41,6 +33,7 @@ class Goose(Adapter):
     install = "npm install -g @aaif/goose-binary-linux-$(node -p process.arch)@1.52.0"
     apis = ("chat", "responses", "anthropic")
     blockable = _DEVELOPER
+    overheard = True
     autoloaded = (f"{layout.WORKSPACE}/.agents/plugins",)
     # Every file that Goose would take instructions from is expanded as a template.
     instruction_bytes = ARGUMENT_BYTES
@@ -103,7 +96,6 @@ class Goose(Adapter):
                 case {"type": "error", "error": str(text)}:
                     yield Finished.failed(text)
                 case {"type": "complete"}:
-                    yield usage(line, *_TOKENS, input_has_cache=True)
                     yield outcome
         if not announced and "No session found" in await client.errors():
             raise ConversationLost

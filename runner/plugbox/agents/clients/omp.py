@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator
 
 from plugbox.agents.adapter import Adapter, ClientStreams, ConversationLost, Launch, Setup
-from plugbox.agents.clients.pi import API_NAMES, ask, model_url, prompt_events
+from plugbox.agents.clients.pi import API_NAMES, ask, model_entry, model_url, prompt_events
 from plugbox.agents.events import Event
 from plugbox.sandbox import layout
 
@@ -49,8 +49,7 @@ class Omp(Adapter):
     blockable = _OWN | {"web_search", "task", "eval"}
     folds_names = True
     unavoidable = (f"{layout.WORKSPACE}/.omp",)
-    stays = True
-    overheard = True
+    stays = overheard = takes_images = True
 
     def launch(self, setup: Setup) -> Launch:
         model, folder = setup.model, setup.scratch
@@ -89,7 +88,7 @@ class Omp(Adapter):
             env={"PI_CODING_AGENT_DIR": folder, "OMP_MCP_TIMEOUT_MS": "0"},
             files={
                 f"{folder}/models.yml": json.dumps(
-                    {"providers": {"plugbox": route | {"models": [{"id": model.name}]}}}
+                    {"providers": {"plugbox": route | {"models": [model_entry(setup)]}}}
                 ),
                 f"{folder}/settings.yml": json.dumps(settings),
                 f"{folder}/mcp.json": json.dumps({"mcpServers": setup.mcp_servers()}),

@@ -6,14 +6,13 @@ from typing import Any
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Endpoint, Launch, Setup
 from plugbox.agents.clients.node import NODE, node_command
-from plugbox.agents.content import content_text, plain_prompt, usage
+from plugbox.agents.content import content_text, plain_prompt
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
 
 #: As Pi's library for models calls them, which Oh My Pi and DeepSeek Harness also use.
 API_NAMES = {"chat": "openai-completions", "responses": "openai-responses", "anthropic": "anthropic-messages"}
 #: Pi's own providers. They know their models' context windows, reasoning levels and input types.
 _CATALOGUES = {"responses": "openai", "anthropic": "anthropic"}
-_TOKENS = ("input", "output", "cacheRead", "cacheWrite")
 _RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
 
 
@@ -23,12 +22,12 @@ class Pi(Adapter):
     runtime = NODE
     apis = ("chat", "responses", "anthropic")
     blockable = frozenset({"read", "bash", "edit", "write", "grep", "find", "ls", *_RESOURCE_TOOLS})
-    stays = True
+    stays = overheard = takes_images = True
 
     def launch(self, setup: Setup) -> Launch:
         model, folder = setup.model, setup.scratch
         route = {"baseUrl": model_url(model), "apiKey": model.key}
-        providers: dict[str, Any] = {"plugbox": route | {"api": API_NAMES[model.api], "models": [{"id": model.name}]}}
+        providers: dict[str, Any] = {"plugbox": route | {"api": API_NAMES[model.api], "models": [model_entry(setup)]}}
         if catalogue := _CATALOGUES.get(model.api):
             providers[catalogue] = route
         servers = setup.mcp_servers(exposure="direct", timeout=TOOL_SECONDS)
@@ -70,7 +69,8 @@ async def prompt_events(
     setup: Setup, prompt: str, client: ClientStreams, last: str, joint: str = "__"
 ) -> AsyncIterator[Event]:
     """One prompt's events. `last` is the type of the line that ends them, and `joint` is in MCP tools' names."""
-    client.send({"type": "prompt", "message": plain_prompt(prompt)})
+    images = [{"type": "image", "data": each.base64, "mimeType": each.media_type} for each in client.images]
+    client.send({"type": "prompt", "message": plain_prompt(prompt)} | ({"images": images} if images else {}))
     yield Conversation(setup.conversation)
     outcome = Finished.failed("The agent ended the turn without an answer.")
     async for line in client:
@@ -83,6 +83,10 @@ async def prompt_events(
                 yield outcome
         for event in _events(setup, line, joint):
             yield event
+
+
+def model_entry(setup: Setup) -> dict[str, object]:
+    return {"id": setup.model.name, "input": ["text", "image"] if setup.vision else ["text"]}
 
 
 def model_url(model: Endpoint) -> str:
@@ -118,10 +122,5 @@ def _events(setup: Setup, line: dict[str, Any], joint: str) -> Iterator[Event]:
             yield setup.tool_call(call, name, line.get("args"), "mcp__", joint)
         case {"type": "tool_execution_end", "toolCallId": str(call), "result": dict(result)}:
             yield ToolResult(call, content_text(result.get("content")), line.get("isError") is True)
-        case {"type": "message_end", "message": {"role": "assistant", "usage": dict(counts)}} | {
-            "type": "compaction_end",
-            "result": {"usage": dict(counts)},
-        }:
-            yield usage(counts, *_TOKENS, input_has_cache=False)
         case {"type": "auto_retry_start", "errorMessage": str(text)}:
             yield Notice(f"Trying the model again after: {text}")

@@ -21,7 +21,10 @@ def inspect(
     record: str,
     folders: list[str],
 ) -> None:
-    """Print, apart by NULs: the client's real file, the start of the file `record`, and each entry of `folders`."""
+    """Print, apart by NULs: the client's real file, the start of the file `record`, and each entry of `folders`.
+
+    A space precedes a record that exists, so that an empty one differs from none.
+    """
     for command in commands:
         try:
             program = os.path.realpath(locate([command], path)[0])
@@ -32,6 +35,7 @@ def inspect(
         break
     sink.write(b"\0")
     if os.path.isfile(record):
+        sink.write(b" ")
         with open(record, "rb") as file:
             sink.write(file.read(4096).replace(b"\0", b""))
     for folder in filter(os.path.isdir, folders):
@@ -45,8 +49,17 @@ def stage(
     files: dict[str, str],
     links: dict[str, str],
     sql: dict[str, str],
+    state: str = "",
+    conversation: str = "",
 ) -> None:
-    """Empty the folders in `clear`, then do as an adapter's `Launch` says. Each file appears whole or not at all."""
+    """Empty the folders in `clear`, then do as an adapter's `Launch` says. Each file appears whole or not at all.
+
+    Print something if a file of `conversation` in the folder `state` was damaged.
+    """
+    for folder, _, names in os.walk(state):
+        for name in names:
+            if _mend(f"{folder}/{name}", conversation):
+                sink.write(b"!")
     for folder in clear:
         remove(folder)
         os.makedirs(folder)
@@ -61,8 +74,66 @@ def stage(
         remove(path)
         os.symlink(folder, path)
     for path in filter(os.path.isfile, sql):
-        import _sqlite3  # `sqlite3` adds only date adapters, and takes ten times as long to import.
+        _execute(path, f"PRAGMA synchronous = NORMAL; {sql[path]}")
 
-        database = _sqlite3.connect(path)
-        database.executescript(f"PRAGMA synchronous = NORMAL; {sql[path]}")
+
+def _mend(path: str, conversation: str) -> bool:
+    """Whether the file is empty or cut. A log then loses its last, partial line, and any other file is set aside."""
+    # Gemini CLI names a file for the start of the id. A database holds all conversations.
+    ours = conversation in path or f"-{conversation[:8]}." in path
+    if os.path.islink(path) or not (path.endswith(".db") or (ours and path.endswith((".json", ".jsonl")))):
+        return False
+    if path.endswith(".jsonl") and os.path.getsize(path):
+        with open(path, "r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) == b"\n":
+                return False
+            file.seek(0)
+            if file.truncate(sum(len(line) for line in file if line.endswith(b"\n"))):
+                return True
+    elif os.path.getsize(path):
+        cut = _journal_is_cut(f"{path}-wal")  # Opening the database drops the part that is cut.
+        if _readable(path):
+            return cut
+    for each in filter(os.path.exists, (path, f"{path}-wal", f"{path}-shm")):
+        os.replace(each, f"{each}.damaged")
+    return True
+
+
+def _journal_is_cut(path: str) -> bool:
+    """SQLite's write-ahead log has a header of 32 bytes, and then pages with a header of 24 each."""
+    if not os.path.isfile(path) or not (size := os.path.getsize(path)):
+        return False
+    with open(path, "rb") as file:
+        return bool((size - 32) % (int.from_bytes(file.read(12)[8:], "big") + 24))
+
+
+def _readable(path: str) -> bool:
+    if path.endswith(".json"):
+        import json
+
+        try:
+            with open(path, "rb") as file:
+                json.load(file)
+        except ValueError:
+            return False
+        return True
+    import _sqlite3
+
+    try:
+        _execute(path, "SELECT count(*) FROM sqlite_master")
+    except _sqlite3.OperationalError:  # It is locked, or the disk is full.
+        return True
+    except _sqlite3.DatabaseError:
+        return False
+    return os.path.getsize(path) % 512 == 0  # SQLite writes whole pages, and reads a cut one as zeros.
+
+
+def _execute(path: str, script: str) -> None:
+    import _sqlite3  # `sqlite3` adds only date adapters, and takes ten times as long to import.
+
+    database = _sqlite3.connect(path)
+    try:
+        database.executescript(script)
+    finally:
         database.close()

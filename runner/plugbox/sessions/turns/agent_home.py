@@ -1,23 +1,21 @@
-"""Finds an agent's program, folders and last conversation in a sandbox, and keeps its client between turns."""
+"""Finds an agent's program, folders and last conversation in a sandbox, and starts its client there."""
 
 import os
 import re
+from hashlib import sha256
 from typing import Annotated, Literal
-from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import Meta, Struct
 
-from plugbox.agents.adapter import Adapter, Setup
+from plugbox.agents.adapter import Adapter, Launch, Setup
 from plugbox.agents.process import ClientProcess
 from plugbox.errors import UnsupportedBase
-from plugbox.gate.model.route import CredentialRoute
-from plugbox.plugins.configuration.composition import Composition
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import clients
+from plugbox.sandbox.identity import AgentIdentity
+from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.commands import run_command
-from plugbox.sessions.live import Live
-from plugbox.tasks import uninterrupted
 
 #: An id goes into command lines and file names.
 CONVERSATION_ID = r"\A[A-Za-z0-9]([A-Za-z0-9._-]{0,126}[A-Za-z0-9])?\Z"
@@ -31,48 +29,38 @@ class LastTurn(Struct, frozen=True):
     conversation: Annotated[str, Meta(pattern=CONVERSATION_ID)]
     #: New for each turn. It shows a kept client that another process, or a restore, has moved the conversation on.
     stamp: str
-
-
-class ClientInputs(Struct, frozen=True):
-    """All that a running client depends on. If any of it changes, the client is started again."""
-
-    record: LastTurn | None
-    setup: Setup
-    composition: Composition
-    env: dict[str, str]
-
-
-class KeptClient(Struct, frozen=True):
-    """A client that stays running for the next turn."""
-
-    client: ClientProcess
-    inputs: ClientInputs
-    #: Closed. The next turn's route takes over its address and placeholder, which the client has.
-    route: CredentialRoute
-
-
-_kept: WeakKeyDictionary[Live, KeptClient] = WeakKeyDictionary()
+    #: Whether the conversation has images.
+    vision: bool = False
 
 
 class AgentHome:
     """One agent's program, folders and records in a running sandbox."""
 
-    def __init__(self, live: Live, agent: str, adapter: Adapter) -> None:
-        self._live, self._sandbox, self._agent, self._adapter = live, live.sandbox, agent, adapter
+    def __init__(self, sandbox: Sandbox, agent: str, adapter: Adapter, identity: AgentIdentity) -> None:
+        self._sandbox, self._agent, self._adapter, self._identity = sandbox, agent, adapter, identity
         self.state, self.scratch, self.cache = (
-            f"{folder}/{agent}" for folder in (f"{layout.HOME}/.plugbox", layout.RUN, layout.CACHE)
+            f"{folder}/{agent}" for folder in (f"{layout.HOME}/.plugbox", layout.AGENT_TEMP, layout.CACHE)
         )
-        self._record_file = f"{self.state}/last-turn.json"
+        # One session may be used in many projects, and each has a last conversation of its own.
+        project = sandbox.workspace and sha256(bytes(sandbox.workspace.path.resolve())).hexdigest()[:16]
+        self._record_file = f"{self.state}/last-turn{f'-{project}' if project else ''}.json"
         self.program = ""
         self.autoloaded: list[str] = []
         self.record: LastTurn | None = None
+        self.record_damaged = False
 
     async def inspect(self) -> None:
         """Find the program and read the record. Raises `UnsupportedBase` if the client is not there."""
         adapter, path = self._adapter, self._sandbox.environment.get("PATH", "")
         folders = adapter.autoloaded + adapter.unavoidable
         answer = await self._sandbox.ask(
-            clients.inspect, adapter.commands, adapter.natives, path, self._record_file, folders
+            clients.inspect,
+            adapter.commands,
+            adapter.natives,
+            path,
+            self._record_file,
+            folders,
+            identity=self._identity,
         )
         self.program, _, rest = answer.decode(errors="replace").partition("\0")
         if not self.program:
@@ -91,7 +79,16 @@ class AgentHome:
         try:
             self.record = msgspec.json.decode(record, type=LastTurn)
         except (msgspec.DecodeError, RecursionError):
-            self.record = None
+            self.record, self.record_damaged = None, bool(record)
+
+    async def stage(self, launch: Launch, setup: Setup) -> bool:
+        """Write a launch's files. Returns whether the saved conversation was damaged."""
+        arguments = [setup.scratch], launch.files, launch.links, launch.sql, setup.state, setup.conversation
+        return bool(await self._sandbox.ask(clients.stage, *arguments, identity=self._identity))
+
+    async def spawn(self, launch: Launch, env: dict[str, str]) -> ClientProcess:
+        process = await self._sandbox.spawn(launch.argv, env=env | launch.env, cwd=launch.cwd, identity=self._identity)
+        return ClientProcess(process, self._sandbox.limits.message_bytes)
 
     async def missing_runtime(self) -> str | None:
         """Why the client cannot run, if that is its runtime. Asking takes time, so it is left until a start fails."""
@@ -104,25 +101,7 @@ class AgentHome:
             return None
         return f"The agent `{self._agent}` needs `{program}` {least} or later, and the sandbox has {version or 'none'}."
 
-    async def remember(self, conversation: str) -> None:
-        self.record = LastTurn(1, conversation, os.urandom(8).hex())
-        await self._sandbox.ask(
-            clients.stage, [], {self._record_file: msgspec.json.encode(self.record).decode()}, {}, {}
-        )
-
-    @property
-    def last_route(self) -> CredentialRoute | None:
-        return kept.route if (kept := _kept.get(self._live)) else None
-
-    def keep(self, kept: KeptClient) -> None:
-        kept.client.warm = True
-        _kept[self._live] = kept
-
-    async def take(self, inputs: ClientInputs) -> ClientProcess | None:
-        """The kept client, if it still runs and nothing has changed. Any other is ended."""
-        if not (kept := _kept.pop(self._live, None)):
-            return None
-        if kept.inputs == inputs and kept.client.process.status is None:
-            return kept.client
-        await uninterrupted(kept.client.aclose())
-        return None
+    async def remember(self, setup: Setup) -> None:
+        self.record = LastTurn(1, setup.conversation, os.urandom(8).hex(), setup.vision)
+        files = {self._record_file: msgspec.json.encode(self.record).decode()}
+        await self._sandbox.ask(clients.stage, [], files, {}, {}, identity=self._identity)

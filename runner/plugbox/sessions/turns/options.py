@@ -1,17 +1,19 @@
 """What a caller may say about a turn."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Required, TypedDict
 
 from plugbox.agents.model import Model
 from plugbox.errors import InvalidInput
+from plugbox.sessions.data.transfer import Content
 
 if TYPE_CHECKING:
-    from plugbox.sessions.session import Configurable
+    from plugbox.sessions.plan import Configurable
 
 MAX_STEPS = 400
 TIMEOUT_SECONDS = 7200.0
+_IMAGE_TYPES = {"png": "image/png", "jpg": "image/jpeg", "jpeg": "image/jpeg", "gif": "image/gif", "webp": "image/webp"}
 _UNSENDABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
@@ -29,7 +31,9 @@ class TurnOptions(TypedDict, total=False):
     #: Added to the client's own, for this turn.
     system_prompt: str | None
     #: Written into the workspace first, by relative path.
-    files: Mapping[str, bytes] | None
+    files: Mapping[str, Content] | None
+    #: Images in the workspace to attach to the prompt, by relative path.
+    images: Sequence[str] | None
     #: More variables for the client and its shell.
     env: Mapping[str, str] | None
     #: The names in `env` whose values must not appear in events.
@@ -40,6 +44,12 @@ class TurnOptions(TypedDict, total=False):
     #: Model requests that the agent may make.
     max_steps: int | None
     timeout_seconds: float | None
+
+
+def image_type(path: str) -> str:
+    if not (media_type := _IMAGE_TYPES.get(path.rpartition(".")[2].lower())):
+        raise InvalidInput(f"The image {path!r} must end in .{', .'.join(_IMAGE_TYPES)}.", param="images")
+    return media_type
 
 
 def check(prompt: str, options: TurnOptions) -> None:
@@ -53,6 +63,8 @@ def check(prompt: str, options: TurnOptions) -> None:
     for name, budget in ("max_steps", options.get("max_steps")), ("timeout_seconds", options.get("timeout_seconds")):
         if budget is not None and not 0 < budget < 1 << 31:
             raise InvalidInput(f"`{name}` must be above 0, and below {1 << 31}.", param=name)
+    for path in options.get("images") or ():
+        image_type(path)
     model, env = options.get("model"), options.get("env") or {}
     if bad := [name for name in env if not name or "=" in name]:
         raise InvalidInput(f"{bad[0]!r} cannot be the name of a variable.", param="env")

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 
 from msgspec.structs import astuple
 
-from plugbox.agents.events import Event, Finished, Usage
+from plugbox.agents.events import Event, Finished, Retracted, Text, Usage
+from plugbox.gate.credentials.secrets import Secrets
 from plugbox.sessions.turns.secrets import Redaction
 
 #: With this many events unread, the client has to wait for the caller.
@@ -20,12 +21,13 @@ class TurnProgress:
     def __init__(self) -> None:
         #: The first cause to end the turn decides this.
         self.outcome: Finished | None = None
-        self.redaction = Redaction(str, ())
+        self.redaction = Redaction(Secrets())
         self._usage = Usage()
         self._events: deque[Event] = deque()
         self._changed = asyncio.Event()
         self._deadline: asyncio.Timeout | None = None
         self._finished = False
+        self._characters = 0
 
     def count(self, usage: Usage) -> None:
         self._usage = Usage(*map(sum, zip(astuple(self._usage), astuple(usage), strict=True)))
@@ -34,6 +36,14 @@ class TurnProgress:
         self._add(event)
         while len(self._events) >= _BACKLOG:
             await self._change()
+
+    def next_answer(self, *, retry: bool) -> None:
+        """The model is asked again. If that is a `retry`, the text of its last answer is taken back."""
+        if retry:
+            self.redaction.discard()
+            if self._characters:
+                self._add(Retracted(self._characters))
+        self._characters = 0
 
     async def next_event(self) -> Event:
         while not self._events:
@@ -75,7 +85,9 @@ class TurnProgress:
         return outcome
 
     def _add(self, event: Event) -> None:
-        self._events.extend(self.redaction.apply(event))
+        for shown in self.redaction.apply(event):
+            self._characters += len(shown.text) if isinstance(shown, Text) else 0
+            self._events.append(shown)
         self._changed.set()
 
     async def _change(self) -> None:

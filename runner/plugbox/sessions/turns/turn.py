@@ -1,19 +1,15 @@
 """One agent turn, as its caller holds it."""
 
-from __future__ import annotations
-
 import asyncio
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import Self, Unpack
 
 from plugbox.agents.events import Event, Finished
 from plugbox.errors import PlugboxError
+from plugbox.sessions.turns.context import TurnSession
 from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions, check
 from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.work import TurnWork
 from plugbox.tasks import uninterrupted
-
-if TYPE_CHECKING:
-    from plugbox.sessions.session import Session
 
 
 class Turn:
@@ -23,7 +19,7 @@ class Turn:
     `Finished`. Leaving before that cancels the turn.
     """
 
-    def __init__(self, session: Session, prompt: str, **options: Unpack[TurnOptions]) -> None:
+    def __init__(self, session: TurnSession, prompt: str, **options: Unpack[TurnOptions]) -> None:
         self._session, self._prompt, self._options = session, prompt, options
         self._progress = TurnProgress()
         self._begun = asyncio.Event()

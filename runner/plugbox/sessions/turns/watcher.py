@@ -7,6 +7,7 @@ import msgspec
 
 from plugbox.agents.answers import ModelAnswer
 from plugbox.agents.events import Finished
+from plugbox.agents.process import ClientProcess
 from plugbox.sessions.turns.progress import TurnProgress
 
 #: For a client to report its last tool results and tokens, once the model is refused to it.
@@ -19,15 +20,28 @@ _PERMANENT = (401, 402, 403, 404)
 class ModelWatcher:
     """Enforces the step budget, and records how each request ended."""
 
-    def __init__(self, budget: int, progress: TurnProgress, overheard: bool) -> None:
-        self._budget, self._progress, self._overheard = budget, progress, overheard
-        #: The good answers so far, and the tool calls in them, if they are overheard.
+    def __init__(self, budget: int, progress: TurnProgress) -> None:
+        self._budget, self._progress = budget, progress
+        #: The client that makes the requests.
+        self.client: ClientProcess | None = None
+        #: The good answers so far, and the tool calls in them.
         self.answers: list[ModelAnswer] = []
         self.calls: list[dict[str, Any]] = []
         self._taken = 0
         self._failure: Finished | None = None
 
+    @property
+    def asked(self) -> bool:
+        """Whether the client has made any request."""
+        return bool(self._taken or self._failure)
+
     async def admit(self) -> str | None:
+        if self.answers and self.client:
+            await self.client.caught_up()
+            if (last := self.answers[-1]).filtered:  # Some clients would ask again, and others take it for whole.
+                self._progress.end(last.outcome, _GRACE_SECONDS)
+            else:
+                self._progress.next_answer(retry=last.outcome.status == "failed")
         if self._taken >= self._budget:
             self._progress.end(Finished("incomplete", "max_steps"), _GRACE_SECONDS)
         if self._progress.outcome:
@@ -38,8 +52,6 @@ class ModelWatcher:
     def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
         if status and status < 300 and not error:
             self._failure = None
-            if not self._overheard:
-                return None
             self.answers.append(ModelAnswer(self.calls.append))
             return self.answers[-1].feed
         self._taken -= 1

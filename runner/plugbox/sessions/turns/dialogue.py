@@ -1,0 +1,105 @@
+"""Gives prompts to a client in one conversation, and turns what it does into a turn's events."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from plugbox.agents.adapter import ConversationLost, Image, Setup
+from plugbox.agents.events import Conversation, Finished, Notice, ToolCall, Usage
+from plugbox.agents.process import ClientProcess
+from plugbox.errors import UnsupportedBase
+from plugbox.sessions.turns.agent_home import CONVERSATION_ID
+from plugbox.sessions.turns.context import TurnContext
+from plugbox.sessions.turns.progress import TurnProgress
+from plugbox.sessions.turns.servers import TurnServers
+from plugbox.sessions.turns.watcher import ModelWatcher
+from plugbox.tasks import uninterrupted
+
+
+class Dialogue:
+    """One conversation during one turn. It starts the client when none is running; close it to end the client."""
+
+    def __init__(
+        self,
+        context: TurnContext,
+        setup: Setup,
+        progress: TurnProgress,
+        watcher: ModelWatcher,
+        servers: TurnServers,
+        on_open: Callable[[Setup], Awaitable[None]] | None = None,
+    ) -> None:
+        """`on_open` is called once the conversation has its id, with the setup that would continue it."""
+        self._context, self._progress, self._watcher, self._servers = context, progress, watcher, servers
+        self._on_open, self._opened = on_open, False
+        #: How the client is started for the next prompt.
+        self.setup = setup
+        #: A running client that can take the next prompt.
+        self.client: ClientProcess | None = None
+
+    async def ask(self, prompt: str, images: Sequence[Image] = ()) -> Finished:
+        """Run one prompt to its end. Raises `ConversationLost` if the client cannot continue the conversation."""
+        if not re.match(CONVERSATION_ID, self.setup.conversation):
+            raise ConversationLost
+        if images and not self._context.adapter.takes_images:
+            prompt, images = "\n".join([prompt, "\nAttached images:", *(image.path for image in images)]), ()
+        damaged = False if self.client else await self._start()
+        client = self.client
+        assert client
+        self._watcher.client, client.model_calls, client.images = client, self._watcher.calls, images
+        reusable = False
+        try:
+            async with client.supervised():
+                reported = await self._converse(client, prompt) or await self._explain_exit(client)
+            outcome = self._watcher.outcome(reported)
+            if damaged and self.setup.resume and outcome.error and not self._watcher.asked:
+                raise ConversationLost
+            reusable = client.warm = outcome.status == "completed" and self._context.adapter.stays
+            return outcome
+        finally:
+            if not reusable:
+                await uninterrupted(self.aclose())
+
+    async def aclose(self) -> None:
+        if client := self.client:
+            self.client = None
+            await client.aclose()
+
+    async def _start(self) -> bool:
+        """Returns whether the saved conversation was damaged."""
+        context = self._context
+        launch = context.adapter.launch(self.setup)
+        if damaged := await context.home.stage(launch, self.setup):
+            await self._progress.emit(Notice("A saved conversation was damaged. What cannot be read is left out."))
+        self.client = await context.home.spawn(launch, context.env)
+        return damaged
+
+    async def _converse(self, client: ClientProcess, prompt: str) -> Finished | None:
+        adapter = self._context.adapter
+        async with aclosing(adapter.converse(self.setup, prompt, client)) as events:
+            async for event in events:
+                match event:
+                    case Finished():
+                        return event
+                    case Conversation(id=conversation):
+                        self.setup = replace(self.setup, conversation=conversation, resume=True)
+                        if self._on_open and not self._opened:
+                            self._opened = True
+                            await self._on_open(self.setup)
+                    case Usage():
+                        if not adapter.overheard:
+                            self._progress.count(event)
+                    case ToolCall():
+                        await self._progress.emit(self._servers.as_configured(event))
+                    case _:
+                        await self._progress.emit(event)
+        return None
+
+    async def _explain_exit(self, client: ClientProcess) -> Finished:
+        context = self._context
+        errors = await client.errors()
+        if missing := await context.home.missing_runtime():
+            return Finished.failed(missing, UnsupportedBase.code)
+        ending = await context.live.sandbox.explain_exit(await client.process.wait())
+        return Finished.failed(f"The agent `{context.agent}` {ending}" + (f": {errors}" if errors else "."))
