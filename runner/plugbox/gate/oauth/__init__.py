@@ -1,0 +1,1 @@
+"""OAuth logins to remote servers. Their tokens stay in the worker."""
