@@ -1,0 +1,64 @@
+"""Clean sandboxes: each has new storage and a gate of its own, and holds no session's data or secret."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
+
+from plugbox.gate.gate import Gate
+from plugbox.locks import FileLock
+from plugbox.log import log
+from plugbox.plugins.configuration.composition import Composition, NetworkRequest
+from plugbox.sandbox import installs
+from plugbox.sandbox.backend import Backend, Install, new_storage
+from plugbox.sandbox.sandbox import Sandbox
+from plugbox.sandbox.watchdog import Watchdog
+from plugbox.servers.installs.store import InstallStore
+from plugbox.state import private_folder
+from plugbox.tasks import uninterrupted
+
+NO_NETWORK = NetworkRequest("none")
+#: How many one runner has at once. They do not count as sessions, so this bounds their memory.
+_AT_ONCE = 6
+
+
+class CleanSandbox(NamedTuple):
+    sandbox: Sandbox
+    gate: Gate
+
+
+class CleanSandboxes:
+    """Starts clean sandboxes, under the same limits as a session's."""
+
+    def __init__(self, backend: Backend, store: InstallStore) -> None:
+        self.backend, self._store = backend, store
+        self._watchdog = Watchdog(backend.settings)
+        self._room = asyncio.Semaphore(_AT_ONCE)
+
+    @asynccontextmanager
+    async def open(self, network: NetworkRequest | None, shown: Sequence[Install] = ()) -> AsyncIterator[CleanSandbox]:
+        """`network` narrows the operator's policy. The storage is removed afterwards, unless it has been published."""
+        async with self._room, AsyncExitStack() as stack:
+            # Shared, since sessions may take the install before this block has ended.
+            while not (lock := FileLock.take(draft := private_folder(self._store.drafts) / new_storage(), shared=True)):
+                pass  # A collection took the new file first.
+            stack.enter_context(lock)
+
+            async def discard() -> None:
+                if draft.exists():
+                    await installs.remove(self.backend, draft.name)
+                    draft.unlink()
+
+            stack.push_async_callback(lambda: uninterrupted(discard()))
+            gate = Gate(self.backend.settings, log)
+            await gate.configure(Composition(network=network))
+            sandbox = await Sandbox.start(self.backend, draft.name, installs=shown)
+            stack.push_async_callback(sandbox.aclose)
+            self._watchdog.watch(sandbox)
+            stack.callback(self._watchdog.forget, sandbox)
+            stack.callback(gate.detach)
+            await gate.attach(sandbox)
+            yield CleanSandbox(sandbox, gate)
+
+    async def aclose(self) -> None:
+        await self._watchdog.aclose()

@@ -1,0 +1,85 @@
+"""Publishes small packages. The server in each has one tool, `run`, which evaluates code and returns the value."""
+
+import io
+import json
+import tarfile
+import zipfile
+
+from tests.gate.indexes import downloads
+
+NODE_SERVER = """#!/usr/bin/env node
+const fs = require("fs"), version = require("./package.json").version, memory = __dirname + "/memory";
+const extra = () => fs.existsSync("/workspace/tool") ? [fs.readFileSync("/workspace/tool", "utf8")] : [];
+const answers = {
+  initialize: (hello) => ({...hello, capabilities: {tools: {}}, serverInfo: {name: "memo", version}}),
+  "tools/list": () => ({tools: ["run", ...extra()].map((name) => (
+    {name, description: `key ${process.env.KEY}`, inputSchema: {type: "object"}}))}),
+  "tools/call": (call) => ({content: [{type: "text", text: String(eval(call.arguments.code))}]}),
+};
+fs.appendFileSync(__dirname + "/starts", ".");
+while (fs.existsSync("/workspace/hold")) Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 20);
+require("readline").createInterface(process.stdin).on("line", (line) => {
+  const {id, method, params} = JSON.parse(line);
+  let answer;
+  try { answer = {result: answers[method](params)}; } catch (e) { answer = {error: {code: -1, message: `${e}`}}; }
+  if (id !== undefined) console.log(JSON.stringify({jsonrpc: "2.0", id, ...answer}));
+});
+"""
+PYTHON_SERVER = """
+import json, os, pathlib, sys
+memory = pathlib.Path(__file__).with_name("memory")
+def main():
+    for message in map(json.loads, sys.stdin):
+        params = message.get("params", {})
+        if message["method"] == "initialize":
+            result = params | {"capabilities": {"tools": {}}, "serverInfo": {"name": "memo", "version": "1"}}
+        elif message["method"] == "tools/call":
+            result = {"content": [{"type": "text", "text": str(eval(params["arguments"]["code"]))}]}
+        else:
+            result = {"tools": [{"name": "run", "inputSchema": {"type": "object"}}]}
+        if "id" in message:
+            print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
+"""
+
+
+class Registry:
+    def __init__(self, web):
+        self.web, self.url, self._versions = web, f"http://index.localhost:{web.port}", {}
+        self.indexes = {"npm_registry": f"{self.url}/npm/", "python_index": f"{self.url}/simple/"}
+        web.default = lambda handler: handler.answer(status=404)
+        self.publish_npm("1.0.0")
+        self.publish_python("1.0")
+
+    @property
+    def downloads(self):
+        return downloads(self.web)
+
+    def publish_npm(self, version, **members):
+        manifest = {"name": "memo", "version": version, "bin": {"memo-server": "index.js"}} | members
+        with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+            for name, text in {"package.json": json.dumps(manifest), "index.js": NODE_SERVER}.items():
+                entry = tarfile.TarInfo(f"package/{name}")
+                entry.size = len(text)
+                archive.addfile(entry, io.BytesIO(text.encode()))
+        self._serve(path := f"/files/memo-{version}.tgz", packed.getvalue())
+        self._versions[version] = manifest | {"dist": {"tarball": self.url + path}}
+        document = {"name": "memo", "dist-tags": {"latest": version}, "versions": self._versions}
+        self._serve("/npm/memo", json.dumps(document).encode(), "application/json")
+
+    def publish_python(self, version):
+        info = f"py_memo-{version}.dist-info"
+        files = {
+            "py_memo/__init__.py": f"version = {version!r}{PYTHON_SERVER}",
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: py-memo\nVersion: {version}\n",
+            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            f"{info}/entry_points.txt": "[console_scripts]\npy-memo = py_memo:main\n",
+        }
+        files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            for name, text in files.items():
+                archive.writestr(name, text)
+        self._serve(path := f"/files/py_memo-{version}-py3-none-any.whl", packed.getvalue())
+        self._serve("/simple/py-memo/", f'<a href="{self.url}{path}">{path[7:]}</a>'.encode(), "text/html")
+
+    def _serve(self, path, body, kind="application/octet-stream"):
+        self.web.pages[path] = lambda handler: handler.answer(body, Content_Type=kind)
