@@ -2,15 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from typing import Self
 
+from plugbox_bridge.background import Tasks
 from plugbox_bridge.link import Link
-from plugbox_bridge.remote import Remote, Route
+from plugbox_bridge.remote import Remote
 from plugbox_bridge.transports import transport_for
 
 _MAX_UNREAD_BYTES = 1 << 20
-_ROUTE_TIMEOUT_S = 30
 
 
 class Bridge:
@@ -20,15 +19,13 @@ class Bridge:
     """
 
     def __init__(self, remote: Remote) -> None:
-        self._remote = remote
         self._unread: deque[bytes] = deque()
         self._unread_bytes = 0
         self._readable, self._writable, self._released = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._closed = False
-        self._routing: asyncio.Task[None] | None = None
-        router = self._ask_route if remote.route else None
+        self._tasks = Tasks()
         loop = asyncio.get_running_loop()
-        self._link = Link(loop, remote, transport_for, self._deliver, self._writable.set, router)
+        self._link = Link(loop, remote, transport_for, self._deliver, self._writable.set, self._tasks.spawn)
 
     async def __aenter__(self) -> Self:
         return self
@@ -61,19 +58,20 @@ class Bridge:
         return message
 
     async def aclose(self) -> None:
-        """Fail the calls in flight and end the session. It takes a second at most, and completes even if cancelled."""
+        """Fail the calls in flight and end the session. It completes even if cancelled.
+
+        It takes a second at most, but for a token's refresh that is under way, which must not be lost.
+        """
         if not self._closed:
             self._closed = True
             self._link.close(self._on_released)
             self._readable.set()
             self._writable.set()
         await self._released.wait()
-        if self._routing:
-            await asyncio.wait([self._routing])
+        await self._tasks.wait()
 
     def _on_released(self) -> None:
-        if self._routing:
-            self._routing.cancel()
+        self._tasks.cancel()
         self._released.set()
 
     def _deliver(self, message: bytes) -> None:
@@ -82,18 +80,3 @@ class Bridge:
         self._readable.set()
         if self._unread_bytes > _MAX_UNREAD_BYTES:
             self._link.pause()
-
-    def _ask_route(self, then: Callable[[Route | Exception], None]) -> None:
-        self._routing = asyncio.create_task(self._find_route(then))
-
-    async def _find_route(self, then: Callable[[Route | Exception], None]) -> None:
-        assert self._remote.route
-        await asyncio.sleep(0)  # an eager task factory would otherwise call back from within `send`
-        origin = self._remote.origin
-        found: Route | Exception
-        try:
-            async with asyncio.timeout(_ROUTE_TIMEOUT_S):
-                found = await self._remote.route(origin.host, origin.port)
-        except Exception as error:
-            found = error
-        then(found)

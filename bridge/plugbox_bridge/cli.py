@@ -4,15 +4,21 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import TypeVar
 
 import msgspec
 
-from plugbox_bridge.remote import MAX_MESSAGE_BYTES, Remote
+from plugbox_bridge.oauth import command
+from plugbox_bridge.oauth.options import OAuthOptions
+from plugbox_bridge.remote import MAX_MESSAGE_BYTES, Remote, has_credentials
 
-_URL, _HEADERS = "PLUGBOX_BRIDGE_URL", "PLUGBOX_BRIDGE_HEADERS"
+T = TypeVar("T")
+
+_URL, _HEADERS, _OAUTH = "PLUGBOX_BRIDGE_URL", "PLUGBOX_BRIDGE_HEADERS", "PLUGBOX_BRIDGE_OAUTH"
 _ENVIRONMENT = f"""environment:
   {_URL}      the URL, if it is not an argument
   {_HEADERS}  headers, as a JSON object: {{"Authorization": "Bearer ..."}}
+  {_OAUTH}    OAuth settings, as a JSON object: {{"client_id": "...", "account": "work"}}
   SSL_CERT_FILE, SSL_CERT_DIR, HTTPS_PROXY, HTTP_PROXY, ALL_PROXY, NO_PROXY"""
 
 
@@ -29,14 +35,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--transport", choices=("sse", "http"), default="http", help="HTTP+SSE, or Streamable HTTP (the default)")
     add("--ca-bundle", metavar="FILE", help="trust only the certificate authorities in this PEM file")
     add("--max-message-bytes", type=int, default=MAX_MESSAGE_BYTES, metavar="N", help="default: 64 MiB")
+    add("--login", action="store_true", help="log in with OAuth, and end")
+    add("--logout", action="store_true", help="delete and revoke the login, and end")
+    add("--no-browser", action="store_true", help="open none; --login then takes the pasted callback")
     return parser
 
 
-def _headers(text: str) -> dict[str, str]:
+def _variable(name: str, shape: type[T], of_what: str) -> T:
+    text = os.environ.get(name, "").removeprefix("\ufeff").strip()
     try:
-        return msgspec.json.decode(text.removeprefix("\ufeff").strip() or "{}", type=dict[str, str])
+        return msgspec.json.decode(text, type=shape) if text else shape()
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise ValueError(f"{_HEADERS} must be a JSON object of strings: {error}") from None
+        raise ValueError(f"{name} must be a JSON object of {of_what}: {error}") from None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,10 +59,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.ca_bundle and not os.path.isfile(options.ca_bundle):
         parser.error(f"--ca-bundle: {options.ca_bundle} is not a file")
     try:
-        headers = _headers(os.environ.get(_HEADERS, ""))
-        remote = Remote(url, options.transport, headers, options.max_message_bytes, options.ca_bundle)
+        headers = _variable(_HEADERS, dict[str, str], "strings")
+        login = command.login_for(url, _variable(_OAUTH, OAuthOptions, "OAuth settings"), options.ca_bundle, os.environ)
+        prompt = command.BrowserPrompt(login, options.transport, browser=not options.no_browser)
+        auth = None if has_credentials(headers) else prompt.auth
+        remote = Remote(url, options.transport, headers, options.max_message_bytes, options.ca_bundle, auth=auth)
     except ValueError as error:
         parser.error(str(error))
+    if options.login or options.logout:
+        return command.run(login, logout=options.logout, browser=not options.no_browser)
 
     from plugbox_bridge.stdio import Stdio
 

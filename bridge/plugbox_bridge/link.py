@@ -9,7 +9,7 @@ from typing import Protocol
 from plugbox_bridge import jsonrpc
 from plugbox_bridge.handshake import INITIALIZE, INITIALIZED, REMEMBERED, Handshake, restore
 from plugbox_bridge.http import replies
-from plugbox_bridge.http.client import Client, Router
+from plugbox_bridge.http.client import Client, Spawn
 from plugbox_bridge.http.replies import Failure
 from plugbox_bridge.http.transfer import Transfer
 from plugbox_bridge.jsonrpc import Id, Malformed, Message
@@ -62,10 +62,10 @@ class Link:
         transport: Callable[["Link"], Transport],
         deliver: Callable[[bytes], None],
         on_progress: Callable[[], None],
-        router: Router | None = None,
+        spawn: Spawn,
     ) -> None:
         self.loop, self.remote, self._deliver, self._on_progress = loop, remote, deliver, on_progress
-        self.client = Client(loop, remote, router)
+        self.client = Client(loop, remote, spawn)
         self.handshake = Handshake()
         self.pending: dict[Id, Call] = {}
         #: Counts the sessions, so that late news of an old one does not end its successor.
@@ -230,7 +230,7 @@ class Link:
             if message.method is not None:
                 wanted = True
             elif not isinstance(message.id, Id):
-                said = self.remote.redact(jsonrpc.problem(message).message)[:500]
+                said = self.client.redact(jsonrpc.problem(message).message)[:500]
                 self._doubt(Failure(f"{self.remote.origin} sent an answer without an id: {said}"), awaited)
             # Any other answer is to a call that was cancelled, or has failed already.
             elif call := self.pending.pop(message.id, None):
@@ -252,7 +252,7 @@ class Link:
             if error and answered in call.ids:
                 self.receive(transfer.reply, [call])
         if not call.done:
-            self.finish(call, replies.failure_of(transfer, self.remote, "a JSON-RPC answer"))
+            self.finish(call, replies.failure_of(transfer, self.client, "a JSON-RPC answer"))
 
     def finish(self, call: Call, outcome: Outcome) -> None:
         """End a call: answered, failed, or with no outcome accepted or cancelled."""

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 import msgspec
@@ -31,6 +31,30 @@ class Route(Protocol):
         """The URL of a proxy to go through."""
 
 
+class Rejection(NamedTuple):
+    """A response that asks for other credentials."""
+
+    status: int
+    #: Its `WWW-Authenticate` headers.
+    challenge: str
+    #: The token that the request had, or "" for none.
+    token: str = ""
+    verb: str = "POST"
+
+
+class Auth(Protocol):
+    """Gives each request its bearer token, and sees each response."""
+
+    def token(self) -> str | None:
+        """The token for the next request, without waiting: "" for none, or None if `renew` must be asked."""
+
+    def rejects(self, status: int, challenge: str) -> bool:
+        """Whether a response means that its request did not run, and is to be sent again after `renew`."""
+
+    async def renew(self, rejection: Rejection | None) -> str:
+        """The token for one request. An exception fails that request with its text."""
+
+
 class Remote(msgspec.Struct, frozen=True):
     """A remote MCP server. Raises ValueError for a URL, header or limit that cannot work."""
 
@@ -42,6 +66,8 @@ class Remote(msgspec.Struct, frozen=True):
     ca_bundle: str | os.PathLike[str] | None = None
     #: Asked before the first connection, and again after one has failed. It replaces the proxy variables.
     route: Callable[[str, int], Awaitable[Route]] | None = None
+    #: A token from it takes the place of an `Authorization` in `headers`.
+    auth: Auth | None = None
 
     def __post_init__(self) -> None:
         urls.parse(self.url)
@@ -67,21 +93,28 @@ class Remote(msgspec.Struct, frozen=True):
     def origin(self) -> urls.Origin:
         return urls.parse(self.url)[0]
 
-    def header_lines(self) -> list[bytes]:
-        """The configured headers that are sent, as libcurl takes them."""
+    def sent_headers(self) -> dict[str, bytes]:
+        """The configured headers that are sent, as libcurl takes them, by their names in lower case."""
         sent = (item for item in self.headers.items() if not _OWN_HEADER.fullmatch(item[0].lower()))
-        return [header_line(name, value.strip()) for name, value in sent]
+        return {name.lower(): header_line(name, value.strip()) for name, value in sent}
 
-    def redact(self, text: str) -> str:
-        """A server's words, without the header values and the query that it may have echoed."""
+    def redact(self, text: str, *secrets: str) -> str:
+        """A server's words, without the header values, the query and the `secrets` that it may have echoed."""
         query = urlsplit(self.url).query
         values = [query, *(pair.split("=", 1)[-1] for pair in query.split("&"))]
         values += [decode(value) for value in values for decode in (unquote, unquote_plus)]
+        values += secrets
         values += [part for value in self.headers.values() for part in (value, *value.split()[1:])]
         for value in sorted(set(values), key=len, reverse=True):
             if len(value) > 3:
                 text = text.replace(value, "[hidden]")
         return text
+
+
+def has_credentials(headers: Mapping[str, str]) -> bool:
+    """Whether they have an `Authorization` with more in it than the `Bearer` that an empty variable leaves."""
+    found = (value for name, value in headers.items() if name.lower() == "authorization")
+    return next(found, "").strip().lower() not in ("", "bearer")
 
 
 def header_line(name: str, value: str) -> bytes:

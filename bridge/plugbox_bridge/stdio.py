@@ -3,15 +3,20 @@
 import os
 import signal
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from plugbox_bridge.lines import LineSplitter
 from plugbox_bridge.link import Link
 from plugbox_bridge.loop import Alarm, PollLoop
 from plugbox_bridge.remote import Remote
 from plugbox_bridge.transports import transport_for
+
+if TYPE_CHECKING:
+    from plugbox_bridge.background import AsyncThread
 
 _STDIN, _STDOUT = 0, 1
 _READ_BYTES = 1 << 16
@@ -26,7 +31,8 @@ class Stdio:
 
     def __init__(self, remote: Remote) -> None:
         self._loop = PollLoop()
-        self._link = Link(self._loop, remote, transport_for, self._deliver, self._on_progress)
+        self._link = Link(self._loop, remote, transport_for, self._deliver, self._on_progress, self._spawn)
+        self._background: AsyncThread | None = None
         self._lines = LineSplitter(remote.max_message_bytes)
         self._unwritten: deque[bytes | memoryview] = deque()
         self._unwritten_bytes = 0
@@ -51,7 +57,15 @@ class Stdio:
             self._loop.run()
         finally:
             os.set_blocking(_STDOUT, was_blocking)  # a terminal is shared with the shell
+            if self._background:
+                self._background.close()
         return not self._unwritten
+
+    def _spawn(self, work: Callable[[], Awaitable[object]], then: Callable[[object], None]) -> None:
+        from plugbox_bridge.background import AsyncThread
+
+        self._background = self._background or AsyncThread(self._loop)
+        self._background.spawn(work, then)
 
     def _on_signal(self, signals: int) -> None:
         os.read(signals, 64)

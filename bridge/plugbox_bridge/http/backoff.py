@@ -39,4 +39,5 @@ class Backoff:
 
 def is_transient(transfer: Transfer) -> bool:
     """Whether a stream that ended like this is worth another try."""
-    return bool(transfer.events) or transfer.status in (0, 408, 409, 429) or transfer.status >= 500
+    status = transfer.status
+    return bool(transfer.events or transfer.auth_error) or status in (0, 408, 409, 429) or status >= 500

@@ -3,9 +3,10 @@
 libcurl may not be called from its own callbacks. So those only take notes, and `_drive` acts on them afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import pycurl
 
@@ -13,12 +14,15 @@ from plugbox_bridge import urls
 from plugbox_bridge.http import dialing
 from plugbox_bridge.http.transfer import Transfer
 from plugbox_bridge.loop import Alarm, Loop
-from plugbox_bridge.remote import Remote, Route
+from plugbox_bridge.remote import Auth, Rejection, Remote, Route
 
-#: Looks up the route, and later calls back with it, or with the reason why there is none.
-Router = Callable[[Callable[[Route | Exception], None]], None]
+#: Runs a coroutine function, and later calls back on the client's loop with its result or its exception.
+Spawn = Callable[[Callable[[], Awaitable[Any]], Callable[[Any], None]], None]
 
 _MAX_REDIRECTS = 5
+#: For one request: a token may be stale, and its successor may lack a scope.
+_MAX_RENEWALS = 2
+_ROUTE_S = 30
 _MAX_IDLE = 64
 _REDIRECTS = {"GET": (301, 302, 303, 307, 308), "POST": (307, 308), "DELETE": (307, 308)}
 
@@ -26,12 +30,16 @@ _REDIRECTS = {"GET": (301, 302, 303, 307, 308), "POST": (307, 308), "DELETE": (3
 class Client:
     """Runs transfers to one origin, over pooled connections. No method calls a transfer back before it has returned."""
 
-    def __init__(self, loop: Loop, remote: Remote, router: Router | None) -> None:
-        self._loop, self._router, self._origin = loop, router, remote.origin
+    def __init__(self, loop: Loop, remote: Remote, spawn: Spawn) -> None:
+        self._loop, self.remote, self._spawn, self._origin, self._auth = loop, remote, spawn, remote.origin, remote.auth
         self._limit = remote.max_message_bytes
-        self._options = dialing.fixed_options(remote)
-        self._headers = [*remote.header_lines(), b"Expect:"]
-        self._dials = None if router else dialing.unrouted_dials(remote)
+        self._options = dialing.fixed_options(remote.ca_bundle)
+        headers = remote.sent_headers()
+        self._headers = [*headers.values(), b"Expect:"]
+        self._headers_beside_token = [line for line in self._headers if line != headers.get("authorization")]
+        #: The newest token, and the one before it.
+        self._token = self._old_token = ""
+        self._dials = None if remote.route else dialing.unrouted_dials(self._origin)
         self._unrouted: list[Transfer] = []
         self._active: dict[pycurl.Curl, Transfer] = {}
         self._idle: list[pycurl.Curl] = []
@@ -47,18 +55,28 @@ class Client:
 
     def start(self, transfer: Transfer) -> None:
         if self._dials is None:
-            assert self._router
             self._unrouted.append(transfer)
             if len(self._unrouted) == 1:
-                self._router(self._on_route)
+                self._spawn(self._find_route, self._on_route)
             return
+        if self._auth and transfer.token is None:
+            transfer.token = self._auth.token()
+            if transfer.token is None and transfer.verb != "DELETE":  # The end of a session is worth no refresh.
+                self._spawn(partial(self._auth.renew, None), partial(self._on_token, transfer))
+                return
+            transfer.token = self._token if transfer.token is None else transfer.token
+        headers = self._headers
+        if token := transfer.token:
+            headers = [*self._headers_beside_token, f"Authorization: Bearer {token}".encode()]
+            if token != self._token:
+                self._token, self._old_token = token, self._token
         curl = transfer.curl = self._idle.pop() if self._idle else self._new_handle()
         setopt = curl.setopt
         transfer.dial = self._dials[0]
         for option, value in self._dials[0].items():
             setopt(option, value)
         setopt(pycurl.URL, transfer.url)
-        setopt(pycurl.HTTPHEADER, self._headers + transfer.headers)
+        setopt(pycurl.HTTPHEADER, headers + transfer.headers)
         if transfer.verb == "POST":
             setopt(pycurl.POSTFIELDS, transfer.body)
         else:
@@ -74,6 +92,10 @@ class Client:
         """Close the transfer's connection. It is not called back again."""
         transfer.over = True
         self._release(transfer)
+
+    def redact(self, text: str) -> str:
+        """A server's words, without the secrets that it has been sent."""
+        return self.remote.redact(text, self._token, self._old_token)
 
     def resume(self) -> None:
         self.paused = False
@@ -112,6 +134,24 @@ class Client:
                 self._idle.append(curl)
             else:
                 curl.close()
+
+    async def _find_route(self) -> Route:
+        import asyncio
+
+        assert self.remote.route
+        async with asyncio.timeout(_ROUTE_S):
+            return await self.remote.route(self._origin.host, self._origin.port)
+
+    def _on_token(self, transfer: Transfer, token: str | Exception) -> None:
+        if transfer.over or self._closed:
+            return
+        if isinstance(token, Exception):
+            transfer.auth_error = str(token) or type(token).__name__
+            transfer.end(transfer.auth_error)
+        else:
+            transfer.token = token
+            transfer.restart(transfer.url)
+            self.start(transfer)
 
     def _on_route(self, route: Route | Exception) -> None:
         waiting, self._unrouted = self._unrouted, []
@@ -213,7 +253,18 @@ class Client:
             error = self._redirect(transfer, place)
             if not error:
                 return
-        transfer.end(error)
+        if not (self._auth and transfer.status and self._renew_if_rejected(transfer, self._auth)):
+            transfer.end(error)
+
+    def _renew_if_rejected(self, transfer: Transfer, auth: Auth) -> bool:
+        challenge = "" if transfer.ok else transfer.challenge
+        rejected = auth.rejects(transfer.status, challenge)
+        if not rejected or transfer.renewals == _MAX_RENEWALS or transfer.verb == "DELETE":
+            return False
+        transfer.renewals += 1
+        rejection = Rejection(transfer.status, challenge, transfer.token or "", transfer.verb)
+        self._spawn(partial(auth.renew, rejection), partial(self._on_token, transfer))
+        return True
 
     def _try_next_dial(self, transfer: Transfer) -> bool:
         transfer.failed_dials += 1
@@ -223,7 +274,7 @@ class Client:
             transfer.restart(transfer.url)
             self.start(transfer)
             return True
-        if self._router:
+        if self.remote.route:
             self._dials = None
         return False
 

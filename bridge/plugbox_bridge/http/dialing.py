@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import pycurl
 
-from plugbox_bridge.remote import Remote, Route
-from plugbox_bridge.urls import authority
+from plugbox_bridge.remote import Route
+from plugbox_bridge.urls import Origin, authority
 
 Options = dict[int, object]
 
@@ -17,7 +17,7 @@ _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
 _SUPPRESS_CONNECT_HEADERS = 265  # pycurl has no name for this option
 
 
-def fixed_options(remote: Remote) -> Options:
+def fixed_options(ca_bundle: str | os.PathLike[str] | None) -> Options:
     return {
         pycurl.NOSIGNAL: 1,
         pycurl.USERAGENT: "plugbox-bridge",
@@ -33,14 +33,14 @@ def fixed_options(remote: Remote) -> Options:
         pycurl.TCP_KEEPINTVL: 10,
         pycurl.BUFFERSIZE: 256 << 10,
         _SUPPRESS_CONNECT_HEADERS: 1,
-        **_trust(remote, os.environ),
+        **_trust(ca_bundle, os.environ),
     }
 
 
-def _trust(remote: Remote, environ: Mapping[str, str]) -> Options:
+def _trust(ca_bundle: str | os.PathLike[str] | None, environ: Mapping[str, str]) -> Options:
     """libcurl reads none of these variables itself. Without them it uses the system's store."""
-    bundle = remote.ca_bundle or next(filter(None, map(environ.get, _BUNDLE_VARIABLES)), None)
-    folder = None if remote.ca_bundle else environ.get("SSL_CERT_DIR")
+    bundle = ca_bundle or next(filter(None, map(environ.get, _BUNDLE_VARIABLES)), None)
+    folder = None if ca_bundle else environ.get("SSL_CERT_DIR")
     options: Options = {}
     if bundle:
         options |= dict.fromkeys((pycurl.CAINFO, pycurl.PROXY_CAINFO), os.fsencode(bundle))
@@ -49,10 +49,10 @@ def _trust(remote: Remote, environ: Mapping[str, str]) -> Options:
     return options
 
 
-def unrouted_dials(remote: Remote) -> list[Options]:
+def unrouted_dials(origin: Origin) -> list[Options]:
     """libcurl reads the proxy variables, except for HTTP_PROXY in capitals."""
     proxy = os.environ.get("HTTP_PROXY")
-    if proxy and remote.origin.scheme == "http" and "http_proxy" not in os.environ:
+    if proxy and origin.scheme == "http" and "http_proxy" not in os.environ:
         return [{pycurl.PROXY: proxy}]
     return [{}]
 

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from plugbox_bridge import jsonrpc
+from plugbox_bridge.http.client import Client
 from plugbox_bridge.http.transfer import Transfer
 from plugbox_bridge.lines import Oversized
-from plugbox_bridge.remote import Remote
 
 DENIALS = (401, 403, 407)
 #: A request that gets one of these errors has reached its handler, so its session was good.
@@ -58,18 +58,20 @@ def too_large(what: str, limit: int) -> str:
     return f"{what} is larger than the limit of {limit:,} bytes for one message"
 
 
-def failure_of(transfer: Transfer, remote: Remote, expected: str) -> Failure:
+def failure_of(transfer: Transfer, client: Client, expected: str) -> Failure:
     """Name the cause. Of the body only a JSON-RPC error is quoted: other pages echo requests in any encoding."""
-    status, server = transfer.status or None, remote.origin
+    status, server = transfer.status or None, client.remote.origin
+    if transfer.auth_error:
+        return Failure(transfer.auth_error, status, data={"auth": True})
     if transfer.error and (transfer.ok or transfer.status < 400):
-        return Failure(remote.redact(transfer.error), status)
+        return Failure(client.redact(transfer.error), status)
     if isinstance(transfer.reply, Oversized) and transfer.ok:
-        return Failure(too_large(f"the reply from {server}", remote.max_message_bytes), status)
+        return Failure(too_large(f"the reply from {server}", client.remote.max_message_bytes), status)
     text = f"{server} answered HTTP {_status_text(transfer.status)}"
     if status in DENIALS:
         return Failure(f"{text}: credentials are missing or were not accepted", status)
     if error := rpc_error(transfer)[1]:
-        said = remote.redact(str(error.get("message")))[:500]
+        said = client.redact(str(error.get("message")))[:500]
         # A client of the stateless revision picks another version from this member.
         supported = jsonrpc.as_object(error.get("data")).get("supported")
         return Failure(f"{text}: {said}", status, error["code"], {"supported": supported} if supported else {})

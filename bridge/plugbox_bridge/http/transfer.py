@@ -35,7 +35,11 @@ class Transfer:
     error: str | None = None
     #: The options with which it was last dialled.
     dial: object = None
-    redirects = failed_dials = 0
+    #: The bearer token that it is sent with, or "" for none. None until that is known.
+    token: str | None = None
+    #: Why the `Auth` has no token for it.
+    auth_error: str | None = None
+    redirects = failed_dials = renewals = 0
     _buffer: MessageBuffer | None = None
 
     def __init__(
@@ -63,6 +67,14 @@ class Transfer:
             if key.lower() == name:
                 return value.strip()
         return None
+
+    @property
+    def challenge(self) -> str:
+        """Its `WWW-Authenticate` headers, as one."""
+        lines = (line.partition(b":") for line in self.head)
+        return b", ".join(value.strip() for key, _, value in lines if key.lower() == b"www-authenticate").decode(
+            "latin-1"
+        )
 
     def before_sending(self, *_addresses: object) -> int:
         """libcurl sends a request again if a reused connection dies in silence. The first one may have run."""

@@ -75,7 +75,7 @@ class LegacySse:
                 self._endpoint = urls.within_origin(stream.url, data)
             except ValueError as error:
                 text = f"refused the endpoint that {self._remote.origin} named: {error}"
-                self._give_up(Failure(self._remote.redact(text)))
+                self._give_up(Failure(self._link.client.redact(text)))
                 return
             self._alarm.clear()
             self._link.repeat_handshake()
@@ -83,7 +83,7 @@ class LegacySse:
 
     def _on_stream_end(self, stream: Transfer) -> None:
         if self._endpoint is None:
-            self._give_up(replies.failure_of(stream, self._remote, "an event stream with an endpoint event"))
+            self._give_up(replies.failure_of(stream, self._link.client, "an event stream with an endpoint event"))
         else:
             self._link.lose_session()
         if self._link.handshake.params is not None and is_transient(stream) and self._stream is None:

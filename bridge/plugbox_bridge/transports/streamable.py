@@ -127,7 +127,7 @@ class StreamableHttp:
         if transfer.events:
             self._resume(call, backoff or Backoff(), transfer)
         elif backoff:
-            cause = replies.failure_of(transfer, self._remote, "an event stream")
+            cause = replies.failure_of(transfer, self._link.client, "an event stream")
             link.finish(call, Failure(f"the call's stream was cut, and not resumed: {cause.text}", cause.status))
         elif not transfer.ok:
             self._on_http_error(call, transfer)
@@ -161,7 +161,7 @@ class StreamableHttp:
                 self._link.forward(raw, messages, [])
         if not call.done:
             transfer.reply = reply
-            self._link.finish(call, replies.failure_of(transfer, self._remote, expected))
+            self._link.finish(call, replies.failure_of(transfer, self._link.client, expected))
 
     def _resume(self, call: Call, backoff: Backoff, transfer: Transfer) -> None:
         """A call's stream has ended without the answer. The request itself is never sent again."""
@@ -179,7 +179,7 @@ class StreamableHttp:
         if backoff.last_id and hopeful and call.revision is None and not call.doubt:
             link.set_alarm(call, delay, reopen)
         else:
-            failure = replies.failure_of(transfer, self._remote, "the answer to this request")
+            failure = replies.failure_of(transfer, self._link.client, "the answer to this request")
             link.finish(call, Failure(call.doubt.text, transfer.status) if call.doubt else failure)
 
     def _listen(self, backoff: Backoff, has_worked: bool) -> None:
