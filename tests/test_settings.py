@@ -38,7 +38,7 @@ def test_a_file_saved_on_windows_reads_the_same(home):
         ("\n\nsandbox = docker", {}, "line 3"),
         ("a = 1".encode("utf-16"), {}, "Save it as UTF-8"),
         ('[limits]\nmemory_bytes = "4GiB"', {}, "limits.memory_bytes.*plain number"),
-        ("[[grants.env]]\nsource = 'x'", {}, "keys there are source, server"),
+        ("[[grants.env]]\nsource = 'x'", {}, "keys there are .*source, server"),
         ("", {"PLUGBOX_NETWORK_POLICY": "none"}, "write PLUGBOX_NETWORK__POLICY"),
         ("", {"PLUGBOX_LIMIT__PROCESSES": "4"}, "PLUGBOX_LIMIT__PROCESSES.*unknown field `limit`"),
         ("", {"PLUGBOX_SANDBOX": "none"}, "PLUGBOX_SANDBOX.*one of bubblewrap, docker"),

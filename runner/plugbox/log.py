@@ -1,6 +1,13 @@
-"""Structured logs on stderr. structlog costs more to import than a sandbox to start, so it loads late."""
+"""Structured logs on stderr, through structlog. That costs more to import than a sandbox to start, so it loads late."""
 
+import atexit
+import os
+import select
 import sys
+import threading
+from collections import deque
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any, Literal
@@ -10,6 +17,8 @@ from plugbox.text import as_json
 Level = Literal["debug", "info", "warning", "error"]
 
 _RANKS = {"debug": 0, "info": 1, "warning": 2, "error": 3}
+_BACKLOG_BYTES = 1 << 20
+_LAST_LINES_SECONDS = 1
 _threshold = _RANKS["warning"]
 _as_json = False
 
@@ -21,40 +30,90 @@ def configure(level: Level = "warning", *, json: bool | None = None) -> None:
 
 
 class _Stderr:
-    """Looks stderr up for each line, since a progress display replaces it while it runs."""
+    """Writes lines to stderr without ever waiting for its reader. Past a backlog they are dropped, and counted."""
+
+    def __init__(self) -> None:
+        self.dropped = self._unreported = self._backlog_bytes = 0
+        self._backlog: deque[bytes] = deque()
+        self._lock = threading.RLock()
+        self._writer: threading.Thread | None = None
+        self._room = select.poll()
+        self._room.register(2, select.POLLOUT)
 
     def msg(self, line: str) -> None:
-        try:
-            sys.stderr.write(line + "\n")
-        except OSError:
-            return  # A full disk or a reader that has gone must not fail the work that is logged.
+        # A full disk or a reader that has gone must not fail the work that is logged.
+        with self._lock, suppress(OSError):
+            if sys.stderr is not sys.__stderr__:  # A progress display or a test has replaced it.
+                sys.stderr.write(line + "\n")
+                return
+            data = line.encode(errors="replace") + b"\n"
+            if not self._backlog and len(data) <= select.PIPE_BUF and self._room.poll(0):
+                os.write(2, data)
+            elif self._backlog_bytes > _BACKLOG_BYTES:
+                self.dropped += 1
+                self._unreported += 1
+            else:
+                self._backlog.append(data)
+                self._backlog_bytes += len(data)
+                if len(self._backlog) == 1:
+                    self._writer = threading.Thread(target=self._write_backlog, name="plugbox-log", daemon=True)
+                    self._writer.start()
 
     debug = info = warning = error = msg
 
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.join(_LAST_LINES_SECONDS)
+
+    def _write_backlog(self) -> None:
+        while True:
+            with suppress(OSError), open(2, "wb", closefd=False) as stderr:
+                stderr.write(self._backlog[0])
+            with self._lock:
+                self._backlog_bytes -= len(self._backlog.popleft())
+                if not self._backlog:
+                    dropped, self._unreported = self._unreported, 0
+                    break
+        if dropped:
+            log.warning("log_lines_dropped", count=dropped, reason="Nothing was reading stderr.")
+
 
 _STDERR = _Stderr()
+atexit.register(_STDERR.finish)
+
+
+def dropped_lines() -> int:
+    """Return how many lines this process has dropped, because nothing read its stderr."""
+    return _STDERR.dropped
+
+
+def _render_json(_: object, level: str, fields: MutableMapping[str, Any]) -> str:
+    fields["level"], fields["timestamp"] = level, datetime.now(UTC)
+    return as_json(fields).decode()
 
 
 @cache
-def _console() -> Any:
+def _logger(json: bool) -> Any:
     import structlog
     from structlog import dev, processors
 
     if structlog.is_configured():
         return structlog.get_logger("plugbox")
     render = dev.ConsoleRenderer(colors=False, repr_native_str=True, exception_formatter=dev.plain_traceback)
-    steps: list[Any] = [processors.add_log_level, processors.TimeStamper(fmt="iso"), render]
-    return structlog.wrap_logger(_STDERR, processors=steps).bind()
+    console: list[Callable[..., Any]] = [processors.add_log_level, processors.TimeStamper(fmt="iso"), render]
+    return structlog.wrap_logger(_STDERR, [processors.format_exc_info, _render_json] if json else console).bind()
 
 
 class Log:
     """A logger with bound fields, such as the session's id."""
 
-    def __init__(self, **fields: Any) -> None:
-        self._fields = fields
+    def __init__(self, parent: "Log | None" = None, /, **fields: Any) -> None:
+        self._parent = parent
+        #: A change also shows in the loggers that `bind` has made of this one.
+        self.fields = fields
 
     def bind(self, **fields: Any) -> "Log":
-        return Log(**self._fields | fields)
+        return Log(self, **fields)
 
     def enabled(self, level: Level) -> bool:
         return _RANKS[level] >= _threshold
@@ -72,23 +131,14 @@ class Log:
         self.several("error", event, [fields])
 
     def several(self, level: Level, event: str, rows: list[dict[str, Any]]) -> None:
-        """A line for each row of fields."""
-        if not self.enabled(level):
-            return
-        if _as_json:
-            _STDERR.msg(b"\n".join([_json_line(level, event, self._fields | fields) for fields in rows]).decode())
-        else:
+        """Write a line for each row of fields."""
+        if self.enabled(level):
+            write, bound = getattr(_logger(_as_json), level), self._bound()
             for fields in rows:
-                getattr(_console(), level)(event, **self._fields | fields)
+                write(event, **bound | fields)
 
-
-def _json_line(level: Level, event: str, fields: dict[str, Any]) -> bytes:
-    """Not through structlog's processors, since a worker writes a line for each tool call."""
-    if error := fields.pop("exc_info", None):
-        from traceback import format_exception
-
-        fields["exception"] = "".join(format_exception(error)).rstrip()
-    return as_json(fields | {"event": event, "level": level, "timestamp": datetime.now(UTC)})
+    def _bound(self) -> dict[str, Any]:
+        return self._parent._bound() | self.fields if self._parent else self.fields
 
 
 log = Log()

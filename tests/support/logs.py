@@ -9,10 +9,10 @@ class Recorded(Log):
         self.lines = [] if lines is None else lines
 
     def bind(self, **fields):
-        return Recorded(self.lines, **self._fields | fields)
+        return Recorded(self.lines, **self.fields | fields)
 
     def enabled(self, level):
         return True
 
     def several(self, level, event, rows):
-        self.lines += [{"level": level, "event": event} | self._fields | fields for fields in rows]
+        self.lines += [{"level": level, "event": event} | self.fields | fields for fields in rows]

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from plugbox.cli.output import add_json_flag, print_json
 from plugbox.errors import InvalidInput, PlugboxError
@@ -29,17 +29,39 @@ COMMANDS = {
 
 
 class _WrongUsage(InvalidInput):
+    """A command line that cannot be parsed."""
+
     def __init__(self, message: str, usage: str) -> None:
         super().__init__(message)
         self.usage = usage
 
 
+class _StoreOnce(argparse.Action):
+    """Refuses a second value for a flag that takes one, where argparse would drop the first in silence."""
+
+    given = False
+
+    def __call__(self, _: object, namespace: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        if flag and self.given and getattr(namespace, self.dest) != value:
+            raise argparse.ArgumentError(self, "it takes one value, and was given two")
+        self.given = True
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    """Raises its errors, so that `--json` can print them."""
+
+    def __init__(self, prog: str, **options: Any) -> None:
+        super().__init__(prog, **options)
+        self.register("action", None, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
         raise _WrongUsage(message, self.format_usage())
 
 
 class _Version(argparse.Action):
+    """Prints the version, which is slow to look up, only when asked."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
@@ -90,7 +112,17 @@ def _report(error: PlugboxError, as_json: bool) -> int:
     return 2 if isinstance(error, _WrongUsage) else 1
 
 
-def main() -> int:
+def _open_closed_streams() -> None:
+    """Put /dev/null where a standard stream is closed. Else the next file that is opened would take its place."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            setattr(sys, name, open(descriptor, "w" if descriptor else "r", closefd=False))  # noqa: SIM115
+
+
+def run() -> int:
+    """Run the command that `sys.argv` names, and return its exit status."""
+    _open_closed_streams()
     # Imports make many objects and no garbage; the default threshold spends a tenth of the start on them.
     gc.set_threshold(50_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -107,5 +139,3 @@ def main() -> int:
             return 141
         hint = " If that is the state folder, set PLUGBOX_HOME to another." if error.filename else ""
         return _report(PlugboxError(f"{error}.{hint}"), as_json)
-    except KeyboardInterrupt:
-        return 130

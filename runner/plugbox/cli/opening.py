@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import os
 import signal
-from collections.abc import AsyncIterator, Collection, Coroutine
+from collections.abc import AsyncIterator, Collection, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -20,6 +22,8 @@ from plugbox.settings import BackendName, Settings
 
 if TYPE_CHECKING:
     from plugbox.plugins.configuration.composition import Configuration
+    from plugbox.plugins.model import Plugin
+    from plugbox.sessions.plan import Configurable
 
 
 def add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +57,7 @@ def settings_for(options: argparse.Namespace) -> Settings:
     return replace(settings, sandbox=options.sandbox or settings.sandbox, docker=docker, log_level=level, pool_size=0)
 
 
-def _configuration(options: argparse.Namespace, settings: Settings) -> Configuration:
+def _configuration(options: argparse.Namespace, settings: Settings, plugins: Sequence[Plugin]) -> Configuration:
     from plugbox.plugins.configuration.composition import Configuration
     from plugbox.plugins.loading import load
 
@@ -62,28 +66,46 @@ def _configuration(options: argparse.Namespace, settings: Settings) -> Configura
         from plugbox.plugins.configuration.parsing import read_configuration
 
         base = read_configuration(options.config, settings, strict=options.strict)
-    elif not options.plugin:
+    elif not (options.plugin or plugins):
         from plugbox.plugins.installed.installation import enabled_plugins
 
         base = Configuration(plugins=enabled_plugins(settings))
     named = [load(source, strict=options.strict, settings=settings) for source in options.plugin]
-    return replace(base, plugins=[*base.plugins, *named], disabled_tools=[*base.disabled_tools, *options.disable])
+    return replace(
+        base,
+        plugins=[*base.plugins, *named, *plugins],
+        disabled_tools=[*base.disabled_tools, *options.disable],
+        strict=options.strict,
+    )
+
+
+def load_settings_and_configuration(
+    options: argparse.Namespace, plugins: Sequence[Plugin] = ()
+) -> tuple[Settings, Configuration]:
+    """Return what the flags of `add_session_flags` describe. `plugins` take the place of the installed ones."""
+    settings = settings_for(options)
+    configuration = _configuration(options, settings, plugins)
+    sources = [each.source or f"sha256:{each.package.digest}" for each in configuration.plugins]
+    return network.apply_flags(options, settings, sources), configuration
 
 
 @asynccontextmanager
-async def open_session(options: argparse.Namespace, *, start: Collection[str] | None = None) -> AsyncIterator[Session]:
-    """The session that the flags describe. Its servers, or those in `start`, are starting."""
-    settings = settings_for(options)
-    # A grant follows its package's source, so then the packages load first; else while the sandbox starts.
-    loaded = _configuration(options, settings) if options.grant_env else None
-    sources = [each.source or f"sha256:{each.package.digest}" for each in loaded.plugins] if loaded else []
-    async with Runner(network.apply_flags(options, settings, sources)) as runner:
-        configuration = loaded or (lambda: _configuration(options, settings))
+async def open_session(
+    options: argparse.Namespace, *, start: Collection[str] | None = None, plugins: Sequence[Plugin] = ()
+) -> AsyncIterator[Session]:
+    """Yield the session that the flags describe. Its servers, or those in `start`, are starting."""
+    configuration: Configurable
+    if options.grant_env:  # A grant follows its package's source, so the packages must load first.
+        settings, configuration = load_settings_and_configuration(options, plugins)
+    else:
+        settings = network.apply_flags(options, settings_for(options), [])
+        configuration = partial(_configuration, options, settings, plugins)
+    async with Runner(settings) as runner:
         yield await runner.open(options.session, configuration, workspace=options.workspace, start=start, wait=False)
 
 
 def run_async(command: Coroutine[Any, Any, int]) -> int:
-    """Run a command. SIGTERM and SIGHUP end it as Ctrl-C does: in order, with its servers stopped first."""
+    """Run a command. Ctrl-C, SIGTERM and SIGHUP end it in order, servers first. A second Ctrl-C ends it at once."""
 
     async def guarded() -> int:
         task = asyncio.current_task()
@@ -91,10 +113,12 @@ def run_async(command: Coroutine[Any, Any, int]) -> int:
         received: list[int] = []
 
         def stop(number: int) -> None:
+            if number == signal.SIGINT and received:
+                os._exit(128 + number)  # The sandbox ends when its stream closes.
             received.append(number)
             task.cancel()
 
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, stop, number)
         try:
