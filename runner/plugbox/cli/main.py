@@ -21,6 +21,7 @@ COMMANDS = {
     "run": "run one agent turn",
     "export": "make a package of a configuration's own servers and skills",
     "plugins": "install, list, enable, disable, update or uninstall plugins",
+    "secrets": "store, list or remove the secrets that grants name",
     "sessions": "list or remove sessions, or clear their caches",
     "logs": "show what a server wrote to stderr",
     "serve": "run the HTTP worker",

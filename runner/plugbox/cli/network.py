@@ -1,6 +1,7 @@
 """The flags that open the network and grant secrets."""
 
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import get_args
 
@@ -26,9 +27,10 @@ def add_flags(parser: ArgumentParser) -> None:
         "--grant-env",
         action="append",
         default=[],
-        type=_server_and_variable,
-        metavar="SERVER:VAR",
-        help="give your environment's VAR to that server (repeatable)",
+        type=_env_grant,
+        metavar="SERVER:VAR[@HOST,...]",
+        help="give the variable or stored secret VAR to that server; with hosts, only a "
+        "placeholder that works there (repeatable)",
     )
     group.add_argument(
         "--grant-header",
@@ -36,23 +38,26 @@ def add_flags(parser: ArgumentParser) -> None:
         default=[],
         nargs=3,
         metavar=("ORIGIN", "NAME", "VAR"),
-        help="send your environment's VAR as header NAME to remote servers at ORIGIN (repeatable)",
+        help="send the variable or stored secret VAR as header NAME to remote servers at ORIGIN (repeatable)",
     )
 
 
 def apply_flags(options: Namespace, settings: Settings, sources: list[str]) -> Settings:
     """`sources` are those that a `--grant-env` may reach: canonical sources, or `sha256:` and a digest."""
     for receiver, *_, variable in [*options.grant_env, *options.grant_header]:
-        if not os.environ.get(variable):
+        from plugbox.gate.credentials.store import SecretStore
+
+        if not os.environ.get(variable) and variable not in SecretStore(settings).names():
             # Not quoted, since a common slip is to give the secret itself.
             raise InvalidInput(
-                f"The VAR granted to {receiver} is not set in your environment. Give its name, without $."
+                f"The VAR granted to {receiver} is not set in your environment, nor stored by `plugbox secrets set`. "
+                "Give its name, without $."
             )
     if options.grant_env and not sources:
         raise InvalidInput("--grant-env needs a plugin to grant to: name one with -p, or install one.")
     env = [
-        EnvGrant(source=source, server=server, variable=variable, expected=True)
-        for server, variable in options.grant_env
+        EnvGrant(source=source, server=server, variable=variable, hosts=hosts, expected=True)
+        for server, hosts, variable in options.grant_env
         for source in sources
     ]
     headers = [
@@ -78,8 +83,10 @@ def _host(text: str) -> str:
     return text
 
 
-def _server_and_variable(text: str) -> tuple[str, str]:
-    server, _, variable = text.rpartition(":")
-    if not server or not variable.isidentifier():
-        raise ArgumentTypeError("give a server's name, a colon and a variable's name, such as github:GITHUB_TOKEN")
-    return server, variable
+def _env_grant(text: str) -> tuple[str, tuple[str, ...], str]:
+    """Return the server, the hosts and the variable. A server's name and a host may both hold a colon."""
+    if not (found := re.fullmatch(r"(.+?):([^\W\d]\w*)(?:@(.*))?", text)):
+        raise ArgumentTypeError(
+            "give a server's name, a colon and a variable's name, such as github:GITHUB_TOKEN@api.github.com"
+        )
+    return found[1], () if found[3] is None else tuple(map(_host, found[3].split(","))), found[2]

@@ -5,16 +5,17 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from plugbox.errors import PlugboxError
 from plugbox.gate import environment
 from plugbox.gate.credentials.secrets import Secrets, is_credential_header
-from plugbox.gate.credentials.trust import bundle_file, operator_trust
+from plugbox.gate.credentials.trust import bundle_file, operator_trust, trusting
 from plugbox.gate.policy.findings import Findings
 from plugbox.log import Log
 from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
@@ -27,12 +28,14 @@ from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
+    from plugbox.gate.credentials.held_keys import HeldKey
     from plugbox.gate.dns.fake_addresses import FakeAddresses
     from plugbox.gate.model.endpoints import Api
     from plugbox.gate.model.route import CredentialRoute, Watcher
     from plugbox.gate.policy.resolver import Lookup
     from plugbox.gate.policy.route import Route
     from plugbox.gate.policy.router import Router
+    from plugbox.gate.proxy.proxy import Proxy
 
 
 class Permissions(Struct, frozen=True):
@@ -44,6 +47,7 @@ class Permissions(Struct, frozen=True):
     env: dict[str, dict[str, str]] = {}
     #: The granted headers, by remote server.
     headers: dict[str, dict[str, str]] = {}
+    keys: Sequence[HeldKey] = ()
     warnings: Sequence[Finding] = ()
 
 
@@ -55,7 +59,7 @@ class Gate:
 
     def __init__(self, settings: Settings, log: Log, *, lookup: Lookup | None = None, principal: str = "") -> None:
         self.settings, self._log, self._lookup = settings, log, lookup
-        self._grants = settings.grants.given_to(principal)
+        self.principal, self._grants = principal, settings.grants.given_to(principal)
         self.secrets, self._refusals = Secrets(), Findings()
         self.permissions = Permissions()
         self._listeners: list[Listener] = []
@@ -102,7 +106,9 @@ class Gate:
         granted = await asyncio.to_thread(match_grants, self._grants, self.settings, os.environ, composition.servers)
         for value in granted.secrets:
             self.add_secret(value)
-        return Permissions(composition.network, composition.servers, granted.env, granted.headers, granted.warnings)
+        return Permissions(
+            composition.network, composition.servers, granted.env, granted.headers, granted.keys, granted.warnings
+        )
 
     def commit(self, permissions: Permissions) -> None:
         """Put what `prepare` gave into force, and end the connections that it forbids."""
@@ -177,11 +183,17 @@ class Gate:
 
         return Router(self._network, self._refusals, self._log, self.redact, self._lookup)
 
+    @cached_property
+    def _proxy(self) -> Proxy:
+        from plugbox.gate.proxy.proxy import Proxy
+
+        return Proxy(self._router, self._trust, lambda: self.permissions.keys, self.settings.home)
+
     def _fake_addresses_of(self, sandbox: Sandbox) -> FakeAddresses:
         from plugbox.gate.dns.fake_addresses import FakeAddresses
 
         self._fake_addresses = self._fake_addresses or FakeAddresses(
-            sandbox, self._router, self._trust, self._server_texts
+            sandbox, self._router, self._serve_direct, self._server_texts
         )
         return self._fake_addresses
 
@@ -192,7 +204,12 @@ class Gate:
                 yield from (*server.spec.args, *server.spec.env.values(), *granted.values())
 
     async def _install_trust(self, sandbox: Sandbox) -> None:
-        if trust := self._trust:
+        trust = self._trust
+        if any(grant.hosts for grant in self._grants.env):
+            from plugbox.gate.credentials.authority import own_authority
+
+            trust = trusting(trust, (await asyncio.to_thread(own_authority, self.settings.home)).certificate)
+        if trust:
             await sandbox.put({environment.BUNDLE: trust.bundle, environment.EXTRA_AUTHORITIES: trust.extra})
             sandbox.environment |= environment.TRUST_VARIABLES
 
@@ -201,9 +218,11 @@ class Gate:
             await self._fake_addresses_of(sandbox).mirror_loopback()
 
     async def _serve_proxy(self, channel: Channel) -> None:
-        from plugbox.gate.proxy.connection import ProxyConnection
+        await self._proxy.serve(channel)
 
-        await ProxyConnection(channel, self._router, self._trust).serve()
+    async def _serve_direct(self, host: str, port: int, channel: Channel) -> None:
+        with suppress(PlugboxError):  # The program sees its connection close; the log and the report say why.
+            await self._proxy.connect(channel, host, port, "direct")
 
     async def _answer_query(self, sandbox: Sandbox, datagram: bytes) -> bytes | None:
         from plugbox.gate.dns.nameserver import answer

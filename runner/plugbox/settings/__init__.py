@@ -40,6 +40,8 @@ class Settings(Section, frozen=True, kw_only=True):
     pool_size: Annotated[int, Meta(ge=0)] | None = None
     #: Live sandboxes at once.
     max_sessions: Count = 1000
+    #: Where secrets and OAuth tokens are kept: in private files of the state folder, or in the system's keyring.
+    secret_store: Literal["file", "keyring"] = "file"
     log_level: Level | None = None
     limits: Limits = field(default_factory=Limits)
     network: Network = field(default_factory=Network)

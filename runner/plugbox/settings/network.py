@@ -27,7 +27,7 @@ class Network(Section, frozen=True, kw_only=True):
 class Grant(Section, frozen=True, kw_only=True):
     """A secret of the operator's, and who may use it."""
 
-    #: The variable of the worker's environment that holds the value.
+    #: The name of the value: a variable of the worker's environment, or else a stored secret.
     variable: str
     #: The worker's tenants whose sessions get it too; `*` is all of them.
     principals: tuple[str, ...] = ()
@@ -43,6 +43,8 @@ class EnvGrant(Grant, frozen=True, kw_only=True):
     server: str
     #: The worker's variable that holds the value, if its name is another.
     read_from: str | None = None
+    #: With these, a stdio server holds a placeholder, which the gate swaps for the value in requests to them alone.
+    hosts: tuple[str, ...] = ()
 
 
 class HeaderGrant(Grant, frozen=True, kw_only=True):

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from plugbox.errors import InvalidInput
-from plugbox.gate.policy.hosts import origin_of
+from plugbox.gate.credentials.authority import own_authority
+from plugbox.gate.credentials.held_keys import HeldKey, placeholder_for
+from plugbox.gate.credentials.store import SecretStore
+from plugbox.gate.policy.hosts import origin_of, parse_entry
 from plugbox.plugins.configuration.composition import EffectiveServer
 from plugbox.plugins.formats.server_rules import is_header_name
 from plugbox.plugins.model import Finding, RemoteServer
@@ -28,6 +31,8 @@ class Granted(NamedTuple):
     #: Variables and headers, by the name of the server.
     env: dict[str, dict[str, str]]
     headers: dict[str, dict[str, str]]
+    #: Those that stay at the gate, while their servers hold placeholders.
+    keys: list[HeldKey]
     #: Each value that has been read, to be kept out of logs.
     secrets: list[str]
     #: What could not be given, and why.
@@ -40,9 +45,10 @@ def match_grants(
     """Decide which secrets these servers get. This blocks."""
     sources = {grant: _source(grant, settings.home) for grant in grants.env}
     origins = {grant: str(_origin(grant)) for grant in grants.headers}
-    values: dict[Grant, str] = {grant: environ.get(grant.read_from or grant.variable, "") for grant in sources}
-    values |= {grant: _header_value(grant, environ) for grant in origins}
-    granted = Granted({}, {}, list(values.values()), [])
+    store = SecretStore(settings)
+    values: dict[Grant, str] = {grant: store.look_up(grant.read_from or grant.variable, environ) for grant in sources}
+    values |= {grant: _header_value(grant, store.look_up(grant.variable, environ)) for grant in origins}
+    granted = Granted({}, {}, [], list(values.values()), [])
     used: list[Grant] = []
     for server in servers:
         name, place = server.spec.name, _place(server)
@@ -57,11 +63,30 @@ def match_grants(
                 used.append(grant)
                 if objection := _pin(settings.home / "grants" / "v1", grant, source, place):
                     granted.warnings.append(objection)
+                elif values[grant] and grant.hosts and place == _SANDBOX:
+                    granted.keys.append(key := _held_key(grant, source, values[grant], settings.home))
+                    granted.env[name][grant.variable] = key.placeholder
+                    granted.secrets.append(key.placeholder)  # Whoever learns it can use the key.
+                elif grant.hosts and place != _SANDBOX and not _lists(grant, place):
+                    reason = f"{grant.variable} is withheld from server {name}: it is not granted for {place}."
+                    granted.warnings.append(Finding("grants", reason, rule="grant-moved", fix="Check its hosts."))
                 elif values[grant]:
                     granted.env[name][grant.variable] = values[grant]
     unset = [_unset(grant) for grant in used if not values[grant]]
     warnings = dict.fromkeys([*granted.warnings, *unset, *_unused(grants, used, servers)])
     return granted._replace(warnings=list(warnings))
+
+
+def _held_key(grant: EnvGrant, source: str, value: str, home: Path) -> HeldKey:
+    if not (value := value.strip()).isprintable():
+        raise InvalidInput(f"{grant.variable} cannot be sent in a header or a URL, since it has a line break.")
+    seed = "\0".join((source, grant.server, grant.variable))
+    return HeldKey(placeholder_for(value, seed, own_authority(home).key), value, tuple(map(parse_entry, grant.hosts)))
+
+
+def _lists(grant: EnvGrant, place: str) -> bool:
+    origin = _origin_or_none(place)
+    return any(origin and it.has_host(origin.host) and it.has_port(origin.port) for it in map(parse_entry, grant.hosts))
 
 
 def _pin(pins: Path, grant: EnvGrant, source: str, place: str) -> Finding | None:
@@ -125,8 +150,8 @@ def _origin(grant: HeaderGrant) -> Origin:
     return origin
 
 
-def _header_value(grant: HeaderGrant, environ: Mapping[str, str]) -> str:
-    value = environ.get(grant.variable, "").strip()
+def _header_value(grant: HeaderGrant, value: str) -> str:
+    value = value.strip()
     if not is_header_name(grant.name):
         raise InvalidInput(f"The grant of {grant.variable} needs a header's name alone, such as Authorization.")
     if not (value.isascii() and value.isprintable()):
@@ -136,5 +161,5 @@ def _header_value(grant: HeaderGrant, environ: Mapping[str, str]) -> str:
 
 def _unset(grant: Grant) -> Finding:
     variable = (isinstance(grant, EnvGrant) and grant.read_from) or grant.variable
-    reason = f"{variable} is granted, but the worker's environment does not have it."
-    return Finding("grants", reason, rule="grant-unset", fix=f"Set {variable} where Plugbox starts.")
+    reason = f"{variable} is granted, but it is neither in the worker's environment nor a stored secret."
+    return Finding("grants", reason, rule="grant-unset", fix=f"Run `plugbox secrets set {variable}`.")

@@ -9,7 +9,7 @@ import msgspec
 
 MARK = "[redacted]"
 #: Shorter values, such as `true`, are settings. Hiding them would garble the text and give them away.
-_SHORTEST = 6
+SHORTEST = 6
 _MOST = 1024
 _CREDENTIAL_HEADER = r"(?i)auth|token|key|secret|passw|cookie|credential|signature|session"
 
@@ -33,7 +33,7 @@ class Secrets:
         new = dict.fromkeys(
             form
             for part in parts
-            if len(part) >= _SHORTEST
+            if len(part) >= SHORTEST
             for form in (part, part.lower(), quote(part, safe=""), msgspec.json.encode(part)[1:-1].decode())
         )
         # The oldest are dropped, since a session may be given a new key each turn.

@@ -26,6 +26,8 @@ _BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
 
 
 class Trust(NamedTuple):
+    """Certificate authorities, as PEM."""
+
     #: The system's authorities and the operator's.
     bundle: bytes
     #: The operator's alone. Node adds these to its own, and parses each at every start.
@@ -47,12 +49,22 @@ def operator_trust(settings: Settings, environ: Mapping[str, str]) -> Trust | No
 
 @cache
 def _read(files: tuple[str, ...]) -> Trust | None:
-    system = next(filter(None, map(_certificates, _SYSTEM_BUNDLES)), {})
+    system = _system()
     added = [f"{folder}/{name}" for anchors in _ANCHORS for folder, _, names in os.walk(anchors) for name in names]
     # An anchor counts only once the administrator has built it into the system's bundle.
     extra = {key: block for file in sorted(added) for key, block in _certificates(file).items() if key in system}
     extra |= {key: block for file in files for key, block in _certificates(file).items() if key not in system}
     return Trust(b"".join((system | extra).values()), b"".join(extra.values())) if extra else None
+
+
+def trusting(trust: Trust | None, certificate: bytes) -> Trust:
+    """Return the same trust, with one more authority."""
+    bundle, extra = trust or (b"".join(_system().values()), b"")
+    return Trust(bundle + certificate, extra + certificate)
+
+
+def _system() -> dict[bytes, bytes]:
+    return next(filter(None, map(_certificates, _SYSTEM_BUNDLES)), {})
 
 
 @cache

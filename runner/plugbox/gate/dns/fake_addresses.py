@@ -2,13 +2,12 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from ipaddress import IPv4Address
 
-from plugbox.errors import PlugboxError, Refused
-from plugbox.gate.credentials.trust import Trust
+from plugbox.errors import Refused
 from plugbox.gate.policy.hosts import LOOPBACK, Entry, is_localhost
 from plugbox.gate.policy.machine import listening_ports
 from plugbox.gate.policy.router import Router
@@ -24,19 +23,21 @@ _WEB_PORTS = (80, 443)
 #: SSH, mail, databases and the like. While one is open, a server in the sandbox cannot bind that port on 0.0.0.0,
 #: so they stay open only for a moment after a lookup.
 _SERVICE_PORTS = (22, 465, 587, 993, 1433, 3306, 5432, 5671, 6379, 6380, 6443, 6543, 7687, 8080, 8443, 9200, 27017)
-_LEASE_SECONDS = 5
+_OPEN_SECONDS = 5
 
 
 class _FakeAddress:
+    """One loopback address, and the listeners that carry its ports to one host."""
+
     def __init__(self, address: str, host: str) -> None:
         self.address, self.host = address, host
         self.listeners: dict[int, Listener] = {}
         self.lock = asyncio.Lock()
-        self.lease: asyncio.TimerHandle | None = None
+        self.timer: asyncio.TimerHandle | None = None
 
     def close(self, keep: Iterable[int] = ()) -> None:
-        if self.lease:
-            self.lease.cancel()
+        if self.timer:
+            self.timer.cancel()
         for port in self.listeners.keys() - keep:
             self.listeners.pop(port).close()
 
@@ -51,12 +52,19 @@ def _loopback_places(entry: Entry) -> list[tuple[str, str]]:
 
 
 class FakeAddresses:
-    """Those of one sandbox. `texts` yields its servers' arguments and variables, where a host may have a port."""
+    """Gives out the fake addresses of one sandbox, and hands each connection to `serve`, with its host and port.
+
+    `texts` yields the servers' arguments and variables, in which a host may stand with a port.
+    """
 
     def __init__(
-        self, sandbox: Sandbox, router: Router, trust: Trust | None, texts: Callable[[], Iterable[str]]
+        self,
+        sandbox: Sandbox,
+        router: Router,
+        serve: Callable[[str, int, Channel], Awaitable[None]],
+        texts: Callable[[], Iterable[str]],
     ) -> None:
-        self._sandbox, self._router, self._trust, self._texts = sandbox, router, trust, texts
+        self._sandbox, self._router, self._serve, self._texts = sandbox, router, serve, texts
         self._names: dict[str, _FakeAddress] = {}
         self._mirrors: list[_FakeAddress] = []
         self._issued = 0
@@ -74,25 +82,25 @@ class FakeAddresses:
     async def address_for(self, name: str) -> str:
         """Raises `EgressRefused` or `Unreachable`. Each connection is judged again, with its port."""
         await self._router.plan(name, None, "dns")
-        stand_in = self._names.pop(name, None) or self._issue(name)
-        self._names[name] = stand_in
+        fake = self._names.pop(name, None) or self._issue(name)
+        self._names[name] = fake
         if len(self._names) > _MOST_NAMES:
             self._names.pop(next(iter(self._names))).close()
         lasting = {*_WEB_PORTS, *self._named_ports(name)[:_MOST_NAMED_PORTS]}
-        if stand_in.lease:
-            stand_in.lease.cancel()
-        await self._open(stand_in, lasting.union(_SERVICE_PORTS))
-        if stand_in.lease:
-            stand_in.lease.cancel()
-        if self._names.get(name) is stand_in:
-            stand_in.lease = asyncio.get_running_loop().call_later(_LEASE_SECONDS, stand_in.close, lasting)
+        if fake.timer:
+            fake.timer.cancel()
+        await self._open(fake, lasting.union(_SERVICE_PORTS))
+        if fake.timer:
+            fake.timer.cancel()
+        if self._names.get(name) is fake:
+            fake.timer = asyncio.get_running_loop().call_later(_OPEN_SECONDS, fake.close, lasting)
         else:
-            stand_in.close()
-        return stand_in.address
+            fake.close()
+        return fake.address
 
     def close(self) -> None:
-        for stand_in in (*self._names.values(), *self._mirrors):
-            stand_in.close()
+        for fake in (*self._names.values(), *self._mirrors):
+            fake.close()
         self._names.clear()
 
     def _named_ports(self, name: str) -> list[int]:
@@ -105,17 +113,11 @@ class FakeAddresses:
         self._issued += 1
         return _FakeAddress(str(_FIRST_ADDRESS + (self._issued - 1) % _ADDRESSES), name)
 
-    async def _open(self, stand_in: _FakeAddress, ports: set[int]) -> None:
+    async def _open(self, fake: _FakeAddress, ports: set[int]) -> None:
         async def listen(port: int) -> None:
             with suppress(Refused):  # A server in the sandbox has the port, or there is no IPv6.
-                handler = partial(self._serve, stand_in.host, port)
-                stand_in.listeners[port] = await self._sandbox.listen((stand_in.address, port), handler)
+                handler = partial(self._serve, fake.host, port)
+                fake.listeners[port] = await self._sandbox.listen((fake.address, port), handler)
 
-        async with stand_in.lock:
-            await asyncio.gather(*map(listen, ports - stand_in.listeners.keys()))
-
-    async def _serve(self, host: str, port: int, channel: Channel) -> None:
-        from plugbox.gate.proxy.tunnel import tunnel
-
-        with suppress(PlugboxError):  # The program sees its connection close; the log and the report say why.
-            await tunnel(channel, self._router, self._trust, host, port, "direct")
+        async with fake.lock:
+            await asyncio.gather(*map(listen, ports - fake.listeners.keys()))

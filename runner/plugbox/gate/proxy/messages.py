@@ -11,6 +11,7 @@ from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.router import Passage
 from plugbox.gate.proxy.dial import dial
+from plugbox.gate.proxy.tls import TlsChannel
 from plugbox.gate.proxy.wire import Wire
 from plugbox.pacing import Share
 from plugbox.sandbox.channel import Channel
@@ -37,9 +38,9 @@ def end_to_end(message: h11.Request | h11.Response, without: Iterable[bytes] = (
 class Peer:
     """One HTTP connection. A peer that breaks the protocol raises `h11.RemoteProtocolError`."""
 
-    def __init__(self, stream: Channel | Wire) -> None:
+    def __init__(self, stream: Channel | TlsChannel | Wire) -> None:
         self.stream = stream
-        role = h11.SERVER if isinstance(stream, Channel) else h11.CLIENT
+        role = h11.CLIENT if isinstance(stream, Wire) else h11.SERVER
         self.state = h11.Connection(role, max_incomplete_event_size=_HEAD_BYTES)
         self._share = Share()
 
@@ -184,20 +185,10 @@ async def exchange(
         raise errors.exceptions[0] from None
 
 
-async def pass_on(
-    client: Client,
-    server: Server,
-    response: h11.Response,
-    without: Iterable[bytes] = (),
-    reader: Callable[[bytes], None] | None = None,
-) -> None:
-    """Stream a response, each piece as it comes. `reader` gets each piece first, and an empty one at the end."""
+async def pass_on(client: Client, server: Server, response: h11.Response, without: Iterable[bytes] = ()) -> None:
+    """Stream a response, each piece as it comes."""
     headers = end_to_end(response, without)
     await client.send(h11.Response(status_code=response.status_code, headers=headers, reason=response.reason))
     async for data in server.body():
-        if reader:
-            reader(bytes(data.data))
         await client.send(data)
-    if reader:
-        reader(b"")
     await client.send(h11.EndOfMessage())
