@@ -21,10 +21,15 @@ COMMANDS = {
     "run": "run one agent turn",
     "export": "make a package of a configuration's own servers and skills",
     "plugins": "install, list, enable, disable, update or uninstall plugins",
+    "marketplaces": "add, list, update or remove catalogues of plugins",
+    "prepare": "install and list each server ahead of time",
+    "login": "log in to a remote server with OAuth",
+    "logout": "delete and revoke a login",
     "secrets": "store, list or remove the secrets that grants name",
     "sessions": "list or remove sessions, or clear their caches",
     "logs": "show what a server wrote to stderr",
     "serve": "run the HTTP worker",
+    "tokens": "give the worker's tenants tokens, limits and model keys",
     "doctor": "check what works on this machine",
 }
 

@@ -1,7 +1,10 @@
 """Gives sessions their sandboxes, and removes their data."""
 
+from __future__ import annotations
+
 from contextlib import suppress
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,6 +16,9 @@ from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.lock import SessionLock
 from plugbox.sessions.records import Record, Registry, mark_storage, new_record
+
+if TYPE_CHECKING:
+    from plugbox.servers.installs.installs import Installs
 
 
 class Lease(NamedTuple):
@@ -32,6 +38,13 @@ class Provisioner:
         self.settings = settings = backend.settings
         self.pool = Pool(self.backend, settings.pool_size or 0)
         self._watchdog = Watchdog(settings)
+
+    @cached_property
+    def installs(self) -> Installs:
+        """Made at first use, so that its imports come after the first sandbox has been launched."""
+        from plugbox.servers.installs.installs import Installs
+
+        return Installs(self.backend)
 
     async def lease(self, session_id: str, workspace: Workspace | None) -> Lease:
         """Launch the session's sandbox, making the session if it is new."""
@@ -109,12 +122,14 @@ class Provisioner:
             await self.registry.collect()
             async for record in self.registry.condemned():
                 await self._erase(record)
+            await self.installs.collect()
         except SandboxError as error:
             log.debug("leftovers_kept", reason=error.message)
 
     async def aclose(self) -> None:
         await self._watchdog.aclose()
         await self.pool.aclose()
+        await self.installs.aclose()
         await self.backend.aclose()
 
     async def _erase(self, record: Record) -> None:

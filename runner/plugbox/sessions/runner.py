@@ -22,6 +22,7 @@ from plugbox.settings import Settings
 from plugbox.tasks import Tasks, uninterrupted
 
 if TYPE_CHECKING:
+    from plugbox.servers.installs.installs import Installs
     from plugbox.sessions.plan import Configurable
 
 
@@ -74,6 +75,11 @@ class Runner:
     @property
     def running_ids(self) -> set[str]:
         return {session.id for session in self._sessions.values() if session.running}
+
+    @property
+    def installs(self) -> Installs:
+        """The prepared installs that this runner's sessions share."""
+        return self._provisioner.installs
 
     async def warmed(self) -> None:
         """Wait until the warm pool is full, or has failed to fill."""
@@ -174,4 +180,4 @@ def _checked(workspace: Workspace | Path | str) -> Workspace:
     given = workspace if isinstance(workspace, Workspace) else Workspace(Path(workspace))
     if not (path := Path(given.path).expanduser().resolve()).is_dir():
         raise InvalidInput(f"The workspace {given.path} is not a folder.", param="workspace")
-    return Workspace(path, given.read_only)
+    return replace(given, path=path)
