@@ -35,6 +35,7 @@ GUEST_ARGUMENTS = (
 )
 #: Below this folder, each path stands for the same one below `layout.STATE`, with a shared install underneath.
 VIEWS = "/plugbox-views"
+LOCALTIME = "/etc/localtime"
 
 
 class Workspace(Struct, frozen=True):
@@ -42,6 +43,8 @@ class Workspace(Struct, frozen=True):
 
     path: Path
     read_only: bool = False
+    #: Whether the sandbox may write to git's own files. Git on the host then runs whatever it puts there.
+    git: bool = False
 
 
 class Install(Struct, frozen=True):
@@ -208,6 +211,13 @@ class Backend(ABC):
 
 def out_of_memory(limits: Limits) -> str:
     return f"ran out of memory ({limits.memory_bytes >> 20} MiB, limits.memory_bytes)"
+
+
+def time_zone() -> str | None:
+    """The name of the machine's time zone, such as `Europe/Berlin`, if its link tells it."""
+    with suppress(OSError):
+        return os.readlink(LOCALTIME).partition("zoneinfo/")[2] or None
+    return None
 
 
 def new_storage() -> str:

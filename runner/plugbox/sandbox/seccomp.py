@@ -30,15 +30,20 @@ _FORBIDDEN: dict[str, Call] = {
 }
 # A filter cannot see what these do. Programs fall back to older calls when told that they do not exist.
 _ABSENT: dict[str, Call] = {
-    "clone3": (435, 435), "openat2": (437, 437),
+    "clone3": (435, 435),
     "io_uring_setup": (425, 425), "io_uring_enter": (426, 426), "io_uring_register": (427, 427),
 }
 # Calls that give a file its mode, with the position of that argument.
-_SETS_MODE: dict[str, tuple[Call, int]] = {
+_CHANGES_MODE: dict[str, tuple[Call, int]] = {
     "chmod": ((90, None), 1), "fchmod": ((91, 52), 1), "fchmodat": ((268, 53), 2), "fchmodat2": ((452, 452), 2),
+}
+_CREATES_FILE: dict[str, tuple[Call, int]] = {
     "open": ((2, None), 2), "creat": ((85, None), 1), "openat": ((257, 56), 3),
     "mknod": ((133, None), 1), "mknodat": ((259, 33), 2),
 }
+# A filter cannot see the mode in `openat2`, but the kernel clears set-id bits when the new file is written. It spares
+# only set-gid without execution, which an ACL could then turn into a program.
+_SETS_ATTRIBUTE: dict[str, Call] = {"setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7)}
 # fmt: on
 _CLONE, _UNSHARE, _IOCTL, _SET_AFFINITY = (56, 220), (272, 97), (16, 29), (203, 122)
 _SOCKET, _SOCKETPAIR = (41, 198), (53, 199)
@@ -46,12 +51,12 @@ _SOCKET, _SOCKETPAIR = (41, 198), (53, 199)
 _LAST_KNOWN = 452
 
 _NEW_NAMESPACES = 0x7E020000
-_SET_ID_BITS = 0o6000
+_SET_UID, _SET_ID_BITS = 0o4000, 0o6000
 _TERMINAL_INPUT = (0x5412, 0x541C)  # TIOCSTI, TIOCLINUX
 # Others are left out because no network namespace confines AF_VSOCK, and the rare families are full of bugs.
 _FAMILIES = (1, 2, 10, 16)  # AF_UNIX, AF_INET, AF_INET6, AF_NETLINK
 # Linux's numbers, since a worker that starts containers may run on another system.
-_EPERM, _ENOSYS, _EAFNOSUPPORT = 1, 38, 97
+_EPERM, _ENOSYS, _EOPNOTSUPP, _EAFNOSUPPORT = 1, 38, 95, 97
 
 LOAD, IF_EQUAL, _IF_GREATER, IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 ALLOW, ERRNO, _KILL = 0x7FFF0000, 0x00050000, 0x80000000
@@ -68,8 +73,12 @@ def by_argument(index: int, test: int, values: tuple[int, ...], match: int, othe
 
 
 @cache
-def program(machine: str, *, shares_files: bool, pins_cpus: bool) -> bytes:
-    """With `shares_files`, no set-id file can be made. With `pins_cpus`, changing the affinity has no effect."""
+def program(machine: str, *, shares_files: bool, pins_cpus: bool, allows_set_gid: bool = False) -> bytes:
+    """The sandbox's filter.
+
+    With `shares_files`, no set-id program can be made, except by `chmod g+s` with `allows_set_gid`.
+    With `pins_cpus`, changing the affinity has no effect.
+    """
     if machine not in MACHINES:
         raise SandboxError(f"Plugbox has no seccomp filter for {machine}; it needs x86_64 or aarch64.")
     denied, absent = ERRNO | _EPERM, ERRNO | _ENOSYS
@@ -83,7 +92,9 @@ def program(machine: str, *, shares_files: bool, pins_cpus: bool) -> bytes:
         (_SOCKETPAIR, families),
     ]
     if shares_files:
-        rules += [(c, by_argument(i, IF_ANY_BIT, (_SET_ID_BITS,), denied, ALLOW)) for c, i in _SETS_MODE.values()]
+        for calls, bits in (_CREATES_FILE, _SET_ID_BITS), (_CHANGES_MODE, _SET_UID if allows_set_gid else _SET_ID_BITS):
+            rules += [(call, by_argument(index, IF_ANY_BIT, (bits,), denied, ALLOW)) for call, index in calls.values()]
+        rules += [(call, [verdict(ERRNO | _EOPNOTSUPP)]) for call in _SETS_ATTRIBUTE.values()]
     if pins_cpus:
         rules.append((_SET_AFFINITY, [verdict(ERRNO)]))
     rules += [(call, [verdict(denied)]) for call in _FORBIDDEN.values()]

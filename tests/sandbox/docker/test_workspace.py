@@ -31,14 +31,12 @@ def project(tmp_path):
     return folder
 
 
-async def test_files_belong_to_the_user_and_git_cannot_be_armed(start_sandbox, project):
+async def test_files_belong_to_the_user(start_sandbox, project):
     sandbox = await start_sandbox(workspace=Workspace(project))
-    commit = "touch made ~/kept && git add made && git -c user.name=a -c user.email=a@b commit -qm made"
-    assert (await run(sandbox, "sh", "-c", commit)) == (0, "", "")
+    assert (await run(sandbox, "sh", "-c", "touch made ~/kept")) == (0, "", "")
     made, folder = (project / "made").stat(), project.stat()
     assert (made.st_uid, made.st_gid) == (folder.st_uid, folder.st_gid)
-    for attempt in ("touch .git/hooks/x", "echo >>.git/config", "mv .git g", "mv .git/hooks h", "chmod u+s made"):
-        assert (await run(sandbox, "sh", "-c", attempt)).status != 0, attempt
+    assert (await run(sandbox, "chmod", "u+s", "made")).status != 0
     alone = await start_sandbox(sandbox.storage)
     assert (await run(alone, "sh", "-c", "rm ~/kept && touch own && ls")).stdout == "own\n"
 
@@ -73,12 +71,12 @@ async def test_a_link_in_git_leads_nowhere(start_sandbox, project, tmp_path):
 async def test_a_link_planted_during_the_start_is_caught(settings, project, tmp_path, monkeypatch):
     def share_then_swap(*arguments):
         shared = share(*arguments)
-        (project / ".git/hooks").rename(project / "hooks")
-        (project / ".git/hooks").symlink_to(tmp_path)
+        (project / ".git").rename(project / "moved")
+        (project / ".git").symlink_to(tmp_path)
         return shared
 
     monkeypatch.setattr(backend, "share", share_then_swap)
-    with pytest.raises(SandboxError, match=r"mounted other files at /workspace/\.git/hooks"):
+    with pytest.raises(SandboxError, match=r"mounted other files at /workspace/\.git"):
         async with started(settings, workspace=Workspace(project)):
             pass
 

@@ -4,17 +4,19 @@ import os
 from collections.abc import Callable, Mapping
 
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import VIEWS
+from plugbox.sandbox.backend import LOCALTIME, VIEWS, time_zone
 from plugbox.sandbox.bubblewrap.toolchains import SYSTEM, Toolchains, inside
+from plugbox.sandbox.wrappers import WRAPPERS
 
 #: Holds a link to each toolchain's commands, and comes first on PATH.
 BIN = "/opt/plugbox/bin"
 
 # What programs need of /etc. The rest, with its keys and tokens, stays hidden.
 _ETC = (
-    *("alternatives", "ld.so.cache", "localtime", "os-release", "services", "protocols", "mime.types", "fonts"),
+    *("alternatives", "ld.so.cache", "timezone", "os-release", "services", "protocols", "mime.types", "fonts"),
     *("ssl/certs", "ssl/cert.pem", "ssl/ca-bundle.pem", "ssl/openssl.cnf", "ca-certificates/extracted"),
     *("pki/ca-trust/extracted", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf", "crypto-policies"),
+    "chromium",
 )
 # Global npm, pip and git settings of tools that were installed under /usr.
 _HIDDEN = ("/usr/etc", "/usr/local/etc")
@@ -49,12 +51,36 @@ def file_system(tools: Toolchains, sources: Mapping[str, str], home: str, data: 
     for name in (*_ETC, *java):
         if os.path.exists(path := f"/etc/{name}"):
             arguments += ["--ro-bind", path, path]
+    # Runtimes take the time zone's name from the link.
+    is_link = (zone := os.path.realpath(LOCALTIME)) != LOCALTIME and inside(zone, SYSTEM)
+    named = f"/usr/share/zoneinfo/{time_zone()}"
+    arguments += [
+        "--symlink" if is_link else "--ro-bind-try",
+        named if os.path.isfile(named) else zone,
+        "/etc/localtime",
+    ]
     for path in tools.paths:
         arguments += ["--ro-bind", sources.get(path, path), path]
     for path in (*filter(os.path.isdir, _HIDDEN), *([home] if inside(home, [*SYSTEM, *tools.paths]) else [])):
         arguments += ["--tmpfs", path, "--remount-ro", path]
     for name, file in tools.commands.items():
         arguments += ["--symlink", file, f"{BIN}/{name}"]
+    for link, target in tools.links:
+        arguments += ["--symlink", target, link]
     for path, text in _FILES.items():
         arguments += ["--file", data(text.encode()), path]
+    for program, path, text in WRAPPERS:
+        if program in tools.commands and not inside(path, tools.paths):
+            arguments += ["--perms", "0755", "--file", data(text.encode()), path]
+    return arguments
+
+
+def memory_limit(limit: int, cgroup: str, data: Callable[[bytes], str]) -> list[str]:
+    """Plain files where runtimes such as Node look for their cgroup's limit, by which they size their heaps."""
+    arguments = []
+    for name in ("memory.max", "memory.high", "memory/memory.limit_in_bytes", "memory/memory.soft_limit_in_bytes"):
+        arguments += ["--file", data(b"%d\n" % limit), f"/sys/fs/cgroup/{name}"]
+    # Under v2 the guest moves after its namespace was made, so its path there is `/../NAME` or `/NAME`.
+    for folder in ("/sys/fs", "/sys/fs/cgroup"):
+        arguments += ["--symlink", "/sys/fs/cgroup", f"{folder}/{cgroup}"]
     return arguments

@@ -12,7 +12,7 @@ from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import Backend, Check, Install, Instance, SocketInstance, Workspace, out_of_memory
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
-from plugbox.sandbox.bubblewrap.launch import Launcher
+from plugbox.sandbox.bubblewrap.launch import OUTDATED, Launcher
 from plugbox.sandbox.bubblewrap.views import Views, install_folder
 from plugbox.sandbox.guest.wire import WINDOW
 from plugbox.settings import Limits
@@ -29,6 +29,11 @@ class Bubblewrap(Backend):
     @cached_property
     def hierarchy(self) -> Hierarchy:
         return Hierarchy()
+
+    @cached_property
+    def has_java(self) -> bool:
+        folders = (*self.tools.search, *toolchains.SYSTEM_PATH)
+        return "java" in self.tools.commands or any(os.path.exists(f"{folder}/java") for folder in folders)
 
     @property
     def _storages(self) -> Path:
@@ -107,6 +112,11 @@ class _Instance(SocketInstance):
         self._limits: Limits = backend.settings.limits
         self.python = backend.tools.python
         self.environment = {"PATH": ":".join([arguments.BIN, *backend.tools.search, *toolchains.SYSTEM_PATH])}
+        if backend.has_java:
+            # Java looks for a real cgroup mount, and by default takes only a quarter of what it finds.
+            self.environment["JAVA_TOOL_OPTIONS"] = f"-XX:MaxRAM={self._limits.memory_bytes} -XX:MaxRAMPercentage=60"
+        if launch.shared:
+            self.environment = launch.shared.environment(self.environment)
         self.needs_memory_watch = "memory" not in backend.hierarchy.parents
         if "pids" not in backend.hierarchy.parents:
             # Since Linux 5.14 this counts within the sandbox's user namespace alone.
@@ -115,7 +125,7 @@ class _Instance(SocketInstance):
     async def explain(self) -> str:
         status = await in_spare_thread(self._launch.wait, 1)
         if words := self._launch.last_error():
-            return words
+            return f"{words}; {OUTDATED}" if "Unknown option" in words else words
         if await self.memory_kills():
             return f"it {out_of_memory(self._limits)}"
         return "it was killed" if status in (None, -9, 128 + 9) else f"its guest ended with status {status}"

@@ -61,7 +61,7 @@ class Cgroup:
     """Holds one sandbox's limits, in each controller that the hierarchy offers."""
 
     def __init__(self, hierarchy: Hierarchy) -> None:
-        name = f"plugbox-{_pid_namespace()}-{os.getpid()}-{os.urandom(4).hex()}"
+        self.name = name = f"plugbox-{_pid_namespace()}-{os.getpid()}-{os.urandom(4).hex()}"
         self._version = hierarchy.version
         self._folders = {controller: parent / name for controller, parent in hierarchy.parents.items()}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import Check
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
-from plugbox.sandbox.bubblewrap.launch import INSTALL, find_bwrap
+from plugbox.sandbox.bubblewrap.launch import INSTALL, OUTDATED, find_bwrap
 from plugbox.settings import Limits
 
 _SCOPE = "For limits that the kernel holds, start Plugbox with `systemd-run --user --scope -p Delegate=yes plugbox …`."
@@ -20,6 +20,7 @@ def diagnose(limits: Limits, hierarchy: Hierarchy) -> list[Check]:
     except SandboxError:
         return [Check("bubblewrap", False, "not installed", f"Please {INSTALL}.")]
     version = subprocess.run([bwrap, "--version"], capture_output=True, text=True, timeout=10).stdout.strip()
+    is_recent = b"--ro-bind-fd" in subprocess.run([bwrap, "--help"], capture_output=True, timeout=10).stdout
     probe = [bwrap, "--unshare-user", "--unshare-pid", "--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc"]
     tried = subprocess.run([*probe, "true"], capture_output=True, text=True, timeout=10)
     namespaces = Check("namespaces", True, "user, PID, mount, IPC and network")
@@ -33,7 +34,7 @@ def diagnose(limits: Limits, hierarchy: Hierarchy) -> list[Check]:
 
     cores = limits.cpus if "cpu" in hierarchy.parents else ceil(limits.cpus)
     return [
-        Check("bubblewrap", True, f"{version} at {bwrap}"),
+        Check("bubblewrap", is_recent, f"{version} at {bwrap}", None if is_recent else f"Update it: {OUTDATED}."),
         namespaces,
         limit("memory limit", "memory", f"{limits.memory_bytes >> 20} MiB", "the watchdog"),
         limit("process limit", "pids", str(limits.processes), "RLIMIT_NPROC"),

@@ -6,19 +6,24 @@ import subprocess
 from contextlib import ExitStack, suppress
 from math import ceil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox import layout, seccomp
 from plugbox.sandbox.backend import GUEST_ARGUMENTS, Workspace
-from plugbox.sandbox.bubblewrap import arguments
+from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Cgroup, Hierarchy
 from plugbox.sandbox.bubblewrap.toolchains import Toolchains
 from plugbox.settings import Settings
 from plugbox.state import private_folder
 
+if TYPE_CHECKING:
+    from plugbox.sandbox.protected_paths import SharedWorkspace
+
 INSTALL = "install it (`sudo apt-get install bubblewrap`, or `dnf`, `pacman` or `zypper`), or use --sandbox docker"
+OUTDATED = "--workspace needs bubblewrap 0.10, or your distribution's latest update of an older one"
 
 
 def find_bwrap() -> str:
@@ -39,6 +44,7 @@ class Launcher:
         self.process: subprocess.Popen[bytes] | None = None
         #: The guest's pid as the host sees it, or 0 if bubblewrap failed before there was one.
         self.guest = 0
+        self.shared: SharedWorkspace | None = None
 
     def run(self, storage: Path, workspace: Workspace | None) -> None:
         """Call this on a thread that ends afterwards: its mounts, cgroup and affinity are changed for the child."""
@@ -60,22 +66,37 @@ class Launcher:
             bwrap = find_bwrap()
             state, work = self._make_storage(storage)
             home = self._settings.home.resolve()
-            shared = str(workspace.path) if workspace else None
-            prefix, sources = self._drop_root([bwrap, state, work, *self._tools.paths], shared)
+            tools, shared = self._tools, self._share(workspace, home) if workspace else None
+            if shared:
+                tools = toolchains.with_project_python(tools, shared.root)
+            users_folders = {str(mount.base) for mount in shared.mounts} if shared else set()
+            prefix, sources = self._drop_root([bwrap, state, work, *tools.paths], users_folders)
             command = [*prefix, sources.get(bwrap, bwrap), *arguments.ISOLATION]
-            command += arguments.file_system(self._tools, sources, str(home), data)
+            command += arguments.file_system(tools, sources, str(home), data)
+            command += arguments.memory_limit(self._settings.limits.memory_bytes, self.cgroup.name, data)
             command += ["--bind", sources.get(state, state), layout.STATE]
-            if workspace and shared:
+            if shared:
                 from plugbox.sandbox.bubblewrap.workspace import mounts
 
-                command += mounts(workspace, sources.get(shared, shared), home, keep)
+                command += mounts(shared.mounts, sources, keep)
             else:
                 command += ["--bind", sources.get(work, work), layout.WORKSPACE]
-            rules = seccomp.program(os.uname().machine, shares_files=bool(workspace), pins_cpus=self._pin_cpus())
+            rules = seccomp.program(
+                os.uname().machine,
+                shares_files=bool(shared),
+                pins_cpus=self._pin_cpus(),
+                allows_set_gid=bool(shared and shared.allows_set_gid),
+            )
             command += ["--remount-ro", "/", "--seccomp", data(rules)]
             self.cgroup.create(self._settings.limits)
             self.cgroup.enter_thread()
             self._spawn(command, passed)
+
+    def _share(self, workspace: Workspace, home: Path) -> "SharedWorkspace":
+        from plugbox.sandbox.protected_paths import SharedWorkspace
+
+        self.shared = SharedWorkspace(workspace, home)
+        return self.shared
 
     def _spawn(self, command: list[str], passed: list[int]) -> None:
         reader, writer = os.pipe()
@@ -107,7 +128,7 @@ class Launcher:
                 os.chown(folder, self._settings.sandbox_uid, self._settings.sandbox_uid)
         return folders
 
-    def _drop_root(self, paths: list[str], workspace: str | None) -> tuple[list[str], dict[str, str]]:
+    def _drop_root(self, paths: list[str], users_folders: set[str]) -> tuple[list[str], dict[str, str]]:
         """As root: a command prefix that drops to the sandbox's uid, and where bubblewrap then finds each path."""
         if os.geteuid():
             return [], {}
@@ -115,7 +136,7 @@ class Launcher:
 
         uid = self._settings.sandbox_uid
         # `setpriv`, since Popen's own `user` would fork the whole worker.
-        return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"], stage(paths, workspace, uid)
+        return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"], stage(paths, users_folders, uid)
 
     def _pin_cpus(self) -> bool:
         """Without a cgroup, hold the CPU limit by giving the sandbox only so many cores."""
@@ -141,10 +162,12 @@ class Launcher:
         return None
 
     def release(self) -> None:
-        """End the sandbox, and remove its cgroup."""
+        """End the sandbox, remove its cgroup, and give the user's folder back."""
         if self.process and self.process.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self.guest or self.process.pid, 9)
             self.wait(10)
         self.cgroup.remove()
         self._stderr.close()
+        if self.shared:
+            self.shared.release()

@@ -8,7 +8,7 @@ import ctypes
 import os
 import struct
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
 from plugbox.errors import SandboxError
@@ -28,7 +28,7 @@ def _checked(result: int) -> int:
     return result
 
 
-def stage(paths: Sequence[str], workspace: str | None, uid: int) -> dict[str, str]:
+def stage(paths: Sequence[str], users_folders: Collection[str], uid: int) -> dict[str, str]:
     """Map each path to where bubblewrap finds it. Only a thread that ends afterwards may call this."""
     with ExitStack() as stack:
         try:
@@ -39,7 +39,7 @@ def stage(paths: Sequence[str], workspace: str | None, uid: int) -> dict[str, st
                 f"Root may not make a mount namespace here ({error.strerror}); run Plugbox as an ordinary user, "
                 "or use --sandbox docker."
             ) from None
-        sources = {path: os.open(path, os.O_PATH) for path in [*paths, *([workspace] if workspace else [])]}
+        sources = {path: os.open(path, os.O_PATH) for path in [*paths, *users_folders]}
         for fd in sources.values():
             stack.callback(os.close, fd)
         _checked(_libc.mount(b"tmpfs", _STAGE.encode(), b"tmpfs", 0, b"mode=755"))
@@ -47,7 +47,7 @@ def stage(paths: Sequence[str], workspace: str | None, uid: int) -> dict[str, st
         for path, fd in sources.items():
             source, target = f"/proc/self/fd/{fd}", staged[path]
             (os.mkdir if os.path.isdir(source) else os.mknod)(target)
-            if path == workspace:
+            if path in users_folders:
                 _mount_as_owner(fd, path, target, uid)
             else:
                 _checked(_libc.mount(source.encode(), target.encode(), None, _MS_BIND | _MS_REC, None))

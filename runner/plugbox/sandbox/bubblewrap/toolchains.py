@@ -5,8 +5,10 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput
 
@@ -14,7 +16,7 @@ _RUNTIMES = ("python3", "python", "uv", "uvx", "node", "npm", "npx", "bun", "bun
 #: What servers are launched with, and the agent clients. The `toolchains` setting adds more.
 COMMANDS = (
     *_RUNTIMES,
-    *("git", "rg"),
+    *("git", "rg", "chromium"),
     *("codex", "goose", "pi", "claude", "gemini", "qwen", "cline", "omp", "dsh"),
     *("goose-binary-linux-x64", "goose-binary-linux-arm64"),
 )
@@ -38,6 +40,8 @@ class Toolchains(Struct, frozen=True):
     search: tuple[str, ...]
     #: The Python for the guest: the worker's own, outside any virtual environment.
     python: str
+    #: Further links to make, each with its target.
+    links: tuple[tuple[str, str], ...] = ()
 
 
 def inside(path: str, folders: Iterable[str]) -> bool:
@@ -65,6 +69,26 @@ def discover(search_path: str, extra: Sequence[str] = ()) -> Toolchains:
         if not inside(path, [*SYSTEM, *paths]) and os.path.exists(path):
             paths.append(path)
     return Toolchains(commands, tuple(paths), tuple(search), python)
+
+
+def with_project_python(tools: Toolchains, project: Path) -> Toolchains:
+    """Add the Python that the project's virtual environment links to.
+
+    A sandbox can write that link, so it is followed only to an installation of Python.
+    """
+    for name in (".venv", "venv"):
+        link = f"{project}/{name}/bin/python"
+        real = os.path.realpath(link)
+        version = re.fullmatch(r"(.*)/bin/(python3\.\d+t?)", real)
+        if not version or inside(real, [str(project)]) or not os.path.isfile(f"{version[1]}/lib/{version[2]}/os.py"):
+            continue
+        paths = (*tools.paths, *(it for it in _needs(real) if os.path.exists(it) and not inside(it, tools.paths)))
+        for _ in range(8):
+            if inside(link, [str(project)]) and os.path.islink(link):
+                link = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
+        is_shown = inside(link, [*SYSTEM, *paths, str(project), "/proc", "/dev", "/etc", *dict(tools.links)])
+        tools = replace(tools, paths=paths, links=(*tools.links, *([] if is_shown else [(link, real)])))
+    return tools
 
 
 def identify(tools: Toolchains) -> str:

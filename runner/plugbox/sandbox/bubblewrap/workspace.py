@@ -2,47 +2,41 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path, PurePath
 
-from plugbox.sandbox.backend import Workspace
-from plugbox.sandbox.layout import WORKSPACE
-from plugbox.sandbox.protected_paths import protected_paths
+from plugbox.errors import SandboxError
+from plugbox.sandbox.protected_paths import Mount
 
 #: Keeps a descriptor open for bubblewrap, and returns its number as an argument.
 Keep = Callable[[int], str]
 
 
-def mounts(workspace: Workspace, source: str, home: Path, keep: Keep) -> list[str]:
-    """Arguments for bubblewrap. `source` is where it finds the folder.
+def mounts(planned: Sequence[Mount], sources: Mapping[str, str], keep: Keep) -> list[str]:
+    """Arguments for bubblewrap. `sources` maps a folder to where bubblewrap finds it, if that differs.
 
     A sandbox can write here, so each part is opened without following links, and mounted by its descriptor.
     """
 
     @cache
-    def opened(path: PurePath) -> int:
+    def opened(base: Path, path: PurePath) -> int:
         if path.name:
-            fd = os.open(path.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=opened(path.parent))
+            fd = os.open(path.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=opened(base, path.parent))
         else:
-            fd = os.open(source, os.O_PATH | os.O_DIRECTORY)
+            fd = os.open(sources.get(str(base), base), os.O_PATH | os.O_DIRECTORY)
         stack.callback(os.close, fd)
+        if stat.S_ISLNK(os.fstat(fd).st_mode):
+            raise SandboxError(f"The sandbox did not start: {base / path} has just become a symlink.")
         return fd
-
-    def kind(path: PurePath) -> int | None:
-        try:
-            return stat.S_IFMT(os.fstat(opened(path)).st_mode)
-        except FileNotFoundError:
-            return None
 
     arguments = []
     with ExitStack() as stack:
-        for path, access in protected_paths(workspace, home, kind):
-            target = str(WORKSPACE / path)
+        for base, path, target, access in planned:
             if access == "hidden":
-                arguments += ["--tmpfs", target, "--remount-ro", target]
+                arguments += ["--tmpfs", str(target), "--remount-ro", str(target)]
             else:
                 bind = "--bind-fd" if access == "writable" else "--ro-bind-fd"
-                arguments += [bind, keep(os.dup(opened(path))), target]
+                arguments += [bind, keep(os.dup(opened(base, path))), str(target)]
     return arguments

@@ -3,14 +3,14 @@
 import asyncio
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from plugbox.errors import EngineRefused, InvalidInput, SandboxError
 from plugbox.log import log
 from plugbox.sandbox import bundle, layout, seccomp
-from plugbox.sandbox.backend import Backend, Check, Install, Instance, Workspace
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, Workspace, time_zone
 from plugbox.sandbox.docker import container, leases, views
 from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import CALLS, Engine
@@ -18,7 +18,7 @@ from plugbox.sandbox.docker.images import Images
 from plugbox.sandbox.docker.instance import Container
 from plugbox.sandbox.docker.workspace import WorkspaceMounts, check_engine, choose_user, share
 from plugbox.settings import Settings
-from plugbox.tasks import uninterrupted
+from plugbox.tasks import in_spare_thread, uninterrupted
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -46,10 +46,26 @@ class DockerBackend(Backend):
     async def start(
         self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
     ) -> Instance:
-        shared = await self._share(workspace) if workspace else None
+        if not workspace:
+            return await self._start(storage, None, None, installs)
+        async with AsyncExitStack() as stack:
+            folder = await uninterrupted(self._share(workspace, stack))
+            instance = await self._start(storage, workspace, folder, installs)
+            instance.environment = folder.shared.environment(instance.environment)
+            instance.after_stop = stack.pop_all()
+            return instance
+
+    async def _start(
+        self, storage: str, workspace: Workspace | None, shared: WorkspaceMounts | None, installs: Sequence[Install]
+    ) -> Container:
         user = choose_user(*self._users, await self._owner(storage), workspace, shared.owner if shared else None)
         image = await self.images.prepare(user)
-        rules = seccomp.program(image.machine, shares_files=bool(shared), pins_cpus=False)
+        rules = seccomp.program(
+            image.machine,
+            shares_files=bool(shared),
+            pins_cpus=False,
+            allows_set_gid=bool(shared and shared.shared.allows_set_gid),
+        )
         mounts = shared.mounts if shared else []
         runner = self._runner()
 
@@ -70,7 +86,7 @@ class DockerBackend(Backend):
                     raise
                 log.info("install_not_mounted", cause=error.message)  # As on a rootless engine. They are copied.
                 instance = await launch(views.Views(storage))
-        instance.environment = image.environment
+        instance.environment = ({"TZ": zone} if (zone := time_zone()) else {}) | image.environment
         instance.write(bundle.entry(rules, shared.inodes if shared else ()))
         return instance
 
@@ -132,11 +148,13 @@ class DockerBackend(Backend):
             raise SandboxError(f"The sandbox did not start: {error}.") from None
         return self._lease.label
 
-    async def _share(self, workspace: Workspace) -> WorkspaceMounts:
+    async def _share(self, workspace: Workspace, stack: AsyncExitStack) -> WorkspaceMounts:
         check_engine(await self.engine.call(lambda client: client.info()), workspace)
         try:
             self._runner()  # This makes the state folder, which may have to be hidden.
-            return await asyncio.to_thread(share, workspace, self.settings.home, self.engine.socket)
+            folder = await in_spare_thread(share, workspace, self.settings.home, self.engine.socket)
+            stack.push_async_callback(in_spare_thread, folder.shared.release)
+            return folder
         except OSError as error:
             raise InvalidInput(f"The workspace {workspace.path} cannot be shared: {error}.") from None
 

@@ -1,5 +1,6 @@
-"""Runs once, as root, in the build that fits an image for sandboxes. Its arguments are a uid, a gid and paths."""
+"""Runs once, as root, in the build that fits an image for sandboxes. Its arguments are those of `main`."""
 
+import json
 import os
 import shutil
 import sys
@@ -7,7 +8,7 @@ import sys
 OLDEST = (3, 9)
 
 
-def main(uid: str, gid: str, python: str, home: str, *folders: str) -> None:
+def main(wrappers: str, uid: str, gid: str, python: str, home: str, *folders: str) -> None:
     if sys.version_info < OLDEST:
         sys.exit("its python3 is older than 3.9")
     import ctypes  # noqa: F401  # The guest needs it, and some builds of Python lack it.
@@ -17,6 +18,12 @@ def main(uid: str, gid: str, python: str, home: str, *folders: str) -> None:
         if os.path.lexists(python):
             os.unlink(python)
         os.symlink(os.path.realpath(sys.executable), python)
+    for program, path, text in json.loads(wrappers):
+        if shutil.which(program) and not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "w") as file:
+                file.write(text)
+            os.chmod(path, 0o755)
     # The engine copies what an image has here into each new volume.
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)

@@ -3,7 +3,7 @@
 import asyncio
 import struct
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -57,6 +57,8 @@ class Container(SocketInstance):
         super().__init__(*stream)
         self.name = name
         self._engine, self._limits, self._remove = engine, limits, remove
+        #: Closed once the container is gone.
+        self.after_stop = AsyncExitStack()
         self._frames = Frames()
         self._memory_events: set[int] = set()
 
@@ -90,7 +92,8 @@ class Container(SocketInstance):
 
     async def stop(self) -> None:
         self._writer.transport.abort()
-        await self._remove(self.name)
+        async with self.after_stop:
+            await self._remove(self.name)
 
     async def mount(self, install: Install) -> bool:
         if any(each.root == install.root and each.id != install.id for each in self.installs):

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from plugbox.sandbox import layout
 from plugbox.sandbox.docker.container import PYTHON, User
+from plugbox.sandbox.wrappers import WRAPPERS
 
 _HERE = Path(__file__).parent
 _FIT = (_HERE / "fit.py").read_text()
@@ -72,7 +73,18 @@ def agents() -> Recipe:
 
 def fitted(image_id: str, user: User) -> Recipe:
     """A thin layer on any image. A new volume takes its owner from the image's folder, so no sandbox needs root."""
-    command = ["python3", "-I", "-c", _FIT, str(user.uid), str(user.gid), PYTHON, layout.HOME, *_FOLDERS]
+    command = [
+        "python3",
+        "-I",
+        "-c",
+        _FIT,
+        msgspec.json.encode(WRAPPERS).decode(),
+        str(user.uid),
+        str(user.gid),
+        PYTHON,
+        layout.HOME,
+        *_FOLDERS,
+    ]
     # ADD, since what RUN does under a folder that the image declares a volume is lost.
     lines = [f"FROM {image_id}", "USER 0:0", f"RUN {msgspec.json.encode(command).decode()}", "ADD folders.tar /"]
     return Recipe("fitted", {"Dockerfile": "\n".join(lines).encode()}, owner=user)

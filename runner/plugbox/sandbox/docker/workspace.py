@@ -1,22 +1,22 @@
 """Shares the user's own project with a container."""
 
 import os
-import stat
-from pathlib import Path, PurePath
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from plugbox.errors import InvalidInput
-from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Workspace
 from plugbox.sandbox.docker.container import User
-from plugbox.sandbox.protected_paths import protected_paths
+from plugbox.sandbox.protected_paths import SharedWorkspace
 
 
 class WorkspaceMounts(Struct, frozen=True):
     """The mounts that show a workspace in a container."""
 
+    shared: SharedWorkspace
     owner: User
     mounts: list[dict[str, Any]]
     #: For `entry.check_mounts`. Another sandbox may plant a link between this look and the engine's.
@@ -24,32 +24,32 @@ class WorkspaceMounts(Struct, frozen=True):
 
 
 def share(workspace: Workspace, home: Path, socket: str | None) -> WorkspaceMounts:
-    """This blocks."""
+    """This blocks. The caller releases the result's `shared`."""
     root = workspace.path
     if socket and Path(socket).resolve().is_relative_to(root):
         raise InvalidInput(f"The workspace {root} holds the Docker engine's socket; name a folder that does not.")
-    seen = {PurePath(): os.stat(root)}
-
-    def kind(path: PurePath) -> int | None:
-        try:
-            seen[path] = os.lstat(root / path)
-        except FileNotFoundError:
-            return None
-        return stat.S_IFMT(seen[path].st_mode)
-
+    owner, shared = os.stat(root), SharedWorkspace(workspace, home.resolve())
     mounts: list[dict[str, Any]] = []
     inodes: list[tuple[str, int | None]] = []
-    for path, access in protected_paths(workspace, home.resolve(), kind):
-        target = str(layout.WORKSPACE / path)
+    for base, path, target, access in shared.mounts:
+        if target.is_relative_to("/root"):
+            continue  # Images keep that folder closed.
         if access == "hidden":
-            mounts.append({"Type": "tmpfs", "Target": target, "ReadOnly": True})
-            inodes.append((target, None))
+            mounts.append({"Type": "tmpfs", "Target": str(target), "ReadOnly": True})
+            inodes.append((str(target), None))
             continue
         # Not recursive, since older engines leave the mounts below a read-only one writable.
         options = {"ReadOnly": access == "read-only", "BindOptions": {"NonRecursive": True}}
-        mounts.append({"Type": "bind", "Source": str(root / path), "Target": target, **options})
-        inodes.append((target, (seen.get(path) or os.lstat(root / path)).st_ino))
-    return WorkspaceMounts(User(seen[PurePath()].st_uid, seen[PurePath()].st_gid), mounts, inodes)
+        mounts.append({"Type": "bind", "Source": str(base / path), "Target": str(target), **options})
+        inodes.append((str(target), _inode(base / path)))
+    return WorkspaceMounts(shared, User(owner.st_uid, owner.st_gid), mounts, inodes)
+
+
+def _inode(path: Path) -> int:
+    """0, which fails the container's check, if the path has gone or now has a link in it."""
+    with suppress(OSError):
+        return os.lstat(path).st_ino if os.path.realpath(path) == str(path) else 0
+    return 0
 
 
 def choose_user(
