@@ -256,3 +256,34 @@ async def test_a_denied_namespace_is_named_and_nothing_runs(settings, tmp_path, 
 def test_each_way_of_denying_namespaces_has_its_own_fix(tmp_path, setting, value, fix):
     script(tmp_path / setting, f"{value}\n")
     assert fix in namespace_fix("/usr/bin/bwrap", tmp_path)
+
+
+async def test_runtimes_learn_the_name_of_the_time_zone(start_sandbox, tmp_path, monkeypatch):
+    (link := tmp_path / "localtime").symlink_to("/usr/share/zoneinfo/Europe/Berlin")
+    for module in ("backend", "bubblewrap.arguments"):
+        monkeypatch.setattr(f"plugbox.sandbox.{module}.LOCALTIME", str(link))
+    asks = "readlink /etc/localtime; date -d @0 +%Z; node -p 'Intl.DateTimeFormat().resolvedOptions().timeZone'"
+    zone, offset, nodes = (await run(await start_sandbox(), "sh", "-c", asks)).stdout.split()
+    assert (zone.endswith("zoneinfo/Europe/Berlin"), offset, nodes) == (True, "CET", "Europe/Berlin")
+
+
+@pytest.mark.parametrize("runtime", ["node", "java"])
+async def test_runtimes_size_their_heaps_within_the_memory_limit(start_sandbox, runtime):
+    if not shutil.which(runtime):
+        lacking(runtime)
+    asks = {
+        "node": "node -p 'v8.getHeapStatistics().heap_size_limit'",
+        "java": "java -XX:+PrintFlagsFinal -version | grep ' MaxHeapSize' | grep -o '[0-9][0-9]*'",
+    }
+    assert 700 << 20 < int((await run(await start_sandbox(), "sh", "-c", asks[runtime])).stdout) < 1500 << 20
+
+
+async def test_pip_belongs_to_the_sandboxs_python(sandbox):
+    assert await run(sandbox, "pip", "--version") == await run(sandbox, "python3", "-m", "pip", "--version")
+
+
+async def test_a_bubblewrap_that_cannot_share_a_workspace_fails_the_check(settings, tmp_path, monkeypatch):
+    script(tmp_path / "bwrap", "#!/bin/sh\necho bubblewrap 0.8.0\n")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    check, *_ = await open_backend(settings).diagnose()
+    assert not check.ok and "0.10" in check.fix

@@ -2,7 +2,7 @@
 
 Every back end gives the guest:
 - `layout.WORKSPACE` and `layout.STATE`, writable and lasting, and `/tmp` and `layout.SCRATCH`, in memory;
-- `VIEWS`, where `installs.py` shows shared installs;
+- `layout.VIEWS`, where `installs.py` shows shared installs;
 - a PID namespace in which the guest is process 1, so that its exit ends every process;
 - no network but its own loopback, where any port may be bound, and `layout.RESOLVER` as name server;
 - no root, no capabilities, no new privileges, and a read-only root file system.
@@ -33,8 +33,6 @@ GUEST_ARGUMENTS = (
     "-c",
     "import sys;r=sys.stdin.buffer;exec(r.read(int(r.readline() or 0)))",
 )
-#: Below this folder, each path stands for the same one below `layout.STATE`, with a shared install underneath.
-VIEWS = "/plugbox-views"
 LOCALTIME = "/etc/localtime"
 
 
@@ -64,7 +62,7 @@ class Install(Struct, frozen=True):
     @property
     def root(self) -> str:
         """Where programs see it, both while it is built and in every session."""
-        return VIEWS + self.changes.removeprefix(layout.STATE)
+        return layout.VIEWS + self.changes.removeprefix(layout.STATE)
 
     def in_use(self) -> SessionBusy:
         return SessionBusy(f"This session is running another version of {self.name}; try again once it has stopped.")
@@ -129,6 +127,9 @@ class Instance(ABC):
     async def mount_for_building(self, install: Install) -> bool:
         """Have the changes alone at `install.root`. False if that cannot be had."""
         return True
+
+    async def hide_processes(self) -> None:  # noqa: B027
+        """If it can, show in `/proc` only what the reader may inspect, and all in `layout.ALL_PROCESSES`."""
 
     async def memory_kills(self) -> int:
         """How many of the sandbox's processes the kernel has killed for lack of memory, where that is known."""

@@ -14,8 +14,8 @@ for word; do
       git "$@"; status=$?
       if [ $status != 0 ]; then
         folder=$(git rev-parse --git-dir 2>/dev/null || echo .git)
-        [ ! -e "$folder" ] || [ -w "$folder" ] || echo "hint: Plugbox keeps git's own files read-only, since git on the\\
- host runs what they name. To allow changes, the user can pass --workspace DIR:git." >&2
+        [ ! -e "$folder" ] || [ -w "$folder" ] || echo "hint: Plugbox keeps git's own files read-only, since git on\\
+ the host runs what they name. To allow changes, the user can pass --workspace DIR:git." >&2
       fi
       exit $status
   esac

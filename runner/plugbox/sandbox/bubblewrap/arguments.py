@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import LOCALTIME, VIEWS, time_zone
+from plugbox.sandbox.backend import LOCALTIME, time_zone
 from plugbox.sandbox.bubblewrap.toolchains import SYSTEM, Toolchains, inside
 from plugbox.sandbox.wrappers import WRAPPERS
 
@@ -41,7 +41,9 @@ ISOLATION = (
 
 def file_system(tools: Toolchains, sources: Mapping[str, str], home: str, data: Callable[[bytes], str]) -> list[str]:
     """All but the two lasting folders. `sources` maps a path to where bubblewrap finds it, if that differs."""
-    arguments = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", layout.SCRATCH, "--tmpfs", VIEWS]
+    arguments = ["--proc", "/proc", "--proc", layout.ALL_PROCESSES, "--dev", "/dev"]
+    for path in ("/tmp", layout.SCRATCH, layout.VIEWS):
+        arguments += ["--tmpfs", path]
     for path in SYSTEM:
         if os.path.islink(path):
             arguments += ["--symlink", os.readlink(path), path]

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -134,6 +135,10 @@ class _Instance(SocketInstance):
         self._writer.transport.abort()
         await in_spare_thread(self._launch.release)
         self._views.release()
+
+    async def hide_processes(self) -> None:
+        with suppress(OSError):  # It has just ended.
+            await uninterrupted(in_spare_thread(self._views.hide_processes))
 
     async def mount(self, install: Install) -> bool:
         return await self._mount(self._views.mount, install)

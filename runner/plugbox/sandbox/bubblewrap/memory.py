@@ -4,8 +4,7 @@ import os
 import re
 from contextlib import suppress
 
-from plugbox.sandbox.backend import VIEWS
-from plugbox.sandbox.layout import SCRATCH
+from plugbox.sandbox.layout import ALL_PROCESSES, SCRATCH, VIEWS
 
 _IN_MEMORY = ("/tmp", "/dev", SCRATCH, VIEWS)
 _PROPORTIONAL = re.compile(rb"(?m)^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)")
@@ -19,7 +18,7 @@ def used(guest: int, limit: int) -> int:
     """
     root = f"/proc/{guest}/root"
     files = sum((fs.f_blocks - fs.f_bfree) * fs.f_frsize for fs in (os.statvfs(root + path) for path in _IN_MEMORY))
-    pids = [f"{root}/proc/{name}" for name in os.listdir(f"{root}/proc") if name.isdigit()]
+    pids = [f"{root}{ALL_PROCESSES}/{name}" for name in os.listdir(f"{root}{ALL_PROCESSES}") if name.isdigit()]
     rough = {pid: _sum(f"{pid}/status", _RESIDENT) for pid in pids}
     if files + sum(rough.values()) <= limit:
         return files + sum(rough.values())

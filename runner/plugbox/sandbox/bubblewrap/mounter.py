@@ -15,7 +15,7 @@ import sys
 _CLONE_NEWNS, _CLONE_NEWUSER, _NS_GET_USERNS = 0x20000, 0x10000000, 0xB701
 _OPEN_TREE, _MOVE_MOUNT = 428, 429
 _OPEN_TREE_CLONE, _AT_EMPTY_PATH, _MOVE_MOUNT_BY_DESCRIPTORS = 1, 0x1000, 0x44
-_MS_NOSUID, _MS_NODEV, _MNT_DETACH = 2, 4, 2
+_MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT, _MNT_DETACH = 2, 4, 8, 32, 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -98,12 +98,22 @@ def join(namespace: int, root: str, other: str) -> int:
     return int.from_bytes(passed[0][2], sys.byteorder)
 
 
+def hide(namespace: int, proc: str) -> None:
+    """Let each process see in `proc` only those that it may inspect, which under Landlock are its own."""
+    _become_owner(namespace)
+    _enter(namespace)
+    flags = _MS_REMOUNT | _MS_NOSUID | _MS_NODEV | _MS_NOEXEC
+    _checked(_libc.mount(None, proc.encode(), None, flags, b"hidepid=ptraceable"))
+
+
 def main(action: str, descriptor: str, root: str, *arguments: str) -> None:
+    if action == "hide":
+        return hide(int(descriptor), root)
     mount = globals()[action](namespace := int(descriptor), root, *arguments)
     _enter(namespace)
     os.fchdir(_folder(root))
     _libc.umount2(b".", _MNT_DETACH)  # An earlier version, if there is one.
-    _attach(mount, root)
+    return _attach(mount, root)
 
 
 if __name__ == "__main__":

@@ -61,9 +61,11 @@ def discover(search_path: str, extra: Sequence[str] = ()) -> Toolchains:
     names = [*COMMANDS, *(each for each in extra if "/" not in each)]
     commands = {"python3": python} | {name: file for name in names if (file := _which(name, host_path))}
     commands.setdefault("python", commands["python3"])
+    if os.path.isfile(pip := f"{os.path.dirname(commands['python3'])}/pip3"):  # The system's may be another Python's.
+        commands = {"pip": pip, "pip3": pip} | commands
 
     paths: list[str] = []
-    needed = {path for file in {python, *commands.values()} for path in _needs(file)}
+    needed = {path for file in {python, *commands.values()} - {pip} for path in _needs(file)}
     needed.update(path for folder in folders for path in _environment_needs(folder))
     for path in sorted(needed):
         if not inside(path, [*SYSTEM, *paths]) and os.path.exists(path):

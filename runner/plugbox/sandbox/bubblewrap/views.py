@@ -1,4 +1,4 @@
-"""Mounts views of installs into one running sandbox.
+"""Changes the mounts of one running sandbox, above all to show it installs.
 
 Two overlays on one folder of changes would not see each other's writes. So when commands overlap on a session, the
 later sandbox takes the mount of the earlier one, which it finds by a locked file beside the storage.
@@ -55,6 +55,10 @@ class Views:
             finally:
                 fcntl.flock(turn, fcntl.LOCK_UN)  # A child that is being started may have a copy of the descriptor.
 
+    def hide_processes(self) -> None:
+        if cause := self._run_mounter("hide", "/proc"):
+            log.warning("command_lines_not_hidden", cause=cause)
+
     def release(self) -> None:
         while self._held:
             self._held.popitem()[1].release()
@@ -80,17 +84,21 @@ class Views:
         return lower.is_dir() and self._mount("overlay", install, str(lower), install.changes, work)
 
     def _mount(self, action: str, install: Install, *arguments: str, passed: tuple[int, ...] = ()) -> bool:
+        if cause := self._run_mounter(action, install.root, *arguments, passed=passed):
+            log.info("install_not_mounted", install=install.name, cause=cause)
+        return not cause
+
+    def _run_mounter(self, action: str, *arguments: str, passed: tuple[int, ...] = ()) -> str | None:
+        """Return why it failed, if it did."""
         with open(_namespace(self._guest), "rb") as namespace:
             done = subprocess.run(
-                [sys.executable, "-I", "-S", _MOUNTER, action, str(namespace.fileno()), install.root, *arguments],
+                [sys.executable, "-I", "-S", _MOUNTER, action, str(namespace.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 pass_fds=[namespace.fileno(), *passed],
                 start_new_session=True,
             )
-        if done.returncode:
-            log.info("install_not_mounted", install=install.name, cause=done.stderr.decode(errors="replace"))
-        return not done.returncode
+        return (done.stderr.decode(errors="replace") or "it was killed") if done.returncode else None
 
 
 def _namespace(guest: int) -> str:

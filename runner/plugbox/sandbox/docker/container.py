@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import GUEST_ARGUMENTS, VIEWS
+from plugbox.sandbox.backend import GUEST_ARGUMENTS
 from plugbox.settings import Settings
 
 #: Where `fit.py` links the image's Python.
@@ -32,8 +32,8 @@ class User(Struct, frozen=True):
 
 
 def volumes(storage: str) -> dict[str, str]:
-    """The name of the volume behind each folder. That of `VIEWS` holds no data, and exists only if it is needed."""
-    folders = {VIEWS: "views", layout.STATE: "state", layout.WORKSPACE: "workspace"}
+    """The name of the volume behind each folder. That of the views holds no data, and exists only if needed."""
+    folders = {layout.VIEWS: "views", layout.STATE: "state", layout.WORKSPACE: "workspace"}
     return {folder: f"plugbox-{storage}-{name}" for folder, name in folders.items()}
 
 
@@ -50,7 +50,7 @@ def configuration(
     own_labels: dict[str, str],
     mounts: Sequence[Mapping[str, Any]],
 ) -> dict[str, Any]:
-    """The body of `POST /containers/create`. `mounts` has that of `VIEWS`, and those of the user's own folder."""
+    """The body of `POST /containers/create`. `mounts` has those of the views and of the user's own folder."""
     limits = settings.limits
     common = labels(settings, user, storage)
     lasting = [

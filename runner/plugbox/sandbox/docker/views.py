@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import VIEWS, Install
+from plugbox.sandbox.backend import Install
 from plugbox.sandbox.docker import container
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _MAX_LAYERS = 24
 
 
 class Views(Struct, frozen=True):
-    """What a container has at `VIEWS`. With no installs, that is the state volume itself."""
+    """What a container has at `layout.VIEWS`. With no installs, that is the state volume itself."""
 
     storage: str
     installs: Sequence[Install] = ()
@@ -36,12 +36,12 @@ class Views(Struct, frozen=True):
         return msgspec.json.encode(self.installs).decode()
 
     def mount(self, labels: dict[str, str]) -> dict[str, Any]:
-        source = container.volumes(self.storage)[VIEWS if self.installs else layout.STATE]
+        source = container.volumes(self.storage)[layout.VIEWS if self.installs else layout.STATE]
         volume: dict[str, Any] = {"NoCopy": True, "Labels": labels}
         if self.options:
             driver = {"type": "overlay", "device": "overlay", "o": self.options}
             volume["DriverConfig"] = {"Name": "local", "Options": driver}
-        return {"Type": "volume", "Source": source, "Target": VIEWS, "VolumeOptions": volume}
+        return {"Type": "volume", "Source": source, "Target": layout.VIEWS, "VolumeOptions": volume}
 
 
 def choose(storage: str, wanted: Sequence[Install], user: container.User, client: "APIClient") -> Views:
@@ -60,10 +60,10 @@ def choose(storage: str, wanted: Sequence[Install], user: container.User, client
         return Views(storage)
     names = container.volumes(storage)
     with suppress(NotFound):
-        client.remove_volume(names[VIEWS])
+        client.remove_volume(names[layout.VIEWS])
     # The `local` driver keeps each volume in NAME/_data. The overlay's scratch folder goes beside its own mount point.
     data = next(iter(layers.values()))
-    upper, work = data.parents[1] / names[layout.STATE] / data.name, data.parents[1] / names[VIEWS]
+    upper, work = data.parents[1] / names[layout.STATE] / data.name, data.parents[1] / names[layout.VIEWS]
     lower = ":".join(map(str, layers.values()))
     options = f"nosuid,nodev,lowerdir={lower},upperdir={upper},workdir={work},index=off,metacopy=off,redirect_dir=off"
     return Views(storage, list(layers), options)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import VIEWS
 from plugbox.settings import Settings
 
 #: `sandbox`, `witness`, `storage`, `runner` or `session`. The NetworkPolicies select by it.
@@ -65,7 +64,7 @@ def pod(settings: Settings, storage: str, runner: str, *, prepared: bool) -> dic
     scratch = {"tmp": "/tmp", "shm": "/dev/shm", "scratch": layout.SCRATCH}
     mounts = [
         *({"name": "data", "mountPath": path, "subPath": folder} for path, folder in _FOLDERS.items()),
-        {"name": "data", "mountPath": VIEWS, "subPath": _FOLDERS[layout.STATE]},
+        {"name": "data", "mountPath": layout.VIEWS, "subPath": _FOLDERS[layout.STATE]},
         *({"name": name, "mountPath": path} for name, path in scratch.items()),
         *({"name": "accounts", "mountPath": f"/etc/{it}", "subPath": it, "readOnly": True} for it in accounts),
     ]
