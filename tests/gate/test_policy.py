@@ -10,7 +10,7 @@ from plugbox.errors import InvalidInput
 from plugbox.gate.policy.addresses import classify
 from plugbox.gate.policy.hosts import canonical_host, literal, origin_of, parse_entry
 from plugbox.gate.policy.rules import Policy
-from plugbox.gate.proxy.upstream import choose_upstream
+from plugbox.gate.policy.upstream import choose_upstream
 from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.settings import Network
 

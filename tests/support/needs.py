@@ -16,10 +16,13 @@ def lacking(what):
 
 
 def shared(path=""):
-    """A path in the reference folder beside the checkout, which holds third-party test input."""
+    """A path in the reference folder beside the checkout, which holds third-party test input.
+
+    Contributors do not have it, so its lack is a skip even in CI.
+    """
     found = ROOT.parent / "shared" / path
     if not found.exists():
-        lacking(f"../shared/{path}")
+        pytest.skip(f"lacks ../shared/{path}")
     return found
 
 

@@ -15,8 +15,8 @@ from plugbox.gate.policy.machine import locate
 from plugbox.gate.policy.resolver import Lookup, Resolver
 from plugbox.gate.policy.route import Route
 from plugbox.gate.policy.rules import Policy, Refusal
-from plugbox.gate.proxy.upstream import Upstream, choose_upstream
-from plugbox.gate.proxy.wire import Wire
+from plugbox.gate.policy.upstream import Upstream, choose_upstream
+from plugbox.gate.wire import Wire
 from plugbox.log import Log
 from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import Finding

@@ -11,7 +11,7 @@ import h11
 from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.router import Passage
-from plugbox.gate.proxy.wire import Wire
+from plugbox.gate.wire import Wire
 from plugbox_bridge.urls import authority
 
 _CONNECT_SECONDS = 30

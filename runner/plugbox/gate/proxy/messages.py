@@ -12,7 +12,7 @@ from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.router import Passage
 from plugbox.gate.proxy.dial import dial
 from plugbox.gate.proxy.tls import TlsChannel
-from plugbox.gate.proxy.wire import Wire
+from plugbox.gate.wire import Wire
 from plugbox.pacing import Share
 from plugbox.sandbox.channel import Channel
 from plugbox_bridge.urls import authority

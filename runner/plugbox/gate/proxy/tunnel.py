@@ -6,7 +6,7 @@ from contextlib import suppress
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.router import Router
 from plugbox.gate.proxy.dial import dial
-from plugbox.gate.proxy.wire import Wire
+from plugbox.gate.wire import Wire
 from plugbox.sandbox.channel import Channel
 
 #: How long a connection may stay silent once one side has finished. A peer that never closes would hold it for good.
