@@ -1,4 +1,5 @@
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,12 @@ def data_of(response):
     """The JSON of each event in a stream, as it comes."""
     assert response.status_code == 200 and response.headers["content-type"].startswith("text/event-stream")
     return (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data:"))
+
+
+@pytest.fixture
+def pause():
+    yield (event := threading.Event())
+    event.set()
 
 
 @pytest.fixture

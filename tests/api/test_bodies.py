@@ -5,7 +5,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plugbox.api.http.decoding import has_more_values
+from plugbox.plugins.formats.documents import has_more_values
 
 TEXTS = st.text('\\",[{é')
 VALUES = st.recursive(

@@ -3,7 +3,6 @@
 import json
 import os
 import sqlite3
-import stat
 from contextlib import closing
 
 import httpx
@@ -12,6 +11,8 @@ import pytest
 from plugbox.sandbox.guest.trees import remove
 from plugbox.settings import Settings
 from tests.api.conftest import WITH_NOTES, S, call, data_of
+from tests.api.test_mcp import connect
+from tests.support.messages import tool_call
 from tests.support.model import Call, Say
 from tests.support.packages import MANIFEST_SCHEMA, mcp
 from tests.support.remote_mcp import RemoteServer
@@ -207,8 +208,40 @@ def test_credentials_are_never_read_back_survive_a_round_trip_and_follow_no_move
         refusal(worker.http.put(url, json=harness | {"mcpServers": [moved]}), 400, "invalid_input")
         assert sent_with(moved | {"headers": {}}) == []
 
-    file = worker.home / "harnesses.sqlite"
-    assert stat.S_IMODE(file.stat().st_mode) == 0o600 and b"secret-" not in file.read_bytes()
-    with closing(sqlite3.connect(file)) as database:
-        database.execute("PRAGMA user_version = 2")
-    assert "later Plugbox" in refusal(worker.http.get(HARNESSES), 500, "plugbox_state_failed")["message"]
+    assert not any(b"secret-c" in file.read_bytes() for file in worker.home.glob("worker.sqlite*"))
+
+
+def test_a_key_in_a_urls_query_is_withheld_and_kept_like_auth(worker):
+    def stored_url(**server):
+        read = ok(worker.http.put(url, json={"mcpServers": [{"name": "far"} | server]}))
+        assert "secret" not in json.dumps(read) + worker.http.get(f"{url}/plugin").text
+        with closing(sqlite3.connect(worker.home / "worker.sqlite")) as database:
+            [[document]] = database.execute("SELECT document FROM harnesses")
+        return json.loads(document)["configuration"]["mcpServers"][0]["url"], read["mcpServers"][0]["url"]
+
+    url = f"{HARNESSES}/{ok(create(worker))['id']}"
+    whole = "https://a.example/mcp?key=secret%2F1&key=secret2&secret3=="
+    stored, shown = stored_url(url=whole)
+    assert (stored, shown) == (whole, "https://a.example/mcp?key=[withheld]&key=[withheld]&[withheld]")
+    assert stored_url(url=shown)[0] == whole
+    assert stored_url(url="https://a.example/v2?key=%5Bwithheld%5D&n=1")[0] == "https://a.example/v2?key=secret%2F1&n=1"
+    moved = {"name": "far", "url": "https://b.example/mcp?key=[withheld]"}
+    refusal(worker.http.put(url, json={"mcpServers": [moved]}), 400, "invalid_input")
+
+
+def test_a_tool_that_is_disabled_in_a_harness_is_refused_in_the_sessions_made_before(worker, talkative):
+    def refuses(tool, **options):
+        answer = ok(worker.http.post(f"{S}/mcp/talk", json=tool_call(tool), **options))
+        return "error" in answer or answer["result"].get("isError", False)
+
+    harness = ok(create(worker, **talkative))
+    url = f"{HARNESSES}/{harness['id']}"
+    ok(worker.http.put(S, json={"harness": harness["id"]}))
+    connected = connect(worker)
+    assert not refuses("echo", headers=connected)
+    ok(worker.http.put(url, json=harness | {"disabledTools": ["echo"]}))
+    assert refuses("echo", headers=connected) and refuses("echo") and not refuses("state")
+    ok(worker.http.put(url, json=harness | {"disabledTools": ["state"]}))
+    worker.stop()
+    worker.start()
+    assert refuses("state") and not refuses("echo")

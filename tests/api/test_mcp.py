@@ -190,7 +190,9 @@ async def test_a_clients_subscription_and_log_level_outlast_an_idle_stop(start_w
         assert ok(worker.http.post(URL, json=rpc(method, **params), headers=headers))["result"] == {}
     first = state(worker)
     await eventually(lambda: not ok(worker.http.get(S))["running"])
-    assert "result" in ok(worker.http.post(URL, json=rpc("tools/call", name="echo"), headers=headers))
+    assert "result" in ok(
+        worker.http.post(URL, json=rpc("tools/call", name="echo"), headers=headers | {"Accept": "application/json"})
+    )
     assert first.items() >= asked.items()
     await eventually(lambda: state(worker).items() >= asked.items())
 

@@ -62,7 +62,7 @@ def test_a_remote_servers_token_is_kept_privately_and_shown_nowhere(start_worker
         shown += worker.http.get(S).text + worker.log
         assert b"secret-" not in shown.encode() + gzip.decompress(worker.http.get(f"{S}/checkpoint").content)
     holders = [path for path in worker.home.rglob("*") if path.is_file() and b"secret-a1" in path.read_bytes()]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in holders] == [0o600]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in holders} == {0o600}
 
 
 def test_a_refused_request_names_its_cause_and_changes_nothing(start_worker):

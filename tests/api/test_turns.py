@@ -2,7 +2,6 @@
 
 import json
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,12 +13,6 @@ from tests.support.sandboxes import eventually
 from tests.support.worker import SESSIONS, ok, refusal
 
 TURN = {"prompt": "Go.", "agent": "codex", "model": "mock"}
-
-
-@pytest.fixture
-def pause():
-    yield (event := threading.Event())
-    event.set()
 
 
 def events_of(worker, url, **options):

@@ -1,5 +1,6 @@
 """Fixtures that run a real `plugbox serve`."""
 
+import asyncio
 import base64
 import json
 import os
@@ -13,6 +14,8 @@ import msgspec
 import pytest
 
 from plugbox.sandbox.guest.trees import remove
+from plugbox.worker.principals import Principals
+from plugbox.worker.store.database import open_database
 from tests.support.sessions import PLUGBOX
 
 SESSIONS = "/runner/v1/sessions"
@@ -54,6 +57,7 @@ class RunningWorker:
         values = {"pool_size": 0} | _set(msgspec.to_builtins(settings, enc_hook=str))
         (self.home / "settings.toml").write_bytes(msgspec.toml.encode(values))
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._others = []
         self.start()
 
     def start(self):
@@ -66,9 +70,27 @@ class RunningWorker:
         self.headers = {"Authorization": f"Bearer {self.env['PLUGBOX_TOKEN']}"} if self.env["PLUGBOX_TOKEN"] else {}
         self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=120, trust_env=False, verify=False)
 
+    def client(self, token):
+        """A client with another token."""
+        headers = {"Authorization": f"Bearer {token}"}
+        self._others.append(
+            httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False, verify=False)
+        )
+        return self._others[-1]
+
+    def tenant(self, name):
+        """A client with the token of a new principal."""
+
+        async def create():
+            async with open_database(self.home) as database:
+                return (await Principals(database).create_token(name, {}, rotate=False))[1]
+
+        return self.client(asyncio.run(create()))
+
     def stop(self, how=signal.SIGTERM):
         """Returns the exit status."""
-        self.http.close()
+        for client in self.http, *self._others:
+            client.close()
         self.process.send_signal(how)
         try:
             return self.process.wait(90)

@@ -20,7 +20,7 @@ from plugbox.api.mcp import route as mcp
 from plugbox.api.routes import files, operation, sessions, turns
 from plugbox.api.routes import harnesses as uhp
 from plugbox.api.schemas import Envelope
-from plugbox.api.worker import Worker
+from plugbox.api.service import Service
 from plugbox.errors import InvalidInput
 
 #: pydantic puts the name of a union's member into an error's path.
@@ -28,7 +28,7 @@ _TYPE_NAME = re.compile(r"(?:str|bool|int|float)$|[\w-]+\[")
 Wrapper = Callable[[ASGIApp], ASGIApp]
 
 
-def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware: Wrapper | None = None) -> ASGIApp:
+def build_app(service: Service, token: str, middleware: Wrapper | None = None) -> ASGIApp:
     """`middleware` sees only requests that passed the access check, and what it raises becomes an error envelope."""
     api = FastAPI(
         title="Plugbox",
@@ -40,7 +40,6 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
         redirect_slashes=False,
         generate_unique_id_function=_operation_id,
     )
-    api.state.worker, api.state.serves_harnesses = worker, harnesses
     for router in (
         sessions.router,
         turns.router,
@@ -51,14 +50,14 @@ def build_app(worker: Worker, token: str, *, harnesses: bool = True, middleware:
         uhp.discovery,
     ):
         api.include_router(router)
-    if harnesses:
+    if service.is_alone:
         api.include_router(uhp.router)
     api.include_router(gateway_turns.router)
     api.include_router(gateway_workspace.router)
     for failure in Exception, HTTPException, RequestValidationError:
         api.add_exception_handler(failure, _pass_on)
-    routes = mcp.Shortcut(api, worker)
-    return Middleware(middleware(routes) if middleware else routes, Access(worker.settings, token), worker.metrics)
+    routes = mcp.Shortcut(api)
+    return Middleware(middleware(routes) if middleware else routes, Access(service.worker, token), service)
 
 
 async def _pass_on(request: Request, error: Exception) -> NoReturn:

@@ -13,8 +13,9 @@ from plugbox.plugins.model import Finding, RemoteServer
 from plugbox.sandbox import layout
 from plugbox.sessions.data.files import Entry
 from plugbox.sessions.report import Report
-from plugbox.worker.configurations import Blob
+from plugbox.worker.stored import Blob
 from plugbox.worker.transcript import TurnSummary
+from plugbox.worker.usage import MonthlyUsage
 
 T = TypeVar("T")
 _MOST_FIELDS = 1000
@@ -165,6 +166,14 @@ class TurnList(BaseModel):
     turns: list[Library[TurnSummary]]
 
 
+class UsageReport(BaseModel):
+    """A limit that is null is no limit. The operator's `principal` is null."""
+
+    principal: str | None
+    limits: dict[str, int | None]
+    usage: list[Library[MonthlyUsage]]
+
+
 class ExecRequest(Body, extra="forbid"):
     """No shell reads the command."""
 
@@ -172,6 +181,7 @@ class ExecRequest(Body, extra="forbid"):
     stdin: str = ""
     env: Texts = {}
     cwd: str = layout.WORKSPACE
+    plugin: str | None = Field(default=None, description="Confine the command as this plugin's programs are.")
     timeout_seconds: Seconds = 600
 
 

@@ -7,7 +7,7 @@ import os
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import get_args
 
 import uvloop
@@ -17,13 +17,15 @@ from plugbox import log
 from plugbox.api.app import build_app
 from plugbox.api.http.access import find_token, token_file
 from plugbox.api.http.server import listen, serve
-from plugbox.api.worker import open_worker
+from plugbox.api.service import Service
 from plugbox.cli import network
 from plugbox.cli.output import print_json
 from plugbox.errors import InvalidInput
-from plugbox.gate.policy.hosts import authority
 from plugbox.sessions.runner import Runner
 from plugbox.settings import BackendName, Settings
+from plugbox.worker.retention import keep_sweeping
+from plugbox.worker.worker import open_worker
+from plugbox_bridge.urls import authority
 
 _POOL_SIZE = 4
 _OPEN_FILES = 1 << 16
@@ -90,13 +92,15 @@ async def _serve(settings: Settings, token: str, listener: socket.socket, as_jso
 
     # The default is a handful of threads, which a few large packages would keep from every other session.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    async with Runner(settings, exclusive=True) as runner, open_worker(runner) as worker:
-        if settings.sandbox != "kubernetes":
-            await serve(build_app(worker, token), worker, listener, announce)
-            return
-        from plugbox.api.cluster.routing import open_routing
+    async with (
+        Runner(settings, exclusive=True, keep_plans=False) as runner,
+        open_worker(runner) as worker,
+        AsyncExitStack() as stack,
+    ):
+        service, routing = Service(worker), None
+        worker.start(lambda: keep_sweeping(worker))
+        if settings.sandbox == "kubernetes":
+            from plugbox.api.cluster.routing import open_routing
 
-        async with open_routing(worker, listener.getsockname()[1]) as routing:
-            # Workers share no store, and a harness would be known to one alone.
-            app = build_app(worker, token, harnesses=not settings.kubernetes.address, middleware=routing)
-            await serve(app, worker, listener, announce)
+            routing = await stack.enter_async_context(open_routing(worker, listener.getsockname()[1]))
+        await serve(build_app(service, token, routing), service, listener, announce)

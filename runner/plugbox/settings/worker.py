@@ -18,6 +18,6 @@ class Worker(Section, frozen=True, kw_only=True):
     #: The events of one turn, which is ended if it makes more.
     transcript_bytes: Count = 256 * MIB
     #: How long running turns may go on after SIGTERM.
-    drain_seconds: Annotated[float, Meta(ge=0)] = 20
+    drain_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 20
     #: Delete a session, with all its data, once it has not been used for this long. Unset means never.
     retention_seconds: Amount | None = None

@@ -1,148 +1,166 @@
-"""Keeps each session's configuration beside its other records, so that it outlasts a stop and a restart.
+"""Stores each session's configuration, so that it outlasts a stop and a restart.
 
-Packages are named by digest. The file also holds the credentials of the configuration's own remote servers, so it is
-private, and lies where no sandbox and no checkpoint reaches.
+Packages are named by digest. The credentials of the configuration's own remote servers are stored with it, where no
+sandbox and no checkpoint reaches.
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from msgspec import Struct, json
+import msgspec
+from sqlalchemy import select
 
-from plugbox.errors import ConfigurationLost
-from plugbox.plugins.configuration.composition import Composition, Configuration, NetworkRequest, compose
+from plugbox.errors import ConfigurationLost, DamagedRecord, InvalidInput, PlugboxError, PluginInvalid
+from plugbox.plugins.configuration.composition import Composition, compose
 from plugbox.plugins.configuration.parsing import parse_configuration
-from plugbox.plugins.model import RemoteServer
 from plugbox.plugins.packages.store import Store
 from plugbox.sessions.session import Session
 from plugbox.settings import Limits
-from plugbox.worker.private import read_private, write_private
-
-FORMAT = 1
-_FILE = "configuration.json"
-#: There from when a session is taken over from another worker, until it is given a configuration.
-_LOST = "configuration.lost"
-
-
-class Blob(Struct, frozen=True):
-    """A plugin or a skill by the digest of its package. It can be sent in place of the files."""
-
-    name: str
-    blob: str
-    enabled: bool
-
-
-class Stored(Struct, frozen=True, rename="camel"):
-    """A configuration as `parse_configuration` reads it."""
-
-    plugins: tuple[Blob, ...] = ()
-    mcp_servers: tuple[RemoteServer, ...] = ()
-    skills: tuple[Blob, ...] = ()
-    disabled_tools: tuple[str, ...] = ()
-    network: NetworkRequest | None = None
-    #: The harness that it was taken from.
-    harness: str | None = None
-
-    @classmethod
-    def of(cls, configuration: Configuration, harness: str | None = None) -> "Stored":
-        return cls(
-            tuple(Blob(it.name, it.package.digest, it.enabled) for it in configuration.plugins),
-            tuple(configuration.mcp_servers),
-            tuple(Blob(it.name, it.package.digest, it.enabled) for it in configuration.skills),
-            tuple(configuration.disabled_tools),
-            configuration.network,
-            harness,
-        )
-
-    @property
-    def digests(self) -> set[str]:
-        return {it.blob for it in (*self.plugins, *self.skills)}
-
-    def load(self, limits: Limits, store: Store) -> Configuration:
-        """This blocks."""
-        return parse_configuration(json_values(self), limits=limits, store=store)
+from plugbox.tasks import uninterrupted
+from plugbox.worker.harnesses import Harnesses
+from plugbox.worker.session_rows import SessionRows
+from plugbox.worker.store.tables import sessions
+from plugbox.worker.stored import Stored
 
 
 class Effective(NamedTuple):
+    """A configuration in the form that is stored, and in the form that a session runs."""
+
     stored: Stored
     composition: Composition
 
 
+@dataclass
+class Known:
+    """What the worker has in memory of a session's configuration."""
+
+    effective: Effective
+    #: Why the configuration that the session had cannot be read. It runs no server and no command until it gets one.
+    lost: ConfigurationLost | None = None
+    #: `Harnesses.changes` when its harness was last read.
+    harness_changes: int = -1
+
+
 class Configurations:
-    def __init__(self, limits: Limits, store: Store) -> None:
-        self._limits, self._store = limits, store
-        self._known: WeakKeyDictionary[Session, Effective] = WeakKeyDictionary()
+    """Loads, applies and stores the configurations of one principal's sessions."""
 
-    def parse(self, value: object) -> Effective:
-        """A configuration from a request. This blocks."""
-        configuration = parse_configuration(value, limits=self._limits, store=self._store)
-        return Effective(Stored.of(configuration), compose(configuration))
+    def __init__(self, rows: SessionRows, harnesses: Harnesses, limits: Limits, store: Store) -> None:
+        self._rows, self._harnesses, self._limits, self._store = rows, harnesses, limits, store
+        self._known: WeakKeyDictionary[Session, Known] = WeakKeyDictionary()
 
-    def load(self, stored: Stored) -> Effective:
-        """This blocks."""
-        return Effective(stored, compose(stored.load(self._limits, self._store)))
+    async def parse(self, value: dict[str, object]) -> Effective:
+        """A request's configuration, or that of the harness which it names."""
 
-    async def recall(self, session: Session) -> Stored:
+        def parse() -> Effective:
+            configuration = parse_configuration(value, limits=self._limits, store=self._store, strict=False)
+            return Effective(Stored.of(configuration), compose(configuration))
+
+        if (harness := value.get("harness")) is None:
+            return await asyncio.to_thread(parse)
+        if len(value) > 1:
+            raise InvalidInput("Give a harness's id alone, or a configuration without one.", param="harness")
+        return await self.load((await self._harnesses.get(str(harness))).configuration)
+
+    async def load(self, stored: Stored, session: Session | None = None) -> Effective:
+        """Load its packages, unless `session` has just this configuration."""
+        if session and (known := self._known.get(session)) and known.effective.stored == stored:
+            return known.effective
+        return Effective(stored, await asyncio.to_thread(lambda: compose(stored.load(self._limits, self._store))))
+
+    async def recall(self, session: Session) -> Known:
         """Give a session that the runner had forgotten its last configuration again. This starts no sandbox."""
         if session not in self._known:
-            effective = await asyncio.to_thread(lambda: self.load(read_stored(session.folder)))
-            if self._known.setdefault(session, effective) is effective:
-                if not session.plan:
-                    session.recall(effective.composition)
-                elif session.composition == Composition() and not session.claimed:
-                    await session.configure(effective.composition)
-        return self._known[session].stored
+            known = await self._read(session)
+            first = self._known.setdefault(session, known) is known
+            if first and not (session.plan or known.lost) and self._rows.exist(session.id):
+                session.login_owners = login_owners(session, known.effective.stored)
+                session.recall(known.effective.composition)
+        return self._known[session]
 
-    def forget(self, session: Session) -> None:
-        """Drop what is in memory of a stopped session that has been with another worker."""
+    async def enforce(self, session: Session) -> None:
+        """Make sure that the session runs with all its restrictions, before a tool call or a command.
+
+        It takes over a change of its harness. A turn keeps its configuration, so until that ends this may refuse.
+        """
+        known, changes = await self.recall(session), self._harnesses.changes
+        if known.lost:
+            raise known.lost.with_traceback(None)
+        if (old := known.effective.stored).harness and known.harness_changes != changes:
+            harness = await self._harnesses.find(old.harness)
+            if harness and (new := harness.configuration) != old:
+                if session.claimed and {*new.disabled_tools} <= {*old.disabled_tools} and new.network == old.network:
+                    return
+                effective = await self.load(new)
+                if self._known[session] is not known:  # Another request has configured it meanwhile.
+                    await self.enforce(session)
+                    return
+                await self.apply(session, effective)
+            known.harness_changes = changes
+
+    async def forget(self, session: Session, *, lost: bool) -> None:
+        """Drop the configuration of a stopped session that has been with another worker."""
+        if lost:
+            update = sessions.update().filter_by(id=session.id).values(configuration=None, lost=True)
+            await self._rows.write(session.id, lambda connection: connection.execute(update))
         self._known.pop(session, None)
         session.recall(None)
 
-    def mark_lost(self, session: Session) -> None:
-        (session.folder / _LOST).touch()
-
-    def loss(self, session: Session) -> ConfigurationLost | None:
-        """The error for a request that needs the session's configuration, if that stayed with another worker."""
-        if not (session.folder / _LOST).exists():
-            return None
-        return ConfigurationLost(
-            f"Session `{session.id}` has moved to another worker with its data, but without its configuration. "
-            "Send that again, with PUT or in a turn."
-        )
-
     async def apply(self, session: Session, effective: Effective) -> None:
         """During a turn, only the configuration that the session has already is accepted."""
-        with self.applying(session, effective) as composition:
+        async with self.applying(session, effective) as composition:
             if not session.claimed:
                 await session.configure(composition)
             elif composition is not session.composition:
                 raise session.turn_is_running()
 
-    @contextmanager
-    def applying(self, session: Session, effective: Effective) -> Iterator[Composition]:
+    @asynccontextmanager
+    async def applying(self, session: Session, effective: Effective) -> AsyncIterator[Composition]:
         """Store the configuration if the block gives the session what this yields, even if it then fails."""
-        if (known := self._known.get(session)) and known.stored == effective.stored:
-            effective = known
+        if (known := self._known.get(session)) and known.effective.stored == effective.stored:
+            effective = known.effective
+        earlier_owners = session.login_owners
+        if not session.claimed:
+            session.login_owners = login_owners(session, effective.stored)
         try:
             yield effective.composition
         finally:
-            taken = session.composition is effective.composition and not session.retired
-            if taken and not (self._known.get(session) is effective and (session.folder / _FILE).exists()):
-                write_private(session.folder / _FILE, FORMAT, effective.stored)
-                self._known[session] = effective
-            if taken:
-                (session.folder / _LOST).unlink(missing_ok=True)
+            if session.composition is not effective.composition or session.retired:
+                session.login_owners = earlier_owners
+            elif not (known and known.effective is effective and not known.lost and self._rows.exist(session.id)):
+                await uninterrupted(self._save(session, effective))
+
+    async def _save(self, session: Session, effective: Effective) -> None:
+        document = msgspec.json.encode(effective.stored)
+        update = sessions.update().filter_by(id=session.id).values(configuration=document, lost=False)
+        await self._rows.write(session.id, lambda connection: connection.execute(update))
+        earlier, self._known[session] = self._known.get(session), Known(effective)
+        if earlier and earlier.effective.stored.mcp_servers:  # They may have had credentials.
+            await self._rows.database.erase_deleted()
+
+    async def _read(self, session: Session) -> Known:
+        empty = Effective(Stored(), Composition())
+        if not self._rows.exist(session.id):
+            return Known(empty)
+        rows = await self._rows.database.rows(select(sessions).filter_by(id=session.id))
+        try:
+            if not rows or rows[0].lost:
+                raise DamagedRecord("It stayed with another worker.")
+            if rows[0].configuration is None:
+                return Known(empty)
+            stored = msgspec.json.decode(rows[0].configuration, type=Stored)
+            harness = await self._harnesses.find(stored.harness) if stored.harness else None
+            return Known(await self.load(harness.configuration if harness else stored))
+        except (msgspec.DecodeError, UnicodeError, DamagedRecord, PluginInvalid, InvalidInput) as error:
+            cause = error.message if isinstance(error, PlugboxError) else "Its record is damaged."
+        session.log.warning("configuration_lost", cause=cause)
+        message = f"Session `{session.id}` has its data, but not its configuration. {cause}"
+        return Known(empty, ConfigurationLost(f"{message} Send the configuration again, with PUT or in a turn."))
 
 
-def read_stored(folder: Path) -> Stored:
-    """The configuration in a session's folder, or an empty one."""
-    return read_private(folder / _FILE, FORMAT, Stored) or Stored()
-
-
-def json_values(value: Struct) -> dict[str, Any]:
-    """Unlike `to_builtins`, this makes a list of each tuple."""
-    return json.decode(json.encode(value), type=dict)
+def login_owners(session: Session, stored: Stored) -> tuple[str, ...]:
+    """Whose logins the session's remote servers use: its own, and else those of its harness."""
+    return (f"session:{session.id}", *([f"harness:{stored.harness}@{session.principal}"] if stored.harness else []))

@@ -1,81 +1,81 @@
-"""The harnesses, in an SQLite file of the state folder. Their packages are in the store."""
+"""Stores one principal's harnesses. Their packages are in that principal's package store."""
 
-import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import asyncio
 from typing import Any
 
 import msgspec
+from sqlalchemy import Row, select
 
-from plugbox.errors import HarnessNotFound, StateError
+from plugbox.errors import DamagedRecord, HarnessNotFound
+from plugbox.log import log
 from plugbox.plugins.packages.store import Store
-from plugbox.settings import Settings
-from plugbox.state import private_folder, using_state
+from plugbox.settings import Limits
 from plugbox.worker.harness import Harness, written
-
-FORMAT = 1
-_TABLE = "CREATE TABLE IF NOT EXISTS harnesses (id TEXT PRIMARY KEY, document BLOB NOT NULL)"
+from plugbox.worker.store.database import Database
+from plugbox.worker.store.tables import harnesses
 
 
 class Harnesses:
-    """Every method blocks."""
+    """The harnesses of one principal."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self._path, self._limits, self._store = settings.home / "harnesses.sqlite", settings.limits, store
+    def __init__(self, database: Database, principal: str, limits: Limits, store: Store) -> None:
+        self._database, self._principal, self._limits, self._store = database, principal, limits, store
+        #: How often one has been replaced by this process. A session that read its harness earlier reads it again.
+        self.changes = 0
 
-    def all(self) -> list[Harness]:
-        """Oldest first."""
-        with self._database() as database:
-            rows = database.execute("SELECT document FROM harnesses ORDER BY rowid")
-            return [msgspec.json.decode(document, type=Harness) for (document,) in rows]
+    async def all(self) -> list[Harness]:
+        """Oldest first. A damaged one does not hide the others."""
+        query = select(harnesses).filter_by(principal=self._principal).order_by(harnesses.c.created)
+        return list(filter(None, map(_read, await self._database.rows(query))))
 
-    def get(self, harness_id: str) -> Harness:
-        with self._database() as database:
-            row = database.execute("SELECT document FROM harnesses WHERE id = ?", [harness_id]).fetchone()
-        if not row:
+    async def find(self, harness_id: str) -> Harness | None:
+        return _whole(row) if (row := await self._row(harness_id)) else None
+
+    async def get(self, harness_id: str) -> Harness:
+        if not (harness := await self.find(harness_id)):
             raise _missing()
-        return msgspec.json.decode(row[0], type=Harness)
-
-    def create(self, value: dict[str, Any]) -> Harness:
-        harness = written(value, None, self._limits, self._store)
-        with self._database() as database:
-            database.execute("INSERT INTO harnesses VALUES (?, ?)", [harness.id, msgspec.json.encode(harness)])
         return harness
 
-    def replace(self, harness_id: str, value: dict[str, Any]) -> Harness:
-        while True:  # Once more if another write came between, whose new credentials this one would undo.
-            earlier = self.get(harness_id)
-            harness = written(value, earlier, self._limits, self._store)
-            with self._database() as database:
-                database.execute("BEGIN IMMEDIATE")
-                if self.get(harness_id) == earlier:
-                    document = msgspec.json.encode(harness)
-                    database.execute("UPDATE harnesses SET document = ? WHERE id = ?", [document, harness_id])
-                    return harness
+    async def create(self, value: dict[str, Any], harness_id: str | None = None) -> Harness:
+        harness = await asyncio.to_thread(written, value, None, self._limits, self._store, harness_id)
+        row = {"principal": self._principal, "id": harness.id, "created": harness.created / 1000}
+        await self._database.change(harnesses.insert().values(document=msgspec.json.encode(harness), **row))
+        return harness
 
-    def delete(self, harness_id: str) -> None:
-        with self._database() as database:
-            if not database.execute("DELETE FROM harnesses WHERE id = ?", [harness_id]).rowcount:
-                raise _missing()
+    async def replace(self, harness_id: str, value: dict[str, Any]) -> Harness:
+        while row := await self._row(harness_id):
+            harness = await asyncio.to_thread(written, value, _whole(row), self._limits, self._store)
+            # If another write came between, this starts again, so that it does not undo that one's credentials.
+            update = harnesses.update().filter_by(principal=self._principal, id=harness_id, document=row.document)
+            if await self._database.change(update.values(document=msgspec.json.encode(harness))):
+                self.changes += 1
+                await self._database.erase_deleted()
+                return harness
+        raise _missing()
 
-    @contextmanager
-    def _database(self) -> Iterator[sqlite3.Connection]:
-        with using_state():
-            if not self._path.exists():
-                private_folder(self._path.parent)
-                self._path.touch(0o600)  # It holds credentials. SQLite gives its journal the same mode.
-        try:
-            with closing(sqlite3.connect(self._path, timeout=30)) as database, database:
-                database.execute("PRAGMA secure_delete = ON")
-                (version,) = database.execute("PRAGMA user_version").fetchone()
-                if not version:
-                    database.executescript(f"{_TABLE}; PRAGMA user_version = {FORMAT}")
-                elif version != FORMAT:
-                    raise StateError("The harnesses were stored by a later Plugbox; upgrade to read them.")
-                yield database
-        except sqlite3.Error as error:
-            raise StateError(f"The database of harnesses cannot be used: {error}.") from error
+    async def delete(self, harness_id: str) -> None:
+        if not await self._database.change(harnesses.delete().filter_by(principal=self._principal, id=harness_id)):
+            raise _missing()
+        await self._database.erase_deleted()
+
+    async def _row(self, harness_id: str) -> Row[Any] | None:
+        rows = await self._database.rows(select(harnesses).filter_by(principal=self._principal, id=harness_id))
+        return rows[0] if rows else None
+
+
+def _read(row: Row[Any]) -> Harness | None:
+    try:
+        return msgspec.json.decode(row.document, type=Harness)
+    except (msgspec.DecodeError, UnicodeError):
+        log.warning("record_damaged", harness=row.id)
+        return None
 
 
 def _missing() -> HarnessNotFound:
     return HarnessNotFound("There is no such harness.")
+
+
+def _whole(row: Row[Any]) -> Harness:
+    if not (harness := _read(row)):
+        raise DamagedRecord(f"The stored harness `{row.id}` is damaged; delete it, and create it again.")
+    return harness

@@ -1,41 +1,58 @@
 """Runs turns that outlive the request which starts them, and keeps their transcripts."""
 
-import asyncio
 import os
 import re
-import shutil
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
-from pathlib import Path
-from typing import Unpack
+from typing import NamedTuple
 
 import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream
+from sqlalchemy import Connection, func, select
 
-from plugbox.agents.events import Finished
-from plugbox.errors import PlugboxError, ShuttingDown, TurnNotFound
-from plugbox.sessions.runner import Runner
+from plugbox.agents.events import Event, Finished, Usage
+from plugbox.errors import PlugboxError, SessionBusy, ShuttingDown, StateError, TurnNotFound
+from plugbox.locks import FileLock
+from plugbox.sessions.records import principal_of
 from plugbox.sessions.session import Session
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.sessions.turns.turn import Turn
+from plugbox.settings import Settings
+from plugbox.state import private_folder, using_state
 from plugbox.worker.background import Start
-from plugbox.worker.transcript import Transcript, TurnSummary, read_summary
+from plugbox.worker.session_rows import SessionRows
+from plugbox.worker.store.tables import events, turns
+from plugbox.worker.transcript import Transcript, TurnSummary
 
 _ID = re.compile("turn[0-9a-f]{32}")
-_REMEMBERED = 256
+_REMEMBERED, _BATCH = 256, 64
 _STOP_SECONDS = 10
+_NOT_RECORDED = Finished.failed("The turn could not be recorded; the worker's log has the cause.")
+#: A session's id, and the id of one of its turns.
 Key = tuple[str, str]
 
 
+class Extras(NamedTuple):
+    """What a caller stores together with a turn."""
+
+    #: Runs in the transaction that stores the turn.
+    at_start: Callable[[Connection], None]
+    #: Runs once the agent has stopped, before any reader sees the turn end.
+    at_end: Callable[[TurnSummary], Awaitable[None]]
+
+
 class _Run:
-    def __init__(self, turn: Turn) -> None:
-        self.turn = turn
+    """A turn that this process runs."""
+
+    def __init__(self, session: Session, turn: Turn, extras: Extras | None) -> None:
+        self.session, self.turn, self.extras = session, turn, extras
         self.begun, self.ended = anyio.Event(), anyio.Event()
         self.transcript: Transcript | None = None
         self.refusal: Exception | None = None
-        #: What to record in place of `cancelled`, if it was not the caller who stopped the turn.
+        #: What to record as its end, if it was not the caller who stopped the turn.
         self.verdict: Finished | None = None
 
     def stop(self, verdict: Finished | None = None) -> None:
@@ -50,83 +67,113 @@ class _Run:
 
 
 class Recorder:
-    def __init__(self, runner: Runner, start: Start, on_end: Callable[[TurnSummary], None]) -> None:
-        self._runner, self._on_end = runner, on_end
-        self._runs: dict[Key, _Run] = {}
+    """Starts, finds and stops the worker's turns. Each method takes a session's whole id, with its principal."""
+
+    def __init__(self, settings: Settings, rows: SessionRows, start: Start) -> None:
+        self._rows, self._database, self._start = rows, rows.database, start
+        self.on_end: list[Callable[[TurnSummary], None]] = []
+        self._limit = settings.worker.transcript_bytes
+        self._runs: dict[str, tuple[str, _Run]] = {}
         self._ended: OrderedDict[Key, Transcript] = OrderedDict()
-        self._loading = anyio.Lock()
-        self._start = start
+        self._recovering = anyio.Lock()
         self.draining = False
+        rows.on_new.append(self._forget)
+        # A process holds the lock of its name while it lives, which tells a turn that runs from one that was lost.
+        self._workers, self._name = settings.home / "workers", os.urandom(8).hex()
+        with using_state():
+            for path in private_folder(self._workers).iterdir():
+                self._is_alive(path.name)
+            self._lock = FileLock.take(self._workers / self._name)
 
     @property
     def running(self) -> int:
         return len(self._runs)
 
+    def running_for(self, principal: str) -> int:
+        return sum(principal_of(session_id) == principal for session_id in self._runs)
+
+    def running_in(self, session_id: str) -> str | None:
+        """The id of the turn that runs in the session, if any."""
+        return self._runs[session_id][0] if session_id in self._runs else None
+
     async def start(
-        self, session: Session, prompt: str, *, key: str | None = None, **options: Unpack[TurnOptions]
+        self, session: Session, turn_id: str, prompt: str, options: TurnOptions, extras: Extras | None = None
     ) -> tuple[Transcript, bool]:
-        """Return once the turn has begun, with whether it is new. A refusal is raised, and leaves `key` unused."""
-        if earlier := await self.repeated(session.id, key):
-            return earlier, False
-        name = session.id, _turn_id(session.id, key)
-        if run := self._runs.get(name):
+        """Return once the turn has begun, with whether it is new. A refusal is raised, and leaves its id unused.
+
+        The caller must have looked for the id with `find`.
+        """
+        if run := self._run((session.id, turn_id)):
             return await run.started(), False
+        if (earlier := self._ended.get((session.id, turn_id))) and self._rows.exist(session.id):
+            return earlier, False
         if self.draining:
             raise ShuttingDown
-        run = self._runs[name] = _Run(Turn(session, prompt, **options))
-        self._start(lambda: self._record(session, name, run))
+        if session.id in self._runs:
+            raise session.turn_is_running()
+        run = _Run(session, Turn(session, prompt, **options), extras)
+        self._runs[session.id] = turn_id, run
+        self._start(lambda: self._record(turn_id, run))
         return await run.started(), True
 
-    async def refused(self, session_id: str, error: PlugboxError, *, key: str | None = None) -> Transcript:
+    async def refused(self, session_id: str, turn_id: str, error: PlugboxError) -> Transcript:
         """Record a turn that could not begin as one that failed, for a caller that reads no HTTP error."""
-        if earlier := await self.repeated(session_id, key):
-            return earlier
-        transcript = self._create(name := (session_id, _turn_id(session_id, key)))
-        transcript.append(Finished.failed(error.message, error.code))
-        self._remember(name, transcript)
+        async with self._recovering:
+            if not (transcript := self._ended.get((session_id, turn_id))):
+                transcript = await self._create(session_id, turn_id, None)
+                await transcript.append(Finished.failed(error.message, error.code))
+                self._remember(transcript)
         return transcript
 
-    async def repeated(self, session_id: str, key: str | None) -> Transcript | None:
-        """The turn that this idempotency key has started in the session, if any."""
-        return await self._find((session_id, _turn_id(session_id, key))) if key else None
+    async def find(self, session_id: str, turn_id: str) -> Transcript | None:
+        if run := self._run(key := (session_id, turn_id)):
+            return await run.started()
+        if not (_ID.fullmatch(turn_id) and self._rows.exist(session_id)):
+            return None
+        if not (transcript := self._ended.get(key)):
+            transcript, worker = await self._load(key)
+            if worker:  # Either it has begun here meanwhile, or it was lost.
+                async with self._recovering:
+                    transcript = await self._recover(key)
+        return transcript
 
     async def get(self, session_id: str, turn_id: str) -> Transcript:
-        if _ID.fullmatch(turn_id) and (transcript := await self._find((session_id, turn_id))):
-            return transcript
-        raise TurnNotFound(f"Session `{session_id}` has no such turn.")
+        if not (transcript := await self.find(session_id, turn_id)):
+            raise TurnNotFound(f"Session `{session_id}` has no such turn.")
+        return transcript
 
     async def summaries(self, session_id: str) -> list[TurnSummary]:
         """Every turn of the session, oldest first."""
-        folder = self._folder(session_id)
-        stored = await asyncio.to_thread(lambda: [read_summary(folder, it.stem) for it in folder.glob("*.json")])
-        current = [it if it.ended else (await self.get(session_id, it.id)).summary for it in stored if it]
-        return sorted(current, key=lambda it: it.created)
+        query = select(turns).where(turns.c.session == session_id).order_by(turns.c.created)
+        rows = await self._database.rows(query) if self._rows.exist(session_id) else []
+        return [(await self.get(session_id, it.id)).summary if it.worker else TurnSummary.read(it) for it in rows]
 
     def cancel(self, session_id: str, turn_id: str) -> bool:
         """Ask a turn to stop, without waiting for it. False if it is not running."""
-        if run := self._runs.get((session_id, turn_id)):
+        if run := self._run((session_id, turn_id)):
             run.stop()
         return run is not None
 
     async def cancel_all(self, session_id: str) -> None:
-        """Stop whatever runs in the session, and wait for that."""
-        await self._stop([run for name, run in self._runs.items() if name[0] == session_id])
+        """Stop whatever runs in the session and wait for that, before the session is removed or replaced."""
+        await self._stop([self._runs[session_id][1]] if session_id in self._runs else [])
+        self._forget(session_id)
 
-    def forget(self, session_id: str) -> None:
-        """Drop what is left of a session that has been removed, or that has had only refused turns."""
-        shutil.rmtree(self._folder(session_id), ignore_errors=True)
-        for name in [name for name in self._ended if name[0] == session_id]:
-            del self._ended[name]
+    async def delete(self, session_id: str, turn_id: str) -> None:
+        """Delete a turn that has ended, with its events."""
+        await self._database.change(turns.delete().filter_by(session=session_id, id=turn_id))
+        self._ended.pop((session_id, turn_id), None)
 
     async def drain(self) -> None:
         """Refuse new turns, and wait for the running ones."""
         self.draining = True
-        for run in list(self._runs.values()):
+        for _, run in list(self._runs.values()):
             await run.ended.wait()
 
     async def aclose(self) -> None:
         self.draining = True
-        await self._stop(self._runs.values(), Finished.failed("The worker was shut down.", ShuttingDown.code))
+        verdict = Finished.failed("The worker was shut down.", ShuttingDown.code)
+        await self._stop((run for _, run in self._runs.values()), verdict)
 
     async def _stop(self, runs: Iterable[_Run], verdict: Finished | None = None) -> None:
         for run in (runs := list(runs)):
@@ -135,64 +182,116 @@ class Recorder:
             for run in runs:
                 await run.ended.wait()
 
-    async def _record(self, session: Session, name: Key, run: _Run) -> None:
-        log = session.log.bind(turn=name[1])
-        ending = Finished.failed("The turn could not be recorded; the worker's log has the cause.")
+    def _run(self, key: Key) -> _Run | None:
+        return self._runs[key[0]][1] if self.running_in(key[0]) == key[1] else None
+
+    async def _record(self, turn_id: str, run: _Run) -> None:
+        log, ending = run.session.log.bind(turn=turn_id), _NOT_RECORDED
         try:
-            async with run.turn as events:
-                transcript = run.transcript = self._create(name)
+            async with run.turn:
+                run.transcript = await self._create(run.session.id, turn_id, run.extras)
                 run.begun.set()
                 log.info("turn_started")
-                limit = session.settings.worker.transcript_bytes
-                async for event in events:
-                    if isinstance(event, Finished):
-                        ending = run.verdict if run.verdict and event.status == "cancelled" else event
-                    elif transcript.size < limit:
-                        transcript.append(event)
-                    else:
-                        ending = Finished.failed(f"The turn's events passed {limit} bytes.", "plugbox_turn_too_long")
-                        break
+                ending = await self._store_events(run, run.transcript)
+            if run.extras:
+                await run.extras.at_end(run.transcript.summary)
         except Exception as error:
-            run.refusal = error
+            run.refusal, ending = error, _NOT_RECORDED
             if run.transcript:
                 log.error("turn_not_recorded", exc_info=error)
         finally:
-            del self._runs[name]
-            run.ended.set()
-            run.begun.set()
             if run.transcript:
-                with suppress(PlugboxError):
-                    run.transcript.append(ending)
-                self._remember(name, run.transcript)
-                self._on_end(run.transcript.summary)
+                with suppress(PlugboxError), anyio.CancelScope(shield=True):
+                    await run.transcript.append(ending)
+                self._remember(run.transcript)
+                for tell in self.on_end:
+                    tell(run.transcript.summary)
                 log.info("turn_ended", status=ending.status, code=ending.error and ending.error.code)
+            del self._runs[run.session.id]
+            run.begun.set()
+            run.ended.set()
 
-    async def _find(self, name: Key) -> Transcript | None:
-        if name not in self._runs and name not in self._ended:
-            if not (self._folder(name[0]) / f"{name[1]}.json").exists():
-                return None
-            async with self._loading:
-                found = self._ended.get(name) or await asyncio.to_thread(
-                    Transcript.load, self._folder(name[0]), name[1]
-                )
-                if found:
-                    self._remember(name, found)
-                return found
-        return await self._runs[name].started() if name in self._runs else self._ended[name]
+    async def _store_events(self, run: _Run, transcript: Transcript) -> Finished:
+        """Store all but the last event, and return that. What arrives during one write goes into the next."""
+        ending, too_long = _NOT_RECORDED, None
+        sender, receiver = anyio.create_memory_object_stream[Event](_BATCH)
 
-    def _create(self, name: Key) -> Transcript:
-        return Transcript.create(self._folder(name[0]), TurnSummary(id=name[1], session=name[0], created=time.time()))
+        async def collect() -> None:
+            nonlocal ending
+            with sender:
+                async for event in run.turn:
+                    if isinstance(event, Finished):
+                        ending = run.verdict if run.verdict and event.status == "cancelled" else event
+                    else:
+                        await sender.send(event)
 
-    def _remember(self, name: Key, transcript: Transcript) -> None:
-        self._ended[name] = transcript
+        with receiver:
+            async with anyio.create_task_group() as group:
+                group.start_soon(collect)
+                async for first in receiver:
+                    batch = [first, *_waiting(receiver)]
+                    if transcript.size >= self._limit:
+                        batch = [event for event in batch if isinstance(event, Usage)]
+                    if batch:
+                        await transcript.append(*batch)
+                    if transcript.size >= self._limit:
+                        too_long = f"The turn's events passed {self._limit} bytes."
+                        run.stop()
+        return Finished.failed(too_long, "plugbox_turn_too_long") if too_long else ending
+
+    async def _create(self, session_id: str, turn_id: str, extras: Extras | None) -> Transcript:
+        summary = TurnSummary(id=turn_id, session=session_id.partition("@")[0], created=time.time())
+        transcript = Transcript(self._database, session_id, summary)
+
+        def insert(connection: Connection) -> None:
+            transcript.insert(connection, self._name)
+            if extras:
+                extras.at_start(connection)
+
+        await self._rows.write(session_id, insert)
+        return transcript
+
+    async def _load(self, key: Key) -> tuple[Transcript | None, str | None]:
+        """The stored turn, and the worker that it names if it has no end yet."""
+        count = select(func.max(events.c.until)).filter_by(session=key[0], turn=key[1]).scalar_subquery()
+        query = select(turns, count.label("total")).where(turns.c.session == key[0], turns.c.id == key[1])
+        for row in await self._database.rows(query):
+            return Transcript(self._database, key[0], TurnSummary.read(row), row.total or 0), row.worker
+        return None, None
+
+    async def _recover(self, key: Key) -> Transcript | None:
+        if run := self._run(key):
+            return await run.started()
+        transcript, worker = await self._load(key)
+        if transcript and worker:
+            if worker != self._name and self._is_alive(worker):
+                raise SessionBusy(f"Another worker is running turn `{key[1]}`.")
+            with suppress(StateError):  # On a full disk it reads as ended all the same.
+                await transcript.recover()
+        return transcript
+
+    def _is_alive(self, worker: str) -> bool:
+        """This also removes the lock file of one that is dead."""
+        if lock := FileLock.take(path := self._workers / worker, create=False):
+            with lock:
+                path.unlink()
+        return path.exists()
+
+    def _remember(self, transcript: Transcript) -> None:
+        self._ended[transcript.session_id, transcript.id] = transcript
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)
 
-    def _folder(self, session_id: str) -> Path:
-        return self._runner.registry.folder(session_id) / "turns"
+    def _forget(self, session_id: str) -> None:
+        for key in [key for key in self._ended if key[0] == session_id]:
+            del self._ended[key]
 
 
-def _turn_id(session_id: str, key: str | None) -> str:
-    """The id follows from the key, so the transcript itself is the lasting record that the key was used."""
+def _waiting(receiver: MemoryObjectReceiveStream[Event]) -> list[Event]:
+    return [receiver.receive_nowait() for _ in range(receiver.statistics().current_buffer_used)]
+
+
+def turn_id_for(session_id: str, key: str | None) -> str:
+    """The id follows from the idempotency key, so the transcript itself is the record that the key was used."""
     seed = f"{session_id}/{key}".encode(errors="backslashreplace") if key else os.urandom(32)
     return "turn" + sha256(seed).hexdigest()[:32]

@@ -1,56 +1,60 @@
 """Deletes what a worker no longer needs: packages that nothing uses and, if the operator says so, old sessions."""
 
 import asyncio
+import re
 import time
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+
+from sqlalchemy import Connection, select
 
 from plugbox.errors import PlugboxError
 from plugbox.log import log
 from plugbox.plugins.packages.store import Store
-from plugbox.sessions.runner import Runner
-from plugbox.worker.configurations import read_stored
-from plugbox.worker.harnesses import Harnesses
+from plugbox.worker.store.tables import harnesses, sessions
+from plugbox.worker.stored import shelf_of
+from plugbox.worker.worker import Worker
 
 _PERIOD_SECONDS = 3600
+#: The documents are searched, not decoded, so that a damaged one still keeps the packages that it names.
+_DIGEST = re.compile(rb"\b[0-9a-f]{64}\b")
 
 
-class Retention:
-    def __init__(
-        self, runner: Runner, store: Store, harnesses: Harnesses, remove: Callable[[str], Awaitable[None]]
-    ) -> None:
-        self._runner, self._store, self._harnesses, self._remove = runner, store, harnesses, remove
-        self._seconds = runner.settings.worker.retention_seconds
+async def keep_sweeping(worker: Worker) -> None:
+    """Sweep now, and then every hour, or more often for a short retention."""
+    seconds = worker.settings.worker.retention_seconds
+    while True:
+        try:
+            if seconds:
+                await _expire(worker, time.time() - seconds)
+            await worker.rows.delete_orphans()
+            await _collect_packages(worker)
+        except (PlugboxError, OSError) as error:
+            log.warning("sweep_failed", cause=str(error))
+        await asyncio.sleep(min(_PERIOD_SECONDS, (seconds or _PERIOD_SECONDS * 4) / 4))
 
-    async def run(self) -> None:
-        """Sweep now, and then every hour, or more often for a short retention."""
-        while True:
-            try:
-                await self._sweep()
-            except (PlugboxError, OSError) as error:
-                log.warning("sweep_failed", cause=str(error))
-            await asyncio.sleep(min(_PERIOD_SECONDS, (self._seconds or _PERIOD_SECONDS * 4) / 4))
 
-    async def _sweep(self) -> None:
-        records = await self._runner.sessions()
-        if self._seconds:
-            for record in records:
-                if record.used < time.time() - self._seconds:
-                    await self._expire(record.id, time.time() - self._seconds)
-
-        def collect() -> int:
-            in_use = [read_stored(self._runner.registry.folder(record.id)) for record in records]
-            in_use += [harness.configuration for harness in self._harnesses.all()]
-            return self._store.collect(digest for stored in in_use for digest in stored.digests)
-
-        if removed := await asyncio.to_thread(collect):
-            log.info("packages_collected", count=removed)
-
-    async def _expire(self, session_id: str, before: float) -> None:
-        session = self._runner.session(session_id)
-        record = await self._runner.registry.find(session_id)  # It may have been used since it was listed.
+async def _expire(worker: Worker, before: float) -> None:
+    runner = worker.runner
+    for session_id in [record.id for record in await runner.sessions() if record.used < before]:
+        session = runner.session(session_id)
+        record = await runner.registry.find(session_id)  # It may have been used since it was listed.
         if record and record.used < before and not (session.running or session.claimed):
             try:
-                await self._remove(session_id)
+                await worker.remove(session_id)
                 session.log.info("session_expired")
             except PlugboxError as error:
                 session.log.warning("session_not_expired", cause=error.message)
+
+
+async def _collect_packages(worker: Worker) -> None:
+    def in_use(connection: Connection) -> dict[str, set[str]]:
+        digests = defaultdict[str, set[str]](set)
+        for documents in sessions.c.configuration, harnesses.c.document:
+            for principal, document in connection.execute(select(documents.table.c.principal, documents)):
+                digests[principal].update(map(bytes.decode, _DIGEST.findall(document or b"")))
+        return digests
+
+    digests = await worker.database.read(in_use)
+    for name in "", *(principal.name for principal in await worker.principals.all()):
+        if removed := await asyncio.to_thread(Store(worker.settings, shelf_of(name)).collect, digests[name]):
+            log.info("packages_collected", count=removed, principal=name or None)

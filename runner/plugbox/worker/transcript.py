@@ -1,31 +1,30 @@
-"""A turn's record on disk: `ID.json` says how it stands, and `ID.events` has a line for each event, with its time."""
+"""A turn's record in the database: a summary of how it stands, and each event with its time."""
 
 import asyncio
-import os
 import time
-from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+from sqlalchemy import Connection, Row, select
 
 from plugbox.agents.events import Conversation, Event, Failure, Finished, Reason, Started, Status, Usage
-from plugbox.errors import SessionBusy
-from plugbox.locks import FileLock
-from plugbox.state import private_folder, using_state
-from plugbox.worker.private import read_private, write_private
+from plugbox.errors import StateError, TurnNotFound
+from plugbox.log import log
+from plugbox.sessions.records import principal_of
+from plugbox.worker.store import tables
+from plugbox.worker.store.database import Database
+from plugbox.worker.usage import add_usage
 
-FORMAT = 1
 PAGE_BYTES = 1 << 20
-#: The place of one event in each stretch of this size is kept in memory, and of no other.
-_STRETCH_BYTES = 64 << 10
+_ROW_BYTES = 64 << 10
 #: A line starts with its Unix time, in this many bytes, a space included.
 _STAMP_BYTES = 15
-_LOST = Finished.failed("The worker stopped during the turn.", "plugbox_turn_lost")
+LOST = Finished.failed("The worker stopped during the turn.", "plugbox_turn_lost")
+_DAMAGED = Failure("plugbox_record_damaged", "The stored summary of this turn is damaged; its events can be read.")
 _encode = msgspec.json.Encoder().encode
 _decode: Callable[[bytes], Event] = msgspec.json.Decoder(Event).decode
 
@@ -46,71 +45,89 @@ class TurnSummary(Struct, frozen=True, kw_only=True):
     created: float
     ended: float | None = None
 
+    @classmethod
+    def read(cls, row: Row[Any]) -> Self:
+        """The summary in a row of `turns`. A damaged one reads as a turn that failed, and says so."""
+        try:
+            return msgspec.json.decode(row.document, type=cls)
+        except (msgspec.DecodeError, UnicodeError):
+            log.warning("record_damaged", session=row.session, turn=row.id)
+            name, at = row.session.partition("@")[0], row.created
+            return cls(id=row.id, session=name, status="failed", error=_DAMAGED, created=at, ended=at)
+
+    def after(self, event: Event) -> Self:
+        match event:
+            case Started():
+                return replace(self, agent=event.agent, model=event.model)
+            case Conversation():
+                return replace(self, conversation=event.id)
+            case Usage():
+                return replace(self, usage=event)
+            case Finished() if not self.ended:
+                return replace(self, status=event.status, reason=event.reason, error=event.error, ended=time.time())
+        return self
+
 
 class Transcript:
-    """Events are numbered from 0, and the last is always `Finished`."""
+    """Stores and reads one turn's events. They are numbered from 0, and the last is always `Finished`.
 
-    def __init__(self, folder: Path, summary: TurnSummary) -> None:
-        self.id, self.summary = summary.id, summary
-        #: How many events there are so far, and their size.
-        self.count = self.size = 0
-        self._path = folder / f"{summary.id}.events"
-        self._marks = [(0, 0)]
+    A reader sees an event only once it is stored, so what it has seen outlasts a kill of the worker.
+    """
+
+    def __init__(self, database: Database, session_id: str, summary: TurnSummary, count: int = 0) -> None:
+        self.id, self.session_id, self.summary = summary.id, session_id, summary
+        #: How many events there are so far, and the size of those that this process has stored.
+        self.count, self.size = count, 0
+        self._database = database
+        #: The last few lines, which a reader that keeps up gets without a query.
+        self._latest: list[bytes] = []
         self._changed = asyncio.Event()
-        self._file = -1
-        self._lock: FileLock | None = None
+        self._own_events = (tables.events.c.session == session_id) & (tables.events.c.turn == summary.id)
+        self._own_row = (tables.turns.c.session == session_id) & (tables.turns.c.id == summary.id)
 
-    @classmethod
-    def create(cls, folder: Path, summary: TurnSummary) -> Self:
-        transcript = cls(folder, summary)
-        with using_state():
-            private_folder(folder)
-            transcript._open()
-            transcript._save()
-        return transcript
-
-    @classmethod
-    def load(cls, folder: Path, turn_id: str) -> Self | None:
-        """A turn that this process does not run. If nobody does, and it has no end, it gets one. This blocks."""
-        if not (summary := read_summary(folder, turn_id)):
-            return None
-        transcript, last = cls(folder, summary), b""
-        with using_state():
-            with suppress(FileNotFoundError), transcript._path.open("rb") as lines:
-                for line in lines:
-                    if line.endswith(b"\n"):
-                        transcript._note(len(line))
-                        last = line[_STAMP_BYTES:]
-            ending = _decode(last) if last.startswith(b'{"type":"finished"') else None
-            if not (ending and transcript.done):
-                transcript._open()
-                if ending:
-                    transcript._follow(ending)
-                else:
-                    transcript.append(transcript.outcome or _LOST)
-        return transcript
+    def insert(self, connection: Connection, worker: str) -> None:
+        """Store a turn that the process `worker` has just begun."""
+        row = {"session": self.session_id, "id": self.id, "created": self.summary.created, "worker": worker}
+        connection.execute(tables.turns.insert(), row | {"document": _encode(self.summary)})
 
     @property
     def done(self) -> bool:
         return self.summary.status != "in_progress"
 
-    @property
-    def outcome(self) -> Finished | None:
-        it = self.summary
-        return None if it.status == "in_progress" else Finished(it.status, it.reason, it.error)
-
-    def append(self, event: Event) -> None:
+    async def append(self, *events: Event) -> None:
         """On a full disk this raises, but a `Finished` ends the turn all the same."""
-        line = b"%014.3f %b\n" % (time.time(), _encode(event))
+        lines = [b"%014.3f %b" % (time.time(), _encode(event)) for event in events]
+        summary, last = self.summary, isinstance(events[-1], Finished)
+        for event in events:
+            summary = summary.after(event)
+
+        def write(connection: Connection) -> None:
+            rows = [{"session": self.session_id, "turn": self.id} | run for run in _runs(lines, self.count)]
+            connection.execute(tables.events.insert(), rows)
+            if last or summary is not self.summary:
+                changes = {"document": _encode(summary)} | ({"worker": None} if last else {})
+                connection.execute(tables.turns.update().where(self._own_row).values(changes))
+            if last and summary.model and not self.done:
+                add_usage(connection, principal_of(self.session_id), summary.model, summary.usage or Usage())
+
         try:
-            with using_state():
-                written = 0
-                while written < len(line):
-                    written += os.pwrite(self._file, line[written:], self.size + written)
-            self._note(len(line))
-        finally:
-            self._changed.set()
-            self._follow(event)
+            await self._database.write(write, synced=last)
+        except StateError:
+            if last:
+                self._show(lines[-1:], summary)
+            raise
+        self._show(lines, summary)
+
+    async def recover(self) -> None:
+        """Give an end to a turn that no worker runs any longer, if it lacks one."""
+        last = await self.events(self.count - 1) if self.count else []
+        if not (last and isinstance(last[0], Finished)):
+            it = self.summary
+            return await self.append(LOST if it.status == "in_progress" else Finished(it.status, it.reason, it.error))
+        self.summary = self.summary.after(last[0])
+        changes = {"document": _encode(self.summary), "worker": None}
+        await self._database.change(tables.turns.update().where(self._own_row).values(changes))
+        return None
 
     async def wait(self, count: int, seconds: float | None = None) -> None:
         """Wait until there are more than `count` events, or the turn is done, but no longer than `seconds`."""
@@ -133,51 +150,36 @@ class Transcript:
         return [(float(line[:_STAMP_BYTES]), _decode(line[_STAMP_BYTES:])) for line in await self._page(since)]
 
     async def _page(self, since: int) -> list[bytes]:
-        if since >= self.count:
-            return []
-        first, start = self._marks[bisect_right(self._marks, since, key=lambda mark: mark[0]) - 1]
-        beyond = bisect_right(self._marks, start + PAGE_BYTES, key=lambda mark: mark[1])
-        end = self._marks[beyond][1] if beyond < len(self._marks) else self.size
+        if (missing := self.count - since) <= len(self._latest):
+            return self._latest[-missing:] if missing > 0 else []
+        until = tables.events.c.until
+        query = select(until, tables.events.c.lines).where(self._own_events, until > since, until <= self.count)
 
-        def read() -> list[bytes]:
-            with using_state(), self._path.open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), end - start, start).split(b"\n")[since - first : -1]
+        def read(connection: Connection) -> list[bytes]:
+            page, size = list[bytes](), 0
+            with connection.execute(query.order_by(until).execution_options(yield_per=1)) as rows:
+                for end, lines in rows:
+                    page += lines.split(b"\n")[:-1][since + len(page) - end :]
+                    if (size := size + len(lines)) > PAGE_BYTES:
+                        break
+            return page
 
-        return await asyncio.to_thread(read)
+        if not (page := await self._database.read(read)):
+            raise TurnNotFound("The turn has been deleted.")
+        return page
 
-    def _open(self) -> None:
-        if not (lock := FileLock.take(self._path)):
-            raise SessionBusy(f"Another worker is running turn `{self.id}`.")
-        self._lock, self._file = lock, os.open(self._path, os.O_WRONLY)
-        os.ftruncate(self._file, self.size)
-
-    def _note(self, size: int) -> None:
-        if self.size - self._marks[-1][1] >= _STRETCH_BYTES:
-            self._marks.append((self.count, self.size))
-        self.count += 1
-        self.size += size
-
-    def _follow(self, event: Event) -> None:
-        match event:
-            case Started():
-                self._save(agent=event.agent, model=event.model)
-            case Conversation():
-                self._save(conversation=event.id)
-            case Usage():
-                self._save(usage=event)
-            case Finished():
-                try:
-                    self._save(status=event.status, reason=event.reason, error=event.error, ended=time.time())
-                finally:
-                    assert self._lock
-                    os.close(self._file)
-                    self._lock.release()
-                    self._file = -1
-
-    def _save(self, **changes: object) -> None:
-        self.summary = replace(self.summary, **changes)
-        write_private(self._path.with_suffix(".json"), FORMAT, self.summary)
+    def _show(self, lines: list[bytes], summary: TurnSummary) -> None:
+        size = sum(map(len, lines)) + len(lines)
+        self.count, self.size, self.summary = self.count + len(lines), self.size + size, summary
+        self._latest = lines if size < _ROW_BYTES else lines[-1:] if self.done else []
+        self._changed.set()
 
 
-def read_summary(folder: Path, turn_id: str) -> TurnSummary | None:
-    return read_private(folder / f"{turn_id}.json", FORMAT, TurnSummary)
+def _runs(lines: Sequence[bytes], first: int) -> Iterator[dict[str, object]]:
+    """The rows for lines that start at event number `first`."""
+    run = bytearray()
+    for until, line in enumerate(lines, first + 1):
+        run += line + b"\n"
+        if len(run) > _ROW_BYTES or until == first + len(lines):
+            yield {"until": until, "lines": bytes(run)}
+            run.clear()

@@ -5,7 +5,7 @@ from plugbox.agents.events import Finished, Text
 from plugbox.agents.model import resolve
 from plugbox.api.gateway.poll import poll
 from plugbox.api.gateway.request import Auth, GatewayTurn, model_of
-from plugbox.worker.transcript import Transcript, TurnSummary
+from tests.worker.conftest import begin, rows  # noqa: F401
 
 URL = "https://models.example/api/v1"
 
@@ -47,10 +47,9 @@ def test_the_provider_picks_the_api_and_the_request_keeps_its_own_key(agent, pro
     assert (upstream.api, upstream.base_url, upstream.key, upstream.trusted) == (api, URL, "theirs", False)
 
 
-async def test_a_long_transcript_is_done_only_with_its_last_page(tmp_path):
-    turn = Transcript.create(tmp_path, TurnSummary(id="turn", session="s", created=0))
-    for event in [Text("x" * 100_000)] * 30 + [Finished("incomplete", "max_output_tokens")]:
-        turn.append(event)
+async def test_a_long_transcript_is_done_only_with_its_last_page(rows):  # noqa: F811
+    turn = await begin(rows)
+    await turn.append(*[Text("x" * 100_000)] * 30, Finished("incomplete", "max_output_tokens"))
     answers = [await poll(turn, 0)]
     while not answers[-1]["done"]:
         answers.append(await poll(turn, answers[-1]["n_total"]))

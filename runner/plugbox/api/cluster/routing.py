@@ -12,14 +12,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered, hops_of
 from plugbox.api.cluster.peers import Peers
 from plugbox.api.http.middleware import session_of
-from plugbox.api.worker import Worker
+from plugbox.api.service import TENANT
 from plugbox.errors import OwnerLost, SandboxError, SessionBusy
-from plugbox.gate.policy.hosts import authority
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.heartbeat import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
-from plugbox.sessions.records import check_id
 from plugbox.worker.background import Start, background
+from plugbox.worker.tenant import Tenant
+from plugbox.worker.worker import Worker
+from plugbox_bridge.urls import authority
 
 #: The first worker may go by an owner that it remembers. The second asks the cluster.
 _MOST_HOPS = 2
@@ -48,9 +49,9 @@ class _Routing:
         self._start = start
 
     async def route(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        if (session_id := session_of(scope)) is None:
+        if (name := session_of(scope)) is None or TENANT not in scope:
             return await app(scope, receive, send)
-        self._serving[check_id(session_id)] += 1
+        self._serving[session_id := scope[TENANT].id_of(name)] += 1
         try:
             if not await self._forwarded(session_id, scope, receive, send):
                 await app(scope, receive, send)
@@ -66,7 +67,7 @@ class _Routing:
         deadline, hops = time.monotonic() + 2 * self.heartbeat.seconds, hops_of(scope)
         ownership = self._registry.ownership
         owner = None if hops or ownership.holds(session_id) else self._peers.recall(session_id)
-        while owner := owner or await ownership.take(session_id, self._arrive):
+        while owner := owner or await ownership.take(session_id, partial(self._arrive, scope[TENANT])):
             if not owner.url:
                 raise SessionBusy(
                     f"Session `{session_id}` is in use by a command, or by a worker with no kubernetes.address. "
@@ -94,19 +95,17 @@ class _Routing:
         except (Interrupted, TimeoutError):
             raise OwnerLost(session_id, "was lost during the request, which may have had its effect") from None
 
-    async def _arrive(self, session_id: str) -> None:
+    async def _arrive(self, tenant: Tenant, session_id: str) -> None:
         """This worker may have owned the session before another did."""
         worker = self._worker
         session = worker.runner.session(session_id)
-        await worker.turns.cancel_all(session_id)
-        worker.mcp.close_all(session_id)
+        await worker.leave(session_id)
         await session.stop()
-        worker.turns.forget(session_id)
         await self._registry.clear_folder(session_id)
-        worker.configurations.forget(session)
-        if await self._registry.find(session_id):
-            self._registry.make_folder(session_id)
-            worker.configurations.mark_lost(session)
+        await worker.rows.delete(session_id)
+        exists = await self._registry.find(session_id) is not None
+        await tenant.configurations.forget(session, lost=exists)
+        if exists:
             session.log.info("session_taken_over")
 
     def _looks_unused(self, session_id: str) -> bool:

@@ -10,6 +10,7 @@ from plugbox.agents.events import (
     Event,
     Finished,
     Reasoning,
+    Retracted,
     ServerStatus,
     Text,
     ToolCall,
@@ -55,6 +56,8 @@ def translate(event: Event, summary: TurnSummary, result: str) -> Json:
     match event:
         case Text(text):
             return _message("assistant", type="text", text=text)
+        case Retracted():  # The protocol cannot take text back.
+            return _message("assistant", type="text", text="\n\n[The answer above broke off. It starts again.]\n\n")
         case Reasoning(text):
             return _message("assistant", type="thinking", thinking=text)
         case ToolCall():
@@ -98,6 +101,8 @@ async def _final_text(turn: Transcript) -> str:
         for event in events:
             if isinstance(event, Text):
                 said.append(event.text)
+            elif isinstance(event, Retracted) and event.characters:
+                said = ["".join(said)[: -event.characters]]
             elif isinstance(event, ToolCall):
                 said.clear()
     return "".join(said)

@@ -12,9 +12,11 @@ from plugbox.api.gateway.poll import poll, status_of
 from plugbox.api.gateway.request import GatewayTurn, providers_of
 from plugbox.api.http import routing
 from plugbox.api.http.responses import json_response
-from plugbox.api.worker import worker_of
+from plugbox.api.service import tenant_of
 from plugbox.errors import PlugboxError
 from plugbox.sessions.turns.options import TIMEOUT_SECONDS
+from plugbox.worker.recorder import turn_id_for
+from plugbox.worker.tenant import RateLimited
 
 router = routing.router("HarnessRouter's runner protocol")
 _HOLD_SECONDS = 10
@@ -23,18 +25,19 @@ _HOLD_SECONDS = 10
 @router.post("/turn")
 async def start_turn(request: Request, identifier: str, asked: GatewayTurn) -> Response:
     """Start a turn. One that can never begin is answered as started, and reads as failed on the first poll."""
-    worker = worker_of(request)
-    session = worker.runner.session(identifier)
-    turn, new = await worker.turns.repeated(identifier, asked.idempotency_key), False
+    tenant = tenant_of(request)
+    turn_id = turn_id_for(session_id := tenant.id_of(identifier), asked.idempotency_key)
+    turn, new = await tenant.turns.find(session_id, turn_id) if asked.idempotency_key else None, False
     if not turn:
-        try:
-            options = await asyncio.to_thread(asked.options, worker.settings.limits, worker.store)
-            turn, new = await worker.turns.start(session, asked.prompt, key=asked.idempotency_key, **options)
-        except PlugboxError as error:
-            if error.status >= 500:  # The gateway tries these again.
-                raise
-            session.log.warning("turn_refused", code=error.code, reason=error.message)
-            turn, new = await worker.turns.refused(identifier, error, key=asked.idempotency_key), True
+        async with tenant.making(identifier) as session:
+            try:
+                options = await asyncio.to_thread(asked.options, tenant.settings.limits, tenant.store)
+                turn, new = await tenant.start_turn(session, turn_id, asked.prompt, options)
+            except PlugboxError as error:
+                if error.status >= 500 or isinstance(error, RateLimited):  # The gateway tries these again.
+                    raise
+                session.log.warning("turn_refused", code=error.code, reason=error.message)
+                turn, new = await tenant.turns.refused(session_id, turn_id, error), True
     answer = {
         "turn_id": turn.id,
         "status": "running" if new else status_of(turn.summary),
@@ -54,7 +57,7 @@ async def poll_turn(
     wait: Annotated[float, Query(ge=0)] = 0,
 ) -> Response:
     """The turn's events from number `since` on. With `wait`, the answer waits up to 10 s for one."""
-    turn = await worker_of(request).turns.get(identifier, turn_id)
+    turn = await tenant_of(request).turn(identifier, turn_id)
     if not wait:
         return json_response(await poll(turn, since))
     await turn.wait(since, min(wait, _HOLD_SECONDS))
@@ -64,9 +67,9 @@ async def poll_turn(
 @router.post("/turn/{turn_id}/cancel")
 async def cancel_turn(request: Request, identifier: str, turn_id: str) -> Response:
     """Ask the turn to stop. Poll on until it is done."""
-    turns = worker_of(request).turns
-    cancelled = turns.cancel(identifier, turn_id)
-    status = "cancelling" if cancelled else status_of((await turns.get(identifier, turn_id)).summary)
+    tenant = tenant_of(request)
+    cancelled = tenant.turns.cancel(tenant.id_of(identifier), turn_id)
+    status = "cancelling" if cancelled else status_of((await tenant.turn(identifier, turn_id)).summary)
     return json_response({"turn_id": turn_id, "status": status, "cancelled": cancelled})
 
 
@@ -83,4 +86,4 @@ async def backends() -> Response:
 @router.get("/capabilities")
 async def capabilities(request: Request) -> Response:
     """This runner's version, and its kind of sandbox."""
-    return json_response({"plugbox": version("plugbox"), "sandbox": worker_of(request).settings.sandbox})
+    return json_response({"plugbox": version("plugbox"), "sandbox": tenant_of(request).settings.sandbox})

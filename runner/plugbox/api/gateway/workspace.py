@@ -9,7 +9,7 @@ from plugbox.api.http import routing
 from plugbox.api.http.bodies import stream
 from plugbox.api.http.responses import Streamed, download_headers, json_response, while_connected
 from plugbox.api.http.routing import BYTES, GZIP, gives, takes
-from plugbox.api.worker import worker_of
+from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import BranchUnavailable, FileNotFound, OutsideWorkspace, SessionNotFound
 from plugbox.sandbox import layout
 from plugbox.sessions.data import checkpoints
@@ -20,7 +20,7 @@ router = routing.router("HarnessRouter's runner protocol")
 
 async def _existing(request: Request, identifier: str) -> Session | None:
     try:
-        return await worker_of(request).runner.get(identifier)
+        return await tenant_of(request).session(identifier)
     except SessionNotFound:
         return None
 
@@ -36,9 +36,9 @@ async def hydrate(
     if probe is not None:
         held = known is not None and checkpoints.holds(known, probe)
         return json_response({"ok": True, "skipped": held, "restored": False})
-    session = worker_of(request).runner.session(identifier)
-    size = files = 0
-    async with aclosing(stream(request, checkpoints.max_archive_bytes(session.settings.limits))) as body:
+    tenant, size, files = tenant_of(request), 0, 0
+    limit = checkpoints.max_archive_bytes(tenant.settings.limits)
+    async with tenant.making(identifier) as session, aclosing(stream(request, limit)) as body:
         if first := await anext(body, None):
             restored = await session.restore(_joined(first, body))
             size, files = restored.bytes, restored.files
@@ -59,7 +59,7 @@ async def _joined(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byt
 @router.get("/checkpoint", response_class=Response, responses=gives(GZIP))
 async def checkpoint(request: Request, identifier: str) -> Response:
     """The session's data, as a gzip tar."""
-    session = await worker_of(request).runner.get(identifier)
+    session = await tenant_of(request).session(identifier)
     async with AsyncExitStack() as stack:
         archive = await while_connected(request.receive, stack.enter_async_context(session.checkpoint()))
         headers = dict.fromkeys(("Content-Length", "X-Checkpoint-Bytes"), str(archive.size))
@@ -70,7 +70,7 @@ async def checkpoint(request: Request, identifier: str) -> Response:
 async def remove(request: Request, identifier: str) -> Response:
     """End the session, and delete all its data."""
     try:
-        await worker_of(request).remove(identifier)
+        await service_of(request).worker.remove(tenant_of(request).id_of(identifier))
     except SessionNotFound as error:
         return json_response({"identifier": identifier, "removed": False, "reason": error.message})
     return json_response({"identifier": identifier, "removed": True})
@@ -98,7 +98,7 @@ async def acknowledge(request: Request, identifier: str) -> Response:
 @router.get("/file", response_class=Response, responses=gives("*/*"))
 async def read_file(request: Request, identifier: str, path: str) -> Response:
     """A regular file of the workspace."""
-    session = await worker_of(request).runner.get(identifier)
+    session = await tenant_of(request).session(identifier)
     async with AsyncExitStack() as stack:
         try:
             file = await stack.enter_async_context(session.files.open(path))
@@ -110,27 +110,31 @@ async def read_file(request: Request, identifier: str, path: str) -> Response:
 @router.put("/file", openapi_extra=takes(BYTES))
 async def write_file(request: Request, identifier: str, path: str) -> Response:
     """Make or replace a file with the body, whole or not at all."""
-    session = worker_of(request).runner.session(identifier)
-    async with aclosing(stream(request, session.settings.limits.disk_bytes)) as body:
+    tenant = tenant_of(request)
+    async with (
+        tenant.making(identifier) as session,
+        aclosing(stream(request, tenant.settings.limits.disk_bytes)) as body,
+    ):
         return json_response({"ok": True, "path": path, "bytes": await session.files.write(path, body)})
 
 
 @router.delete("/file")
 async def delete_file(request: Request, identifier: str, path: str) -> Response:
     """Delete a file, or a folder with all that is in it."""
-    await (await worker_of(request).runner.get(identifier)).files.delete(path)
+    await (await tenant_of(request).session(identifier)).files.delete(path)
     return json_response({"ok": True, "path": path})
 
 
 @router.post("/file/mkdir")
 async def make_folder(request: Request, identifier: str, path: str) -> Response:
     """Make a folder, and those above it."""
-    created = await worker_of(request).runner.session(identifier).files.make_folder(path)
+    async with tenant_of(request).making(identifier) as session:
+        created = await session.files.make_folder(path)
     return json_response({"ok": True, "path": path, "created": created})
 
 
 @router.post("/file/move")
 async def move_file(request: Request, identifier: str, path: str, to: str) -> Response:
     """Rename a file or folder. Nothing at `to` is replaced."""
-    await (await worker_of(request).runner.get(identifier)).files.move(path, to)
+    await (await tenant_of(request).session(identifier)).files.move(path, to)
     return json_response({"ok": True, "path": path, "to": to})

@@ -1,4 +1,4 @@
-"""Who may ask: the token, and the checks on `Host` and `Origin` that keep a web page out."""
+"""Finds whose token a request has, and makes the checks on `Host` and `Origin` that keep a web page out."""
 
 import hmac
 import os
@@ -12,7 +12,10 @@ from urllib.parse import urlsplit
 
 from plugbox.errors import ForeignOrigin, InvalidCredential, InvalidInput, MissingCredential
 from plugbox.settings import Settings
-from plugbox.state import private_folder, using_state
+from plugbox.state import private_folder, replacing, using_state
+from plugbox.worker.principals import OPERATOR, TOKEN_PREFIX
+from plugbox.worker.tenant import Tenant
+from plugbox.worker.worker import Worker
 
 OPEN_PATHS = frozenset({"/healthz", "/v1/uhp"})
 
@@ -30,7 +33,8 @@ def find_token(settings: Settings, environ: Mapping[str, str] = os.environ) -> s
             path.touch(0o600)
             path.chmod(0o600)
             if not (token := path.read_text("utf-8-sig", "replace").strip()):
-                path.write_text(f"{(token := secrets.token_urlsafe(32))}\n")
+                with replacing(path) as file:
+                    file.write(f"{(token := secrets.token_urlsafe(32))}\n".encode())
     if not (token.isascii() and token.isprintable()):
         raise InvalidInput("The token must be one line of ASCII, since it travels in a header.")
     return token
@@ -39,8 +43,8 @@ def find_token(settings: Settings, environ: Mapping[str, str] = os.environ) -> s
 class Access:
     """Refuses a request that lacks the token, or that comes from a web page."""
 
-    def __init__(self, settings: Settings, token: str) -> None:
-        self._token = token.encode()
+    def __init__(self, worker: Worker, token: str) -> None:
+        self._worker, self._token, settings = worker, token.encode(), worker.settings
         names = {_name(host) for host in settings.worker.allowed_hosts}
         # On a network the worker cannot know its own names, unless the operator lists them.
         self._naming = (b"origin", b"host") if names or is_loopback(settings.worker.host) else (b"origin",)
@@ -51,7 +55,8 @@ class Access:
 
         self._is_own = is_own
 
-    def check(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+    async def check(self, path: str, headers: Mapping[bytes, bytes]) -> Tenant | None:
+        """Return the caller, or None on a route that needs no token."""
         for header in self._naming:
             if header in headers and not self._is_own(headers[header]) and path != "/healthz":
                 raise ForeignOrigin(
@@ -59,14 +64,18 @@ class Access:
                     "the operator can list it in the setting worker.allowed_hosts."
                 )
         if path in OPEN_PATHS:
-            return
+            return None
         scheme, _, credential = headers.get(b"authorization", b"").partition(b" ")
         bearer = credential.strip() if scheme.lower() == b"bearer" else b""
         internal = headers.get(b"x-harness-internal", b"")
         if not (bearer or internal):
             raise MissingCredential("Send the worker's token, as `Authorization: Bearer TOKEN`.")
-        if not (hmac.compare_digest(bearer, self._token) or hmac.compare_digest(internal, self._token)):
-            raise InvalidCredential("The token is not this worker's.")
+        for token in bearer, internal:
+            if hmac.compare_digest(token, self._token):
+                return self._worker.tenant(OPERATOR)
+            if token.startswith(TOKEN_PREFIX.encode()) and (principal := await self._worker.principals.by_token(token)):
+                return self._worker.tenant(principal)
+        raise InvalidCredential("The token is not this worker's, or has been revoked.")
 
 
 def is_loopback(name: str) -> bool:

@@ -78,7 +78,7 @@ class Bodies:
         self._uploads = UploadProcess(settings)
 
     @asynccontextmanager
-    async def json(self, request: Request) -> AsyncIterator[Any]:
+    async def json(self, request: Request, principal: str) -> AsyncIterator[Any]:
         """The body as JSON values. In a large one, each valid package has been stored, and is named by its blob."""
         body = _Arriving(request, self._limit)
         if len(head := await body.take(_LARGE_BYTES)) < _LARGE_BYTES:
@@ -86,7 +86,7 @@ class Bodies:
             return
         async with self._spooled(head, body) as (spool, size):
             async with self._decoding:
-                if size >= _OWN_PROCESS_BYTES and (rest := await self._uploads.store_packages(spool)):
+                if size >= _OWN_PROCESS_BYTES and (rest := await self._uploads.store_packages(spool, principal)):
                     value = await asyncio.to_thread(decode, rest)
                 else:
                     value = await asyncio.to_thread(_parse_file, spool, decode)

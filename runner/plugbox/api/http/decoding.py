@@ -6,9 +6,7 @@ from typing import Any
 import msgspec
 
 from plugbox.errors import FileTooLarge, InvalidInput
-
-#: Decoded, `{},` takes over twenty times its size, so the limit on bytes alone would not bound memory.
-MAX_VALUES = 2_000_000
+from plugbox.plugins.formats.documents import MAX_VALUES, has_more_values
 
 
 def decode(body: bytes) -> Any:
@@ -28,19 +26,3 @@ def file_content(name: str, text: str, param: str = "files") -> bytes:
         return base64.b64decode("".join(text.split()), validate=True)
     except ValueError:
         raise InvalidInput(f"The content of `{name[:200]}` is not Base64.", param=param) from None
-
-
-def has_more_values(text: bytes, most: int, step: int = 1 << 20) -> bool:
-    """Whether JSON has more than `most` commas and opening brackets outside its strings."""
-    found, inside, escaped = 0, 0, False
-    if len(text) > most:
-        for start in range(0, len(text), step):
-            piece = text[start + escaped : start + step]
-            if b"\\" in piece:
-                piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            escaped, parts = piece.endswith(b"\\"), piece.split(b'"')
-            found += sum(map(b"".join(parts[inside::2]).count, b",[{"))
-            inside = (inside + len(parts) - 1) % 2
-            if found > most:
-                return True
-    return False

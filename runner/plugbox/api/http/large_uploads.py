@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
@@ -21,12 +22,14 @@ from plugbox.plugins.configuration.objects import parse_plugin, parse_skill
 from plugbox.plugins.packages.store import Store
 from plugbox.settings import Limits, Settings
 from plugbox.tasks import in_spare_thread
+from plugbox.worker.stored import shelf_of
 
 _REMEMBERED = 256
 
 
 class _Arguments(Struct):
     home: str
+    shelf: str
     limits: Limits
     #: The digests of packages that came before, by the hash of their entries. A gateway sends them on every turn.
     known: dict[str, str]
@@ -39,9 +42,11 @@ class UploadProcess:
         self._settings = settings
         self._known: dict[str, str] = {}
 
-    async def store_packages(self, body: IO[bytes]) -> bytes | None:
+    async def store_packages(self, body: IO[bytes], principal: str) -> bytes | None:
         """The request with a `blob` for each valid package's `files`. None leaves all of it to the caller."""
-        arguments = json.encode(_Arguments(str(self._settings.home), self._settings.limits, self._known))
+        arguments = json.encode(
+            _Arguments(str(self._settings.home), shelf_of(principal), self._settings.limits, self._known)
+        )
         command = [sys.executable, "-P", "-m", __name__, arguments.decode()]
         try:
             process = await asyncio.to_thread(lambda: Popen(command, stdin=body, stdout=PIPE, stderr=DEVNULL))
@@ -60,8 +65,8 @@ class UploadProcess:
 
 def _replace_packages(request: dict[str, Any], arguments: _Arguments) -> dict[str, str]:
     """Change the request in place, and return the digests of its packages. What is invalid stays, to be refused."""
-    store, digests = Store(Settings(home=Path(arguments.home))), {}
-    parsers: dict[str, Callable[..., Any]] = {"plugins": parse_plugin, "skills": parse_skill}
+    store, digests = Store(Settings(home=Path(arguments.home)), arguments.shelf), {}
+    parsers: dict[str, Callable[..., Any]] = {"plugins": partial(parse_plugin, strict=False), "skills": parse_skill}
     for holder in request, request.get("configuration"):
         for field, parse in parsers.items():
             entries = holder.get(field) if isinstance(holder, dict) else None

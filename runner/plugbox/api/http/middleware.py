@@ -8,13 +8,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from plugbox.api.http.access import Access
 from plugbox.api.http.problems import error_response, public
-from plugbox.api.metrics import Metrics
+from plugbox.api.service import SERVICE, TENANT, Service
 from plugbox.errors import ShuttingDown
 from plugbox.log import log
 
 SESSIONS = "/runner/v1/sessions"
 #: The key, in a request's scope, of headers for whatever answers it, a refusal included.
 ANSWER_HEADERS = "plugbox.answer_headers"
+_RECHECK_SECONDS = 1
 _NOSNIFF = b"x-content-type-options", b"nosniff"
 
 
@@ -29,23 +30,30 @@ def session_of(scope: Scope) -> str | None:
 class Middleware:
     """Checks access, turns each failure into the envelope, and counts the request."""
 
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
-        self._app, self._access, self._metrics = app, access, metrics
+    def __init__(self, app: ASGIApp, access: Access, service: Service) -> None:
+        self._app, self._access, self._service = app, access, service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        status, waited, began = 0, 0.0, time.perf_counter()
+        status, waited, headers, tenant = 0, 0.0, dict(scope["headers"]), None
+        began = checked = time.perf_counter()
+        scope[SERVICE] = self._service
 
         async def answer(message: Message) -> None:
-            nonlocal status, waited
+            nonlocal status, waited, checked
+            if tenant and tenant.name and time.perf_counter() > checked + _RECHECK_SECONDS:
+                checked = time.perf_counter()
+                await self._access.check(scope["path"], headers)  # A revocation ends the streams that are open too.
             if not status:
                 status, waited = message["status"], time.perf_counter() - began
                 message["headers"] = [*message.get("headers", ()), *scope.get(ANSWER_HEADERS, ()), _NOSNIFF]
             await send(message)
 
         try:
-            self._access.check(scope["path"], dict(scope["headers"]))
+            if tenant := await self._access.check(scope["path"], headers):
+                scope[TENANT] = tenant
+                tenant.count_request()
             await self._app(scope, receive, answer)
         except asyncio.CancelledError:  # uvicorn does this to what is still running when the worker stops.
             if not status:
@@ -53,8 +61,11 @@ class Middleware:
         except Exception as error:
             about = log.bind(method=scope["method"], path=scope["path"][:300], session=session_of(scope))
             shown = public(error, about)
-            about.debug("request_refused", code=shown.code)
+            if shown.status == 401:
+                about.warning("access_refused", code=shown.code, client=(scope.get("client") or [None])[0])
+            else:
+                about.debug("request_refused", code=shown.code)
             # An answer that has begun is left unfinished, so that its reader cannot take it for whole.
             if not status:
                 await error_response(shown)(scope, receive, answer)
-        self._metrics.answered(scope["method"], getattr(scope.get("route"), "path", ""), status, waited)
+        self._service.metrics.answered(scope["method"], getattr(scope.get("route"), "path", ""), status, waited)

@@ -71,6 +71,6 @@ def error_response(error: PlugboxError) -> Response:
         headers["WWW-Authenticate"] = "Bearer"
     elif error.status == 405 and error.detail.get("allow"):
         headers["Allow"] = error.detail["allow"]
-    elif error.status == 503:
+    elif error.status == 503 or (error.status == 429 and "retry_after_ms" in error.detail):
         headers["Retry-After"] = str(math.ceil(error.detail.get("retry_after_ms", 1000) / 1000))
     return Response(msgspec.json.encode(error.envelope()), error.status, headers, "application/json")

@@ -7,6 +7,8 @@ from fastapi import APIRouter, Request, Response, Security
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 
+from plugbox.api.service import service_of, tenant_of
+
 JSON, BYTES, GZIP = "application/json", "application/octet-stream", "application/gzip"
 #: It only describes the token. `Middleware` has checked that before any route runs.
 _TOKEN = Security(HTTPBearer(scheme_name="token", auto_error=False))
@@ -31,7 +33,7 @@ class _BoundedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def load_and_handle(request: Request) -> Response:
-            async with request.app.state.worker.bodies.json(request) as value:
+            async with service_of(request).bodies.json(request, tenant_of(request).name) as value:
                 return await handle(_LoadedRequest(request, value))
 
         return load_and_handle if self.body_field else handle

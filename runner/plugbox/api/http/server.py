@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from plugbox.api.http.protocol import Protocol
-from plugbox.api.worker import Worker
+from plugbox.api.service import Service
 from plugbox.errors import PlugboxError
 from plugbox.log import log
 from plugbox.settings import Settings
@@ -31,7 +31,7 @@ def listen(settings: Settings) -> socket.socket:
         raise PlugboxError(f"Cannot listen on {host}, port {port}: {error}.") from None
 
 
-async def serve(app: ASGIApp, worker: Worker, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+async def serve(app: ASGIApp, service: Service, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """SIGTERM or SIGINT refuses new turns and waits for the running ones. A second signal ends the wait."""
     # The event loop waits this long for a busy thread after each of its system calls. The default is 5 ms.
     sys.setswitchinterval(0.0001)
@@ -51,15 +51,15 @@ async def serve(app: ASGIApp, worker: Worker, listener: socket.socket, on_ready:
         timeout_keep_alive=120,
         timeout_graceful_shutdown=_LAST_ANSWERS_SECONDS,
     )
-    await _Server(config, worker, on_ready).serve([listener])
+    await _Server(config, service, on_ready).serve([listener])
 
 
 class _Server(uvicorn.Server):
     """Drains the worker before it stops listening."""
 
-    def __init__(self, config: uvicorn.Config, worker: Worker, on_ready: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, on_ready: Callable[[], None]) -> None:
         super().__init__(config)
-        self._worker, self._on_ready = worker, on_ready
+        self._service, self._on_ready = service, on_ready
         self._stopping = asyncio.Event()
         self._deadline: asyncio.Timeout | None = None
 
@@ -73,14 +73,14 @@ class _Server(uvicorn.Server):
         """uvicorn's own wakes ten times a second, and stops listening before a turn's last events can be read."""
         self._on_ready()
         await self._stopping.wait()
-        turns = self._worker.turns
+        turns = self._service.worker.turns
         log.info("draining", turns=(running := turns.running))
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._worker.settings.worker.drain_seconds) as self._deadline:
+            async with asyncio.timeout(self._service.settings.worker.drain_seconds) as self._deadline:
                 await turns.drain()
         self._deadline = None
         await turns.aclose()
-        self._worker.mcp.stop_listening()
+        self._service.mcp.stop_listening()
         if running:
             await asyncio.sleep(_LINGER_SECONDS)
 

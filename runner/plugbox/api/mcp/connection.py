@@ -11,8 +11,6 @@ from plugbox.api.mcp.streams import Stream
 from plugbox.errors import ConnectionNotFound, InvalidInput
 from plugbox.relay import revisions
 from plugbox.relay.client import Client
-from plugbox.servers.set import ServerSet
-from plugbox.sessions.live import Live
 from plugbox.sessions.session import Session
 from plugbox.worker.background import Start
 from plugbox_bridge import jsonrpc
@@ -26,7 +24,7 @@ _UNRELATED_TO_CALLS = frozenset({*revisions.LIST_CHANGES, "notifications/resourc
 
 
 class Connection:
-    """It outlasts its sandbox: after a stop, the next message starts the session, and repeats the handshake."""
+    """Gives each message from the relay to the open HTTP answer that it belongs to. It outlasts an idle stop."""
 
     def __init__(self, session: Session, server: str, start: Start) -> None:
         self.id = os.urandom(16).hex()
@@ -36,8 +34,6 @@ class Connection:
         self._closed = False
         self._undrained = 0
         self._client: Client | None = None
-        self._servers: ServerSet | None = None
-        self._handshake = jsonrpc.ABSENT
         self._asked: dict[Id, Stream] = {}
         self._progress: dict[Id, Stream] = {}
         self._listener: Stream | None = None
@@ -52,10 +48,9 @@ class Connection:
         self.last_used = time.monotonic()
         requests = [it.request for it in messages if it.request is not None]
         if requests:
-            live = self.session.lifecycle.ready
-            if not live or self._undrained > _DRAIN_BYTES:
-                live = await self._wait_for_room()
-            client = self._connect(live.servers)
+            if not self.session.ready or self._undrained > _DRAIN_BYTES:
+                await self._wait_for_room()
+            client = self._connect()
             in_use = not (self._asked.keys().isdisjoint(requests) and client.calls.keys().isdisjoint(requests))
             if in_use or len({*requests}) < len(requests):
                 raise InvalidInput("A request's id is that of another which has not been answered yet.")
@@ -95,42 +90,29 @@ class Connection:
             if self._progress.get(token) is stream:
                 del self._progress[token]
 
-    def close(self) -> None:
+    def close(self, reason: str = "The MCP session has ended.") -> None:
         """Cancel what is in flight, and end every stream."""
         self._closed = True
         if self._client:
             self._client.close()
-        self._fail_unanswered("The MCP session has ended.")
+        self._fail_unanswered(reason)
         if self._listener:
             self._listener.end()
 
-    async def _wait_for_room(self) -> Live:
-        async with self.session.using() as live:
+    async def _wait_for_room(self) -> None:
+        async with self.session.using():
             if self._client and self._client.calls:
                 await self._client.drain()
             self._undrained = 0
-            return live
 
-    def _connect(self, servers: ServerSet) -> Client:
+    def _connect(self) -> Client:
         if self._closed:
             raise ConnectionNotFound
-        old = self._client
-        if old and servers is self._servers and not old.input_ended:
-            return old
-        client = servers.connect(self.server)
-        self._client, self._servers = client, servers
-        client.on_answer = self._settle
-        self._start(lambda: self._read(client))
-        if old:
-            self._take_waiting(old)
-            self._fail_unanswered("The server was stopped.")
-            old.close()
-            repeated = [("initialize", self._handshake)] if self._handshake else []
-            repeated += [("resources/subscribe", jsonrpc.raw({"uri": uri})) for uri in old.resources]
-            repeated += [("logging/setLevel", jsonrpc.raw({"level": old.level}))] if old.level else []
-            for method, params in repeated:
-                client.send(jsonrpc.encode(Message("2.0", os.urandom(8).hex(), method, params)))
-        return client
+        if not self._client:
+            self._client = client = self.session.servers.connect(self.server)
+            client.on_answer = self._settle
+            self._start(lambda: self._read(client))
+        return self._client
 
     def _expect(self, posted: Posted, request: Id, stream: Stream) -> None:
         stream.unanswered.add(request)
@@ -139,16 +121,12 @@ class Connection:
             stream.progress_tokens.append(token)
             self._progress[token] = stream
         if posted.message.method == "initialize":
-            if len(posted.message.params) <= jsonrpc.SMALL_BYTES:
-                self._handshake = posted.message.params.copy()
             stream.takes_events = False  # Its answer must be known before the headers, which may hold the session id.
 
     async def _read(self, client: Client) -> None:
         while line := await client.receive():
             self._route(line)
-        client.close()
-        if client is self._client:
-            self._fail_unanswered("The server was stopped.")
+        self.close("The server was stopped.")
 
     def _take_waiting(self, client: Client) -> None:
         while line := client.receive_nowait():

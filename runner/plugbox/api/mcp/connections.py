@@ -61,10 +61,6 @@ class Connections:
         for connection in self._expiry:
             connection.listen().end()
 
-    def close_every(self) -> None:
-        for connection in list(self._expiry):
-            self.close(connection)
-
     def _expire(self, connection: Connection) -> None:
         left = IDLE_SECONDS - (0 if connection.in_use else time.monotonic() - connection.last_used)
         if left > 0:

@@ -21,7 +21,7 @@ from plugbox.api.mcp.messages import (
     stateless_status,
 )
 from plugbox.api.mcp.streams import Stream
-from plugbox.api.worker import Worker, worker_of
+from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import InvalidInput, MethodNotAllowed
 from plugbox.relay.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION
 from plugbox.sessions.session import Session
@@ -40,7 +40,7 @@ router = routing.router("MCP", SESSIONS + "/{id}/mcp")
 @router.post("/{server:path}", openapi_extra=takes(JSON))
 async def send_to_server(request: Request, id: str, server: str) -> Response:
     """Streamable HTTP. The answer is an event stream if the server has more to say, and the client accepts one."""
-    return await _post(worker_of(request), request, id, server)
+    return await _post(request, id, server)
 
 
 @router.get("/{server:path}", response_class=Response, responses=gives(EVENT_STREAM))
@@ -53,20 +53,20 @@ async def listen_to_server(request: Request, id: str, server: str) -> Response:
 @router.delete("/{server:path}", status_code=204)
 async def leave_server(request: Request, id: str, server: str) -> Response:
     """End the MCP session with this `Mcp-Session-Id`. The server runs on."""
-    worker_of(request).mcp.close(_named(request, id, server))
+    service_of(request).mcp.close(_named(request, id, server))
     return Response(status_code=204)
 
 
 class Shortcut:
     """Takes the route's POSTs past FastAPI, which would cost more than the call itself."""
 
-    def __init__(self, app: ASGIApp, worker: Worker) -> None:
-        self._app, self._worker = app, worker
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST" and (found := _PATH.fullmatch(scope["path"])):
             scope["route"] = router.routes[0]
-            await (await _post(self._worker, Request(scope, receive), found[1], found[2]))(scope, receive, send)
+            await (await _post(Request(scope, receive), found[1], found[2]))(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -74,12 +74,13 @@ class Shortcut:
 def _named(request: Request, id: str, server: str) -> Connection:
     if not (connection_id := request.headers.get(SESSION_HEADER.decode())):
         raise MethodNotAllowed("Without an Mcp-Session-Id, this route takes only POST.", allow="POST")
-    return worker_of(request).mcp.find(id, server, connection_id)
+    return service_of(request).mcp.find(tenant_of(request).id_of(id), server, connection_id)
 
 
-async def _post(worker: Worker, request: Request, id: str, server: str) -> Response:
+async def _post(request: Request, id: str, server: str) -> Response:
+    service, tenant = service_of(request), tenant_of(request)
     headers = dict(request.scope["headers"])
-    messages, batch = read_posted(await worker.bodies.read(request, worker.settings.limits.message_bytes))
+    messages, batch = read_posted(await service.bodies.read(request, service.settings.limits.message_bytes))
     first, version = messages[0], headers.get(VERSION_HEADER)
     opens = first.message.method == "initialize" and first.request is not None
     stateless = not opens and bool(first.meta.revision or version == _STATELESS_VERSION)
@@ -91,24 +92,24 @@ async def _post(worker: Worker, request: Request, id: str, server: str) -> Respo
 
     stream = Stream(takes_events=_EVENT_STREAM in headers.get(b"accept", b""))
     if (named := headers.get(SESSION_HEADER)) and not (opens or stateless):
-        connection = worker.mcp.find(id, server, named.decode("latin-1"))
+        connection = service.mcp.find(tenant.id_of(id), server, named.decode("latin-1"))
+        if any(it.request is not None for it in messages):
+            await tenant.configurations.enforce(connection.session)
         return await _exchange(request, connection, messages, stream, batch)
 
-    session = await worker.session(id)
-    if lost := worker.configurations.loss(session):
-        raise lost
+    await tenant.configurations.enforce(session := await tenant.session(id))
     if stateless and first.request is not None:
         tool = await _definition(session, server, name) if (name := called_tool(first)) else None
         if fault := stateless_fault(first, headers, tool):
             return Response(answering(first.request, fault), 400, media_type=JSON)
 
     # A request with no MCP session stands alone, in any revision, and is cancelled if its caller hangs up.
-    connection = worker.mcp.open(session, server)
+    connection = service.mcp.open(session, server)
     async with AsyncExitStack() as holding:
         holding.callback(connection.close)
         response = await _exchange(request, connection, messages, stream, batch, holding)
         if opens and stream.messages and not jsonrpc.decode(stream.messages[0]).error:
-            worker.mcp.keep(connection)
+            service.mcp.keep(connection)
             holding.pop_all()
             response.headers["Mcp-Session-Id"] = connection.id
         elif stateless and stream.messages and not isinstance(response, Streamed):

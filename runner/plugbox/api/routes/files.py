@@ -11,7 +11,7 @@ from plugbox.api.http.middleware import SESSIONS
 from plugbox.api.http.responses import Streamed, download_headers
 from plugbox.api.http.routing import BYTES, GZIP, gives, takes
 from plugbox.api.schemas import Deleted, FileList, FileWritten, Library
-from plugbox.api.worker import worker_of
+from plugbox.api.service import tenant_of
 from plugbox.sessions.data.checkpoints import Restored, max_archive_bytes
 from plugbox.sessions.data.files import checked_path
 
@@ -28,13 +28,13 @@ router = routing.router("Files and checkpoints", SESSIONS + "/{id}")
 @router.get("/files/", include_in_schema=False)
 async def list_files(request: Request, id: str, folder: str = "", recursive: bool = True) -> FileList:
     """What is in the workspace, or in one folder of it."""
-    session = await worker_of(request).session(id)
+    session = await tenant_of(request).session(id)
     return FileList(files=list(await session.files.list(folder, recursive=recursive)))
 
 
 @router.get("/files/{path:file}", response_class=Response, responses=gives("*/*"))
 async def download_file(request: Request, id: str, path: str) -> Response:
-    session = await worker_of(request).session(id)
+    session = await tenant_of(request).session(id)
     holding = AsyncExitStack()
     file = await holding.enter_async_context(session.files.open(path))
     return Streamed(file, download_headers(path, file.size), holding=holding)
@@ -43,23 +43,23 @@ async def download_file(request: Request, id: str, path: str) -> Response:
 @router.put("/files/{path:file}", openapi_extra=takes(BYTES))
 async def upload_file(request: Request, id: str, path: str) -> FileWritten:
     """Write a file, whole or not at all. Its folders are made, and so is the session if it is new."""
-    worker, path = worker_of(request), checked_path(path)
-    content = stream(request, worker.settings.limits.disk_bytes)
-    session = await worker.session(id, create=True)
-    return FileWritten(path=path, size=await session.files.write(path, content))
+    tenant, path = tenant_of(request), checked_path(path)
+    content = stream(request, tenant.settings.limits.disk_bytes)
+    async with tenant.making(id) as session:
+        return FileWritten(path=path, size=await session.files.write(path, content))
 
 
 @router.delete("/files/{path:file}")
 async def delete_file(request: Request, id: str, path: str) -> Deleted:
     """Delete a file, or a folder with all that is in it."""
-    await (await worker_of(request).session(id)).files.delete(path)
+    await (await tenant_of(request).session(id)).files.delete(path)
     return Deleted(id=path)
 
 
 @router.get("/checkpoint", response_class=Response, responses=gives(GZIP))
 async def make_checkpoint(request: Request, id: str) -> Response:
     """The workspace, the conversations and all PLUGIN_DATA, as a gzip tar. Its `ETag` is its SHA-256."""
-    session = await worker_of(request).session(id)
+    session = await tenant_of(request).session(id)
     holding = AsyncExitStack()
     archive = await holding.enter_async_context(session.checkpoint())
     return Streamed(archive, {"Content-Length": str(archive.size), "ETag": f'"{archive.sha256}"'}, GZIP, holding)
@@ -68,6 +68,7 @@ async def make_checkpoint(request: Request, id: str) -> Response:
 @router.put("/checkpoint", openapi_extra=takes(GZIP))
 async def restore_checkpoint(request: Request, id: str) -> Library[Restored]:
     """Replace the session's data, or make the session. An archive that is bad or cut off changes nothing."""
-    worker = worker_of(request)
-    archive = stream(request, max_archive_bytes(worker.settings.limits))
-    return await (await worker.session(id, create=True)).restore(archive)
+    tenant = tenant_of(request)
+    archive = stream(request, max_archive_bytes(tenant.settings.limits))
+    async with tenant.making(id) as session:
+        return await session.restore(archive)

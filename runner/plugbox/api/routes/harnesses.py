@@ -13,14 +13,14 @@ from plugbox.api.http.middleware import ANSWER_HEADERS
 from plugbox.api.http.responses import Streamed, json_response
 from plugbox.api.http.routing import JSON
 from plugbox.api.schemas import Deleted, HarnessList, HarnessObject, HarnessRequest, PluginObject
-from plugbox.api.worker import worker_of
+from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import FileNotFound, PlugboxError, PluginNotFound, UnsupportedVersion
 from plugbox.plugins.configuration.export import export_plugin
 from plugbox.plugins.configuration.objects import plugin_object
 from plugbox.plugins.formats.manifest import PLUGIN_SCHEMAS
 from plugbox.plugins.packages.filelist import file_entries
 from plugbox.plugins.packages.package import Package
-from plugbox.worker.configurations import Blob
+from plugbox.worker.stored import Blob
 
 #: Newest first. The later one only adds to the earlier, so both get the same objects (UHP Plugins §4.1).
 VERSIONS = ("2026-09-12", "2026-08-11")
@@ -44,7 +44,7 @@ for each in discovery, router:
 @discovery.get("")
 async def discover(request: Request) -> Response:
     """UHP's discovery document. It needs no token, and claims no conformance class."""
-    served = request.app.state.serves_harnesses
+    served = service_of(request).is_alone
     return json_response(
         {
             "object": "uhp.discovery",
@@ -60,55 +60,55 @@ async def discover(request: Request) -> Response:
 
 @router.get("", response_model=HarnessList)
 async def list_harnesses(request: Request) -> Response:
-    harnesses = await asyncio.to_thread(worker_of(request).harnesses.all)
+    harnesses = await tenant_of(request).harnesses.all()
     return json_response({"harnesses": [harness.as_object() for harness in harnesses]})
 
 
 @router.post("", response_model=HarnessObject)
 async def create_harness(request: Request, asked: HarnessRequest) -> Response:
-    harness = await asyncio.to_thread(worker_of(request).harnesses.create, asked.given())
+    harness = await tenant_of(request).harnesses.create(asked.given())
     return json_response(harness.as_object())
 
 
 @router.get("/{id}", response_model=HarnessObject)
 async def read_harness(request: Request, id: str) -> Response:
-    return json_response((await asyncio.to_thread(worker_of(request).harnesses.get, id)).as_object())
+    return json_response((await tenant_of(request).harnesses.get(id)).as_object())
 
 
 @router.put("/{id}", response_model=HarnessObject)
 async def replace_harness(request: Request, id: str, asked: HarnessRequest) -> Response:
     """Replace all but `id`, `base` and `createdAt`. What was read can be written back, and loses nothing."""
-    harness = await asyncio.to_thread(worker_of(request).harnesses.replace, id, asked.given())
+    harness = await tenant_of(request).harnesses.replace(id, asked.given())
     return json_response(harness.as_object())
 
 
 @router.delete("/{id}")
 async def delete_harness(request: Request, id: str) -> Deleted:
     """The sessions that used it stay."""
-    await asyncio.to_thread(worker_of(request).harnesses.delete, id)
+    await tenant_of(request).harnesses.delete(id)
     return Deleted(id=id)
 
 
 @router.get("/{id}/plugins/{name}/files", response_model=schemas.Package)
 async def read_plugin_files(request: Request, id: str, name: str) -> Response:
-    harness = await asyncio.to_thread(worker_of(request).harnesses.get, id)
+    harness = await tenant_of(request).harnesses.get(id)
     return await _files(request, harness.configuration.plugins, name, PluginNotFound("The harness has no such plugin."))
 
 
 @router.get("/{id}/skills/{name}/files", response_model=schemas.Package)
 async def read_skill_files(request: Request, id: str, name: str) -> Response:
-    harness = await asyncio.to_thread(worker_of(request).harnesses.get, id)
+    harness = await tenant_of(request).harnesses.get(id)
     return await _files(request, harness.configuration.skills, name, FileNotFound("The harness has no such skill."))
 
 
 @router.get("/{id}/plugin", response_model=PluginObject)
 async def export_harness(request: Request, id: str) -> Response:
     """The harness's own servers and skills as a package, without credentials."""
-    worker = worker_of(request)
+    tenant = tenant_of(request)
+    harness, limits = await tenant.harnesses.get(id), tenant.settings.limits
 
     def export() -> Response:
-        harness, limits = worker.harnesses.get(id), worker.settings.limits
-        configuration = harness.configuration.load(limits, worker.store)
+        configuration = harness.configuration.load(limits, tenant.store)
         plugin = export_plugin(configuration, name=harness.profile.name, fallback_name=id, limits=limits)
         return Streamed(_with_files(plugin_object(plugin), plugin.package), media_type=JSON)
 
@@ -118,7 +118,7 @@ async def export_harness(request: Request, id: str) -> Response:
 async def _files(request: Request, blobs: Sequence[Blob], name: str, missing: PlugboxError) -> Response:
     if not (found := max((it for it in blobs if it.name == name), key=lambda it: it.enabled, default=None)):
         raise missing
-    package = await asyncio.to_thread(worker_of(request).store.get, found.blob)
+    package = await asyncio.to_thread(tenant_of(request).store.get, found.blob)
     return Streamed(_with_files({}, package), media_type=JSON)
 
 

@@ -18,12 +18,12 @@ from plugbox.api.schemas import (
     SessionReport,
     SessionRequest,
 )
-from plugbox.api.worker import worker_of
+from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import ConfigurationLost
 from plugbox.plugins.model import Finding
-from plugbox.sessions.records import check_id
+from plugbox.sessions.records import Record
 from plugbox.sessions.session import Session
-from plugbox.worker.configurations import Stored
+from plugbox.worker.stored import Stored
 
 router = routing.router("Sessions", SESSIONS)
 
@@ -34,7 +34,7 @@ def _report(session: Session, stored: Stored, lost: ConfigurationLost | None = N
         report["warnings"].append(Finding("configuration", lost.message))
     return SessionReport(
         **report,
-        id=session.id,
+        id=session.id.partition("@")[0],
         running=session.running,
         harness=stored.harness,
         blobs={"plugins": stored.plugins, "skills": stored.skills},
@@ -44,55 +44,55 @@ def _report(session: Session, stored: Stored, lost: ConfigurationLost | None = N
 @router.put("/{id}")
 async def configure_session(request: Request, id: str, asked: SessionRequest) -> Library[SessionReport]:
     """Make or continue a session with this configuration. The answer comes once each server is ready or has failed."""
-    worker = worker_of(request)
-    check_id(id)
-    effective = await asyncio.to_thread(worker.effective, asked.given())
-    session = worker.runner.session(id)
-    if session.claimed:
-        await worker.configurations.recall(session)
-    with session.lifecycle.in_use():
-        await worker.configurations.apply(session, effective)
-        await session.settled()
-        return _report(session, effective.stored)
+    tenant = tenant_of(request)
+    async with tenant.making(id) as session:
+        effective = await tenant.configurations.parse(asked.given())
+        with session.in_use():
+            await tenant.configurations.apply(session, effective)
+            await session.settled()
+            return _report(session, effective.stored)
 
 
 @router.get("")
 async def list_sessions(request: Request) -> SessionList:
-    runner = worker_of(request).runner
-    elsewhere = await runner.registry.running_elsewhere()
-    entries = [
-        SessionEntry(
-            id=it.id, running=it.storage in elsewhere or runner.session(it.id).running, created=it.created, used=it.used
-        )
-        for it in await runner.sessions()
-    ]
-    return SessionList(sessions=entries)
+    runner, principal = tenant_of(request).runner, tenant_of(request).name
+    records, elsewhere = await runner.sessions(principal), await runner.registry.running_elsewhere()
+    here = runner.running_ids
+
+    def entry(it: Record) -> SessionEntry:
+        running = it.id in here or it.storage in elsewhere
+        return SessionEntry(id=it.id.partition("@")[0], running=running, created=it.created, used=it.used)
+
+    return SessionList(sessions=await asyncio.to_thread(lambda: list(map(entry, records))))
 
 
 @router.get("/{id}")
 async def read_session(request: Request, id: str) -> Library[SessionReport]:
     """The report as it stands. This starts nothing."""
-    worker = worker_of(request)
-    session = await worker.runner.get(id)
-    return _report(session, await worker.configurations.recall(session), worker.configurations.loss(session))
+    tenant = tenant_of(request)
+    known = await tenant.configurations.recall(session := await tenant.session(id))
+    return _report(session, known.effective.stored, known.lost)
 
 
 @router.delete("/{id}")
 async def delete_session(request: Request, id: str) -> Deleted:
     """Cancel the session's turn, and delete its workspace, PLUGIN_DATA, transcripts and logs."""
-    await worker_of(request).remove(id)
+    await service_of(request).worker.remove(tenant_of(request).id_of(id))
     return Deleted(id=id)
 
 
 @router.post("/{id}/exec")
 async def run_command(request: Request, id: str, asked: ExecRequest) -> ExecResult:
     """Run a command to its end. It is killed if the caller hangs up."""
-    worker = worker_of(request)
-    session = await worker.session(id)
-    if lost := worker.configurations.loss(session):  # It may have narrowed the network.
-        raise lost
+    tenant = tenant_of(request)
+    await tenant.configurations.enforce(session := await tenant.session(id))
     running = session.exec(
-        asked.command, stdin=asked.stdin.encode(), env=asked.env, cwd=asked.cwd, seconds=asked.timeout_seconds
+        asked.command,
+        stdin=asked.stdin.encode(),
+        env=asked.env,
+        cwd=asked.cwd,
+        seconds=asked.timeout_seconds,
+        plugin=asked.plugin,
     )
     done = await while_connected(request.receive, running)
     stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))

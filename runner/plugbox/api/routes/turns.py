@@ -20,10 +20,13 @@ from plugbox.api.http.responses import (
     json_response,
 )
 from plugbox.api.schemas import Library, ModelChoice, TurnEvent, TurnList, TurnRequest
-from plugbox.api.worker import Worker, worker_of
+from plugbox.api.service import tenant_of
 from plugbox.errors import HarnessNotFound, InvalidInput
+from plugbox.sessions.session import Session
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.worker.harness import Profile
+from plugbox.worker.recorder import turn_id_for
+from plugbox.worker.tenant import Tenant
 from plugbox.worker.transcript import Transcript, TurnSummary
 
 router = routing.router("Turns", SESSIONS + "/{id}/turns")
@@ -41,40 +44,36 @@ async def start_turn(
 
     A key that has started a turn in this session gives that turn again, with 200.
     """
-    worker = worker_of(request)
-    transcript, new = await worker.turns.repeated(id, idempotency_key), False
+    tenant = tenant_of(request)
+    turn_id = turn_id_for(session_id := tenant.id_of(id), idempotency_key)
+    transcript, new = await tenant.turns.find(session_id, turn_id) if idempotency_key else None, False
     if not transcript:
-        transcript, new = await _start(worker, id, asked, idempotency_key)
+        async with tenant.making(id) as session:
+            transcript, new = await _start(tenant, session, turn_id, asked)
     headers = {"Location": f"{SESSIONS}/{id}/turns/{transcript.id}"}
     if EVENT_STREAM in request.headers.get("accept", ""):
         return Streamed(_events(transcript, 0), EVENT_HEADERS | headers, EVENT_STREAM)
     return json_response(transcript.summary, 202 if new else 200, headers)
 
 
-async def _start(worker: Worker, id: str, asked: TurnRequest, key: str | None) -> tuple[Transcript, bool]:
+async def _start(tenant: Tenant, session: Session, turn_id: str, asked: TurnRequest) -> tuple[Transcript, bool]:
     if asked.configuration and asked.harness is not None:
         raise InvalidInput("Give a turn a configuration or a harness, not both.", param="harness")
-    effective = await asyncio.to_thread(worker.effective, asked.configuration.given()) if asked.configuration else None
-    session, profile = worker.runner.session(id), Profile()
-    if not (effective or asked.harness) and (lost := worker.configurations.loss(session)):
-        raise lost
-    stored = effective.stored if effective else None if asked.harness else await worker.configurations.recall(session)
-    # A harness is read anew for every turn (UHP Plugins §4).
-    if named := stored.harness if stored else asked.harness:
-        try:
-            harness = await asyncio.to_thread(worker.harnesses.get, named)
-        except HarnessNotFound:
-            if asked.harness:
-                raise
+    configurations, effective, named, profile = tenant.configurations, None, asked.harness, Profile()
+    if asked.configuration:
+        effective = await configurations.parse(asked.configuration.given())
+        named = effective.stored.harness
+    elif not named:
+        if (known := await configurations.recall(session)).lost:
+            raise known.lost
+        named = known.effective.stored.harness
+    if named:  # A harness is read anew for every turn (UHP Plugins §4).
+        if not (harness := await tenant.harnesses.find(named)):
             advice = "give the turn or the session a configuration, or another harness"
-            raise HarnessNotFound(f"The session's harness `{named}` has been deleted; {advice}.") from None
-        effective, profile = await asyncio.to_thread(worker.configurations.load, harness.configuration), harness.profile
+            raise HarnessNotFound(f"The harness `{named[:100]}` does not exist, or has been deleted; {advice}.")
+        effective, profile = await configurations.load(harness.configuration, session), harness.profile
     options = await asyncio.to_thread(_options, asked, profile)
-    if not effective:
-        return await worker.turns.start(session, asked.prompt, key=key, **options)
-    with worker.configurations.applying(session, effective) as composition:
-        options["configuration"] = composition
-        return await worker.turns.start(session, asked.prompt, key=key, **options)
+    return await tenant.start_turn(session, turn_id, asked.prompt, options, effective)
 
 
 def _options(asked: TurnRequest, harness: Profile) -> TurnOptions:
@@ -97,14 +96,14 @@ def _options(asked: TurnRequest, harness: Profile) -> TurnOptions:
 @router.get("")
 async def list_turns(request: Request, id: str) -> TurnList:
     """The session's turns, oldest first."""
-    worker = worker_of(request)
-    await worker.runner.get(id)
-    return TurnList(turns=await worker.turns.summaries(id))
+    tenant = tenant_of(request)
+    session = await tenant.runner.get(tenant.id_of(id))
+    return TurnList(turns=await tenant.turns.summaries(session.id))
 
 
 @router.get("/{turn}")
 async def read_turn(request: Request, id: str, turn: str) -> Library[TurnSummary]:
-    return (await worker_of(request).turns.get(id, turn)).summary
+    return (await tenant_of(request).turn(id, turn)).summary
 
 
 @router.get("/{turn}/events", response_class=_EventStream, responses={200: {"model": TurnEvent}})
@@ -116,7 +115,7 @@ async def follow_turn(
     last_event_id: Annotated[int | None, Header(ge=0)] = None,
 ) -> Response:
     """Each event as it comes, up to `finished`. An event's `id` is its number. With nothing left to send, 204."""
-    transcript = await worker_of(request).turns.get(id, turn)
+    transcript = await tenant_of(request).turn(id, turn)
     since = since if last_event_id is None else last_event_id + 1
     if transcript.done and since >= transcript.count:
         return Response(status_code=204)  # It stops an EventSource from connecting again.
@@ -134,8 +133,7 @@ async def _events(transcript: Transcript, since: int) -> AsyncIterator[bytes]:
 @router.post("/{turn}/cancel")
 async def cancel_turn(request: Request, id: str, turn: str) -> Library[TurnSummary]:
     """Stop a turn. This waits half a second for it to end, and does nothing to one that has ended."""
-    turns = worker_of(request).turns
-    transcript = await turns.get(id, turn)
-    if turns.cancel(id, turn):
+    transcript = await tenant_of(request).turn(id, turn)
+    if tenant_of(request).turns.cancel(transcript.session_id, turn):
         await transcript.wait(sys.maxsize, 0.5)
     return transcript.summary

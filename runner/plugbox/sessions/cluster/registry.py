@@ -42,7 +42,7 @@ class ClusterRegistry(Registry):
     async def save(self, record: Record) -> None:
         if not self.ownership.holds(record.id):
             await self._own(record.id)
-            if await self.find(record.id):
+            if (found := await self.find(record.id)) and found.storage != record.storage:
                 raise SessionBusy(f"Session `{record.id}` has just been made by another command or worker; try again.")
         labels = {SESSION: key_of(record.id)}
         annotations = {_RECORD: msgspec.json.encode(record).decode(), _USED: str(record.used)}
@@ -95,8 +95,8 @@ class ClusterRegistry(Registry):
 def _read(metadata: Object) -> Record:
     try:
         fields = msgspec.json.decode(metadata["annotations"][_RECORD], type=dict)
-        if fields.get("format") != FORMAT:
+        if fields["format"] > FORMAT:
             raise PlugboxError(f"The claim {metadata['name']} was made by a later Plugbox; upgrade to open it.")
         return msgspec.convert(fields | {"used": float(metadata["annotations"][_USED])}, Record)
-    except (KeyError, ValueError, msgspec.DecodeError) as error:
+    except (KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
         raise PlugboxError(f"The session's record on the claim {metadata['name']} is damaged: {error}.") from None

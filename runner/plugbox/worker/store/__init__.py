@@ -1,0 +1,1 @@
+"""The worker's one database: its tables, its connections and its migrations."""

@@ -1,0 +1,101 @@
+"""The tables, in types that SQLite and PostgreSQL both have. A change here needs a migration in `versions/`.
+
+Times are Unix seconds, and a `document` is JSON. The operator's `principal` is the empty string.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+
+
+def _key(name: str, *arguments: Any, kind: Any = Text) -> Column[Any]:
+    return Column(name, kind, *arguments, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: Any, *arguments: Any, **options: Any) -> Column[Any]:
+    return Column(name, kind, *arguments, nullable=False, **options)
+
+
+def _of_session() -> ForeignKey:
+    return ForeignKey("sessions.id", ondelete="CASCADE")
+
+
+harnesses = Table(
+    "harnesses",
+    metadata,
+    _key("principal"),
+    _key("id"),
+    _required("created", Double),
+    _required("document", LargeBinary),
+)
+
+#: What the worker keeps of a session hangs on its row here.
+sessions = Table(
+    "sessions",
+    metadata,
+    _key("id"),
+    _required("principal", Text, index=True),
+    Column("configuration", LargeBinary),
+    # The session had a configuration that this store does not have.
+    _required("lost", Boolean),
+)
+
+turns = Table(
+    "turns",
+    metadata,
+    _key("session", _of_session()),
+    _key("id"),
+    _required("created", Double),
+    # The worker process that runs it, until its last event is stored.
+    Column("worker", Text),
+    _required("document", LargeBinary),
+)
+
+#: A row holds a run of a turn's events, one on each line. `until` is the number of the event that follows them.
+events = Table(
+    "events",
+    metadata,
+    _key("session"),
+    _key("turn"),
+    _key("until", kind=BigInteger),
+    _required("lines", LargeBinary),
+    ForeignKeyConstraint(["session", "turn"], ["turns.session", "turns.id"], ondelete="CASCADE"),
+)
+
+principals = Table("principals", metadata, _key("name"), _required("document", LargeBinary))
+
+tokens = Table(
+    "tokens",
+    metadata,
+    _key("id"),
+    _required("principal", Text, ForeignKey("principals.name", ondelete="CASCADE")),
+    _required("digest", Text, unique=True),
+    _required("created", Double),
+)
+
+#: It outlasts the sessions that made it. `month` is as `2027-01`, in UTC.
+usage = Table(
+    "usage",
+    metadata,
+    _key("principal"),
+    _key("month"),
+    _key("model"),
+    _required("turns", BigInteger),
+    _required("input_tokens", BigInteger),
+    _required("output_tokens", BigInteger),
+    _required("cache_read_tokens", BigInteger),
+    _required("cache_write_tokens", BigInteger),
+)

@@ -1,0 +1,59 @@
+"""All that a service keeps between requests."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from plugbox.errors import SessionNotFound
+from plugbox.sessions.runner import Runner
+from plugbox.worker.background import Start, background
+from plugbox.worker.principals import Principal, Principals
+from plugbox.worker.recorder import Recorder
+from plugbox.worker.session_rows import SessionRows
+from plugbox.worker.store.database import Database, open_database
+from plugbox.worker.tenant import Tenant
+
+
+class Worker:
+    """The database, the running turns, and each principal's part. `open_worker` makes one."""
+
+    def __init__(self, runner: Runner, database: Database, start: Start) -> None:
+        self.runner, self.settings, self.database, self.start = runner, runner.settings, database, start
+        self.rows = SessionRows(database, runner.registry)
+        self.principals = Principals(database)
+        self.turns = Recorder(self.settings, self.rows, start)
+        #: Each is called with the id of a session that is about to be removed or replaced.
+        self.on_leaving: list[Callable[[str], None]] = []
+        self._tenants: dict[str, Tenant] = {}
+
+    def tenant(self, principal: Principal) -> Tenant:
+        """The principal's part, with the limits that it has now."""
+        if not (tenant := self._tenants.get(principal.name)):
+            tenant = self._tenants[principal.name] = Tenant(principal, self.runner, self.rows, self.turns)
+        tenant.principal = principal
+        return tenant
+
+    async def leave(self, session_id: str) -> None:
+        """End the session's turn, and disconnect its clients."""
+        await self.turns.cancel_all(session_id)
+        for disconnect in self.on_leaving:
+            disconnect(session_id)
+
+    async def remove(self, session_id: str) -> None:
+        """Cancel the session's turn, and delete all its data. Raises `SessionNotFound`."""
+        await self.leave(session_id)
+        try:
+            await self.runner.remove(session_id)
+        except SessionNotFound:  # It may have had only turns that were refused.
+            await self.rows.delete(session_id)
+            raise
+        await self.rows.delete(session_id)
+
+
+@asynccontextmanager
+async def open_worker(runner: Runner) -> AsyncIterator[Worker]:
+    async with open_database(runner.settings.home) as database, background() as start:
+        worker = Worker(runner, database, start)
+        try:
+            yield worker
+        finally:
+            await worker.turns.aclose()
