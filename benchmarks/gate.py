@@ -11,16 +11,25 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
+import trustme
+
 from benchmarks.harness import BIN, Result, interleaved, tool
 from benchmarks.stdio import NOTES, srt
 from plugbox import Configuration, Runner, load
-from plugbox.settings import Network, Settings
+from plugbox.gate.credentials.authority import own_authority
+from plugbox.settings import Grants, Network, Settings
+from plugbox.settings.network import EnvGrant
 
 BYTES = 200_000_000
 REQUESTS = 200
+_KEY = "sk-0123456789abcdef0123456789abcdef"
 _SERVER = f"""
 const body = Buffer.alloc({BYTES}, "plugbox");
-const server = require("http").createServer((request, response) => response.end(request.url == "/big" ? body : "ok"));
+const pem = process.argv[1] && require("fs").readFileSync(process.argv[1]);
+const server = require(pem ? "https" : "http").createServer({{key: pem, cert: pem}}, (request, response) => {{
+  if (pem && request.headers["x-key"] != "{_KEY}") response.statusCode = 401;
+  response.end(request.url == "/big" ? body : "ok");
+}});
 server.listen(0, "127.0.0.1", () => console.log(server.address().port));
 """
 # Both sandboxes exempt loopback from their proxies, so `--noproxy` takes that back.
@@ -28,8 +37,10 @@ _CURL = ("curl", "-fsS", "--noproxy", "", "-w", "%{stderr}%{size_download} %{tim
 
 
 @contextmanager
-def _web_server() -> Iterator[str]:
-    with subprocess.Popen([tool("node/bin/node"), "-e", _SERVER], stdout=subprocess.PIPE, text=True) as server:
+def _web_server(*certificate: Path) -> Iterator[str]:
+    with subprocess.Popen(
+        [tool("node/bin/node"), "-e", _SERVER, *certificate], stdout=subprocess.PIPE, text=True
+    ) as server:
         try:
             yield f"127.0.0.1:{int(server.stdout.readline())}"
         finally:
@@ -95,7 +106,50 @@ async def _calls_meanwhile(rounds: int, host: str, scratch: Path) -> Result:
     return Result("tool call during that download", "ms", times["busy"], "with no download", times["idle"])
 
 
+async def _held_key(rounds: int, scratch: Path) -> list[Result]:
+    """The same requests to one TLS server, under a name that has a held key and under one that has none."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(scratch / "ca.pem")
+    authority.issue_cert("held.localhost", "plain.localhost").private_key_and_cert_chain_pem.write_to_path(
+        scratch / "site.pem"
+    )
+    os.environ["BENCHMARK_KEY"] = _KEY
+    with _web_server(scratch / "site.pem") as host:
+        port = host.partition(":")[2]
+        grant = EnvGrant(source=str(NOTES), server="notes", variable="BENCHMARK_KEY", hosts=("held.localhost",))
+        network = Network(policy="allowlist", allow_hosts=(f"*.localhost:{port}",), ca_bundle=str(scratch / "ca.pem"))
+        async with Runner(Settings(home=scratch / "home", network=network, grants=Grants(env=(grant,)))) as runner:
+            session = await runner.open("keys", Configuration(plugins=[load(NOTES)]))
+            keys = {"held": session.servers.gate.permissions.env["notes"]["BENCHMARK_KEY"], "plain": _KEY}
+            # One authority each, since reading a whole bundle for every connection would hide the gate's share.
+            await session.files.write("held.pem", own_authority(scratch / "home").certificate)
+            await session.files.write("plain.pem", authority.cert_pem.bytes())
+
+            async def fetch(name: str, path: str, more: list[str]) -> float:
+                words = [*_CURL, "--cacert", f"{name}.pem", "-H", f"X-Key: {keys[name]}", *more]
+                url = f"https://{name}.localhost:{port}/{path}"
+                done = await session.exec(["sh", "-c", 'exec "$@" >/dev/null', "sh", *words, url])
+                if done.status:
+                    raise RuntimeError(f"the request failed: {done.stderr[-500:]}")
+                return sum(float(line.split()[1]) for line in done.stderr.splitlines()) * 1000
+
+            cases = {
+                f"{REQUESTS} requests, each on a new connection": (f"[1-{REQUESTS}]", ["-H", "Connection: close"]),
+                f"{REQUESTS} requests on one connection": (f"[1-{REQUESTS}]", []),
+                "200 MB download": ("big", []),
+            }
+            results = []
+            for case, arguments in cases.items():
+                times = await interleaved(rounds, {name: partial(fetch, name, *arguments) for name in keys})
+                results.append(Result(f"Held key: {case}", "ms", times["held"], "a plain tunnel", times["plain"], 0.67))
+    return results
+
+
 def measure(rounds: int) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder, _web_server() as host:
         transfers = asyncio.run(_transfers(rounds, host, Path(folder)))
-        return [*transfers, asyncio.run(_calls_meanwhile(rounds, host, Path(folder)))]
+        return [
+            *transfers,
+            asyncio.run(_calls_meanwhile(rounds, host, Path(folder))),
+            *asyncio.run(_held_key(rounds, Path(folder))),
+        ]

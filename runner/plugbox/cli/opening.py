@@ -37,16 +37,22 @@ def add_session_flags(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE", help="a configuration, as JSON")
     add("--session", default="default", metavar="ID", help="the session, which keeps its data (default: default)")
     add("--disable", action="append", default=[], metavar="TOOL", help="hide TOOL or SERVER/TOOL; repeatable")
-    add("--workspace", type=_workspace, metavar="DIR[:ro]", help="show this folder as /workspace")
+    add(
+        "--workspace",
+        type=_workspace,
+        metavar="DIR[:ro|:git]",
+        help="show this folder as /workspace; :ro to read only, :git to let it write to .git",
+    )
     add("--strict", action="store_true", help="take Agent Plugins packages only")
     add_sandbox_flags(parser)
     network.add_flags(parser)
 
 
 def _workspace(text: str) -> Workspace:
-    if not (folder := text[:-3] if text.endswith((":ro", ":rw")) else text):
+    folder, _, mode = text.rpartition(":") if text.endswith((":ro", ":rw", ":git")) else (text, "", "")
+    if not folder:
         raise argparse.ArgumentTypeError("name a folder")
-    return Workspace(Path(folder), read_only=text.endswith(":ro"))
+    return Workspace(Path(folder), read_only=mode == "ro", git=mode == "git")
 
 
 def settings_for(options: argparse.Namespace) -> Settings:
