@@ -19,7 +19,7 @@ from plugbox_bridge.outbox import Call, Outbox, Outcome
 from plugbox_bridge.remote import Remote
 
 #: A call may take as long as it likes. These hold up other messages, so they may not.
-_HANDSHAKE_S, _ACCEPT_S = 120, 30
+_HANDSHAKE_S, _ACCEPT_S, _PING_S = 120, 30, 5
 #: How long a call may still take once something that was perhaps its answer proved unreadable.
 _DOUBT_S = 3.0
 #: How long a finished call's stream may stay open. Most end at once, and their connection is used again.
@@ -71,6 +71,8 @@ class Link:
         #: Counts the sessions, so that late news of an old one does not end its successor.
         self.session = 0
         self.needs_handshake = self.closed = False
+        #: The session in which a call was last refused. It is pinged before it gets another.
+        self._suspect: int | None = None
         self._outbox = Outbox()
         #: The step of the handshake that requests and notifications are waiting for.
         self._barrier: Call | None = None
@@ -180,6 +182,8 @@ class Link:
         if not self._outbox.waiting or self.closed or not self._transport.connect():
             return
         self.repeat_handshake()
+        if self._suspect == self.session and not self._barrier:
+            self._ping_session()
         while call := self._outbox.take(only_responses=self._barrier is not None):
             self._dispatch(call)
         self._on_progress()
@@ -247,6 +251,7 @@ class Link:
 
     def on_http_error(self, call: Call, transfer: Transfer) -> None:
         """Pass on the server's own error if the reply holds one for this call, or else name the cause."""
+        call.refused = replies.may_be_for_session(transfer)
         if transfer.status not in replies.DENIALS and isinstance(transfer.reply, bytes):
             answered, error = replies.rpc_error(transfer)
             if error and answered in call.ids:
@@ -269,8 +274,12 @@ class Link:
             self.warn(f"a message was not delivered: {outcome.text}")
         if call.transfer and not call.transfer.over:
             self.set_alarm(call, _LINGER_S, partial(self.hang_up, call))
+        if isinstance(outcome, Message) and outcome.error and len(outcome.error) < 4096:
+            call.refused = call.refused or replies.names_session(bytes(outcome.error))
         if call.then:
             call.then(outcome)
+        elif call.refused and call.session == self.session and self.handshake.params and not call.revision:
+            self._suspect = self.session
         elif call.method in REMEMBERED and isinstance(outcome, Message) and outcome.result:
             self.handshake.remember(call.method, call.params)
         if call is self._barrier:
@@ -358,6 +367,18 @@ class Link:
         self._outbox.add(call)
         self.pump()
         return True
+
+    def _ping_session(self) -> None:
+        """Servers refuse an old session in many ways. If a ping is refused too, the fault was not the call's."""
+
+        def on_answer(_: Outcome) -> None:
+            self._suspect = None
+            if ping.refused and ping.session == self.session:
+                self.lose_session()
+
+        ping = self._barrier = self._own_call("ping", None, on_answer)
+        self.fail_after(_PING_S, ping, Failure("a ping got no answer"))
+        self._dispatch(ping)
 
     def repeat_handshake(self) -> None:
         if self.needs_handshake and not self._barrier:

@@ -33,6 +33,8 @@ class Call:
     sequence = 0
     #: What it fails with if no answer comes, since an unreadable message may have been that answer.
     doubt: Failure | None = None
+    #: Whether its error could mean that its session is gone.
+    refused = False
     done = retried = False
 
     def __init__(self, raw: bytes) -> None:

@@ -4,7 +4,7 @@ libcurl may not be called from its own callbacks. So those only take notes, and 
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,8 @@ _MAX_REDIRECTS = 5
 _MAX_RENEWALS = 2
 _ROUTE_S = 30
 _MAX_IDLE = 64
+#: libcurl would keep any number. They are counted now and then, and past this all are dropped.
+_MAX_COOKIES, _COUNT_COOKIES_EVERY = 200, 64
 _REDIRECTS = {"GET": (301, 302, 303, 307, 308), "POST": (307, 308), "DELETE": (307, 308)}
 
 
@@ -34,7 +36,13 @@ class Client:
         self._loop, self.remote, self._spawn, self._origin, self._auth = loop, remote, spawn, remote.origin, remote.auth
         self._limit = remote.max_message_bytes
         self._options = dialing.fixed_options(remote.ca_bundle)
+        #: The cookies of this client alone. It talks to one origin, so they go to no other.
+        self._cookies = pycurl.CurlShare()
+        self._cookies.setopt(pycurl.SH_SHARE, pycurl.LOCK_DATA_COOKIE)
+        self._options |= {pycurl.SHARE: self._cookies, pycurl.COOKIEFILE: ""}
         headers = remote.sent_headers()
+        if cookie := headers.pop("cookie", None):  # so that libcurl sends it in one header with the server's
+            self._options[pycurl.COOKIE] = cookie.partition(b": ")[2]
         self._headers = [*headers.values(), b"Expect:"]
         self._headers_beside_token = [line for line in self._headers if line != headers.get("authorization")]
         #: The newest token, and the one before it.
@@ -47,6 +55,7 @@ class Client:
         self._stalled: list[Transfer] = []
         self._watched: dict[int, int] = {}
         self._alarm = Alarm(loop)
+        self._started = 0
         self._woken = self._closed = self.paused = False
         self._multi = pycurl.CurlMulti()
         self._multi.setopt(pycurl.M_MAXCONNECTS, _MAX_IDLE)
@@ -72,6 +81,9 @@ class Client:
                 self._token, self._old_token = token, self._token
         curl = transfer.curl = self._idle.pop() if self._idle else self._new_handle()
         setopt = curl.setopt
+        self._started += 1
+        if not self._started % _COUNT_COOKIES_EVERY and len(curl.getinfo_raw(pycurl.INFO_COOKIELIST)) > _MAX_COOKIES:
+            setopt(pycurl.COOKIELIST, "ALL")
         transfer.dial = self._dials[0]
         for option, value in self._dials[0].items():
             setopt(option, value)
@@ -95,7 +107,10 @@ class Client:
 
     def redact(self, text: str) -> str:
         """A server's words, without the secrets that it has been sent."""
-        return self.remote.redact(text, self._token, self._old_token)
+        with closing(pycurl.Curl()) as curl:
+            curl.setopt(pycurl.SHARE, self._cookies)
+            cookies = [line.rpartition(b"\t")[2].decode("latin-1") for line in curl.getinfo_raw(pycurl.INFO_COOKIELIST)]
+        return self.remote.redact(text, self._token, self._old_token, *cookies)
 
     def resume(self) -> None:
         self.paused = False

@@ -51,7 +51,17 @@ def session_is_gone(transfer: Transfer, request_ids: list[jsonrpc.Id]) -> bool:
     answered, error = rpc_error(transfer)
     if error.get("code") in _DISPATCH_CODES:
         return False
-    return b"session" in _small_body(transfer).lower() or (transfer.status != 400 and answered not in request_ids)
+    return names_session(_small_body(transfer)) or (transfer.status != 400 and answered not in request_ids)
+
+
+def names_session(error: bytes) -> bool:
+    return re.search(rb"(?i)session|not (yet )?initiali[sz]ed", error) is not None
+
+
+def may_be_for_session(transfer: Transfer) -> bool:
+    """Whether an HTTP error could be a server's way to refuse a session, rather than an outage or a lack of rights."""
+    refusal = 400 <= transfer.status <= 500 and transfer.status not in (408, 429) and not transfer.error
+    return refusal and rpc_error(transfer)[1].get("code") != jsonrpc.METHOD_NOT_FOUND
 
 
 def too_large(what: str, limit: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from urllib.parse import urlsplit
 
 from plugbox_bridge import urls
 from plugbox_bridge.http import replies
@@ -17,6 +18,7 @@ from plugbox_bridge.outbox import Call
 _ENDPOINT_S = 30
 #: How long a POST may take to show that it was refused, once its session is gone.
 _REFUSAL_S = 1.0
+_MAX_PREFIXES = 4
 
 
 class LegacySse:
@@ -24,8 +26,15 @@ class LegacySse:
 
     def __init__(self, link: Link) -> None:
         self._link, self._remote = link, link.remote
+        self._origin = str(link.remote.origin)
         self._stream: Transfer | None = None
+        #: The path and query that the server announced.
         self._endpoint: str | None = None
+        #: A gateway may serve the server under a path that the server's endpoint lacks. The prefixes that it could
+        #: be are tried in turn, until the first POST is accepted.
+        self._prefix = ""
+        self._other_prefixes: list[str] = []
+        self._prefix_known = False
         self._alarm, self._backoff = Alarm(link.loop), Backoff()
         self._lost = Failure(f"the event stream from {link.remote.origin} was cut during the call, which may have run")
 
@@ -39,7 +48,8 @@ class LegacySse:
 
     def post(self, call: Call) -> None:
         assert self._endpoint
-        call.transfer = Transfer("POST", self._endpoint, POST_HEADERS, call.raw, None, partial(self._on_posted, call))
+        url = f"{self._origin}{self._prefix}{self._endpoint}"
+        call.transfer = Transfer("POST", url, POST_HEADERS, call.raw, None, partial(self._on_posted, call))
         self._link.client.start(call.transfer)
 
     def on_answer(self, call: Call, answer: Message, raw: bytes) -> bytes:
@@ -72,11 +82,13 @@ class LegacySse:
             self._link.receive(data, self._link.pending.values())
         elif kind == b"endpoint" and isinstance(data, bytes):
             try:
-                self._endpoint = urls.within_origin(stream.url, data)
+                self._endpoint = urls.within_origin(stream.url, data).removeprefix(self._origin)
             except ValueError as error:
                 text = f"refused the endpoint that {self._remote.origin} named: {error}"
                 self._give_up(Failure(self._link.client.redact(text)))
                 return
+            if not self._prefix_known:
+                self._prefix, self._other_prefixes = "", _prefixes(stream.url, self._endpoint)
             self._alarm.clear()
             self._link.repeat_handshake()
             self._link.pump()
@@ -95,16 +107,36 @@ class LegacySse:
         self._link.fail_queued(failure)
 
     def _on_posted(self, call: Call, transfer: Transfer) -> None:
-        link = self._link
+        link, may_lack_prefix = self._link, self._prefix or self._other_prefixes
         if call.done:
             link.hang_up(call)
         elif transfer.ok:
-            call.transfer = None
+            call.transfer, self._prefix_known = None, True
             if not call.is_request:
                 link.finish(call, None)
             elif call.session != link.session:
                 link.finish(call, self._lost)
+        elif transfer.status in (404, 405) and not self._prefix_known and self._endpoint and may_lack_prefix:
+            self._try_next_prefix(call, transfer.status)
         else:
             if not (replies.session_is_gone(transfer, call.ids) and link.retry_in_new_session(call)):
                 link.on_http_error(call, transfer)
             call.transfer = None
+
+    def _try_next_prefix(self, call: Call, status: int) -> None:
+        if self._other_prefixes:
+            self._prefix = self._other_prefixes.pop()
+            self.post(call)
+            return
+        call.transfer = None
+        text = f"{self._origin} answered HTTP {status} at the endpoint that it announced, also under its stream's path"
+        self._link.finish(call, Failure(f"{text}; a gateway before it may need a prefix that it does not know", status))
+        self._link.lose_session()
+        self._link.pump()
+
+
+def _prefixes(stream_url: str, endpoint: str) -> list[str]:
+    """The folders of the stream's path that the endpoint is not within, shortest first."""
+    path = urlsplit(stream_url).path.rstrip("/")
+    folders = [path[:at] for at in range(1, len(path)) if path[at] == "/"]
+    return [folder for folder in folders if not endpoint.startswith(f"{folder}/")][-_MAX_PREFIXES:]
