@@ -1,6 +1,8 @@
 """Shared installs: built once, and shown to each session as a copy-on-write view."""
 
 import asyncio
+import os
+import subprocess
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
@@ -11,6 +13,7 @@ from plugbox.sandbox.backend import Install, new_storage, open_backend
 from plugbox.sandbox.bubblewrap.views import Views
 from plugbox.sandbox.guest import trees
 from plugbox.sandbox.sandbox import Sandbox
+from tests.support.needs import lacking
 from tests.support.sandboxes import every_backend, run
 
 _FILL = """
@@ -28,8 +31,7 @@ class Machine:
         self.backend, self.stack = backend, stack
 
     async def start(self, storage, known=()):
-        instance = await self.backend.start(storage, None, known)
-        sandbox = await Sandbox(instance, storage, self.backend.settings.limits, None).ready()
+        sandbox = await Sandbox.start(self.backend, storage, installs=known)
         return await self.stack.enter_async_context(aclosing(sandbox))
 
     def storage(self):
@@ -146,6 +148,19 @@ async def test_a_copy_gives_its_disk_back_once_the_install_can_be_mounted(machin
     sandbox = await machine.session(install, sandbox.storage)
     assert await sh(sandbox, install, "cat dist/memory; ./main") == ["mine", "ran"]
     assert await disk_use(sandbox) < 1 << 20
+
+
+async def test_a_state_folder_that_root_restored_with_cp_is_mended(machine, home):
+    if os.geteuid():
+        lacking("root")
+    install = await machine.build()
+    sandbox = await machine.session(install)
+    await sh(sandbox, install, "mkdir /workspace/d; echo old | tee dist/memory ~/file /workspace/d/file")
+    await sandbox.aclose()
+    subprocess.run("mv storage backup && cp -r backup storage", shell=True, cwd=home, check=True)
+    sandbox = await machine.session(install, sandbox.storage)
+    await sh(sandbox, install, "echo new | tee -a dist/memory dist/settings lib/new ~/file /workspace/d/file")
+    assert await sh(sandbox, install, "cat dist/memory ~/file /workspace/d/file") == ["old", "new"] * 3
 
 
 @every_backend

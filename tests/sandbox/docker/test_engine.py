@@ -101,7 +101,11 @@ async def test_an_engine_behind_tls_is_verified_and_used(settings, engine_socket
         engine_reader, engine_writer = await asyncio.open_unix_connection(engine_socket)
         await asyncio.gather(copy(reader, engine_writer), copy(engine_reader, writer))
 
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # As Docker's own guide makes one. It has no key usage, which Python demands by default since 3.13.
+    plain = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=ca -keyout ca.key -out ca.crt"
+    subprocess.run(plain.split(), cwd=tmp_path, check=True, capture_output=True)
+    authority = trustme.CA.from_pem((tmp_path / "ca.crt").read_bytes(), (tmp_path / "ca.key").read_bytes())
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.configure_trust(context)
     context.verify_mode = ssl.CERT_REQUIRED

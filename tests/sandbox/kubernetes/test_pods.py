@@ -65,7 +65,7 @@ async def test_a_pod_that_cannot_start_gives_kubernetes_reason(settings, cluster
     brief = with_kubernetes(settings, start_seconds=8)
     too_large = with_limits(with_kubernetes(brief, request_memory_bytes=9000 * GIB), memory_bytes=9000 * GIB)
     said = await asyncio.gather(
-        refusal(with_kubernetes(settings, image="localhost:1/absent")),
+        refusal(with_kubernetes(brief, image="localhost:1/absent")),
         refusal(too_large),
         refusal(with_kubernetes(brief, storage_class="absent")),
         refusal(with_kubernetes(settings, runtime_class="absent")),

@@ -2,6 +2,8 @@
 
 import ast
 import shutil
+import subprocess
+import sys
 from collections import defaultdict
 
 import pytest
@@ -158,6 +160,9 @@ def state(name="sandbox", **state):
     [
         ({"phase": "Pending"}, None),
         (state(waiting={"reason": "ContainerCreating"}), None),
+        (state(waiting={"reason": "ErrImagePull", "message": "pull QPS exceeded"}), None),
+        (state(waiting={"reason": "ImagePullBackOff", "message": 'Back-off pulling image "a/denied"'}), None),
+        (state(waiting={"reason": "InvalidImageName"}), "its pod cannot start (InvalidImageName)"),
         (state(running={}), None),
         (state("door", terminated={"exitCode": 0}), None),
         (
@@ -181,6 +186,19 @@ def state(name="sandbox", **state):
 )
 def test_an_ending_is_told_in_kubernetes_own_words(status, reason):
     assert reasons.ending({"metadata": {}, "status": status}) == reason
+
+
+def test_a_pull_that_is_still_failing_is_named_as_the_delay():
+    status = state(waiting={"reason": "ErrImagePull", "message": "pull QPS exceeded"})
+    assert reasons.delay({"status": status}) == "ErrImagePull: pull QPS exceeded"
+
+
+def test_a_missing_extra_names_its_install_command():
+    code = "import sys; sys.modules['aiohttp'] = None; import plugbox.sandbox.kubernetes"
+    assert (
+        "pip install '.[kubernetes]'"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )
 
 
 def test_a_lease_expires_by_the_api_servers_clock():

@@ -64,7 +64,9 @@ class Bubblewrap(Backend):
         except BaseException:
             await uninterrupted(in_spare_thread(_abandon, thread, launch))
             raise
-        return _Instance(launch, Views(self._storages / storage, launch.guest), reader, writer, self)
+        return _Instance(
+            launch, Views(self._storages / storage, launch.guest, self.settings.sandbox_uid), reader, writer, self
+        )
 
     async def toolchain(self) -> str:
         return toolchains.identify(self.tools)
@@ -86,7 +88,7 @@ class Bubblewrap(Backend):
     async def diagnose(self) -> list[Check]:
         from plugbox.sandbox.bubblewrap.diagnosis import diagnose
 
-        return await asyncio.to_thread(diagnose, self.settings.limits, self.hierarchy)
+        return await asyncio.to_thread(diagnose, self.settings.limits, self.hierarchy, self._storages)
 
 
 def _abandon(thread: threading.Thread, launch: Launcher) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox.backend import Check
+from plugbox.sandbox.bubblewrap import ownership
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
 from plugbox.sandbox.bubblewrap.launch import INSTALL, OUTDATED, find_bwrap
 from plugbox.settings import Limits
@@ -14,7 +15,7 @@ from plugbox.settings import Limits
 _SCOPE = "For limits that the kernel holds, start Plugbox with `systemd-run --user --scope -p Delegate=yes plugbox …`."
 
 
-def diagnose(limits: Limits, hierarchy: Hierarchy) -> list[Check]:
+def diagnose(limits: Limits, hierarchy: Hierarchy, storages: Path) -> list[Check]:
     try:
         bwrap = find_bwrap()
     except SandboxError:
@@ -36,6 +37,7 @@ def diagnose(limits: Limits, hierarchy: Hierarchy) -> list[Check]:
     return [
         Check("bubblewrap", is_recent, f"{version} at {bwrap}", None if is_recent else f"Update it: {OUTDATED}."),
         namespaces,
+        *ownership.check(storages),
         limit("memory limit", "memory", f"{limits.memory_bytes >> 20} MiB", "the watchdog"),
         limit("process limit", "pids", str(limits.processes), "RLIMIT_NPROC"),
         limit("CPU limit", "cpu", f"{cores:g} core(s)", "CPU affinity"),

@@ -15,6 +15,7 @@ from plugbox.sandbox import layout, seccomp
 from plugbox.sandbox.backend import GUEST_ARGUMENTS, Workspace
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Cgroup, Hierarchy
+from plugbox.sandbox.bubblewrap.ownership import claim
 from plugbox.sandbox.bubblewrap.toolchains import Toolchains
 from plugbox.settings import Settings
 from plugbox.state import private_folder
@@ -124,8 +125,7 @@ class Launcher:
         folders = str(storage / "state"), str(storage / "workspace")
         for folder in folders:
             os.makedirs(folder, exist_ok=True)
-            if not os.geteuid() and not os.stat(folder).st_uid:
-                os.chown(folder, self._settings.sandbox_uid, self._settings.sandbox_uid)
+        claim(storage, self._settings.sandbox_uid)
         return folders
 
     def _drop_root(self, paths: list[str], users_folders: set[str]) -> tuple[list[str], dict[str, str]]:

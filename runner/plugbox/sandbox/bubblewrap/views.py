@@ -17,6 +17,7 @@ from plugbox.locks import FileLock
 from plugbox.log import log
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Install
+from plugbox.sandbox.bubblewrap.ownership import claim
 from plugbox.state import opened_folder, private_folder
 
 _MOUNTER = str(Path(__file__).with_name("mounter.py"))
@@ -30,8 +31,8 @@ def install_folder(storages: Path, install: Install) -> Path:
 class Views:
     """The methods block, and say whether the mount was made."""
 
-    def __init__(self, storage: Path, guest: int) -> None:
-        self._storage, self._guest = storage, guest
+    def __init__(self, storage: Path, guest: int, sandbox_uid: int) -> None:
+        self._storage, self._guest, self._sandbox_uid = storage, guest, sandbox_uid
         self._held: dict[str, FileLock] = {}
 
     def mount_for_building(self, install: Install) -> bool:
@@ -80,8 +81,10 @@ class Views:
                 if not self._mount("join", install, str(other), passed=(other,)):
                     raise SessionBusy(f"Another command of this session uses {install.name}; try again when it ends.")
                 return True
-        lower = install_folder(self._storage.parent, install)
-        return lower.is_dir() and self._mount("overlay", install, str(lower), install.changes, work)
+        if not (lower := install_folder(self._storage.parent, install)).is_dir():
+            return False
+        claim(self._storage.parent / install.id, self._sandbox_uid)
+        return self._mount("overlay", install, str(lower), install.changes, work)
 
     def _mount(self, action: str, install: Install, *arguments: str, passed: tuple[int, ...] = ()) -> bool:
         if cause := self._run_mounter(action, install.root, *arguments, passed=passed):

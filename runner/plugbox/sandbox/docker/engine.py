@@ -50,6 +50,9 @@ class Engine:
                 options |= {"version": version, "timeout": ANSWER_SECONDS, "max_pool_size": CALLS}
                 self._client = await self._run(lambda: APIClient(**options))
                 self._client.trust_env = False  # The streams take no proxy, so the calls take none.
+                if context := self._target.get("ssl"):
+                    adapter: Any = self._client.get_adapter("https://")
+                    adapter.init_poolmanager(1, CALLS, ssl_context=context)
             return self._client
 
     async def call(self, work: Callable[[Any], T]) -> T:
@@ -163,6 +166,7 @@ def _tls_context(tls: Any) -> Any:
     import ssl
 
     context = ssl.create_default_context(cafile=tls.ca_cert if tls.verify else None)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # The `docker` command accepts a CA with no key usage.
     if not tls.verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if tls.cert:

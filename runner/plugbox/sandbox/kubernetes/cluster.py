@@ -176,6 +176,7 @@ class Cluster:
                 await config.load_kube_config(file, client_configuration=configuration, persist_config=False)
             # Each sandbox holds a connection, and the worker's own HTTPS_PROXY is for plugins' traffic.
             configuration.connection_pool_maxsize, configuration.trust_env = 0, False
+            configuration.disable_strict_ssl_verification = True  # As `kubectl`: older clusters' CAs lack extensions.
             self._client = self._client or RESTClientObject(configuration)
         except Exception as error:  # The loader lets the errors of YAML, TLS and credential plugins through.
             raise SandboxError(
