@@ -47,7 +47,7 @@ async def test_a_server_cannot_pile_up_cookies(server):
         server.intercept = more
         for _ in range(70):
             await host.request("ping")
-        assert 0 < server.requests[-1].headers["Cookie"].count("=") < 100
+        assert 0 < server.requests[-1].headers["Cookie"].count("=") < 150  # the most that libcurl would send
 
 
 def mounted_at(prefix):

@@ -193,7 +193,7 @@ class OAuthClient:
 
     async def _auth(self, issuer: str | None, redirect_uri: str | None = None) -> oauth.UserAuth:
         login, it = self._login, self._options
-        if not it.issuer and (login.read_secret or it.client_secret_variable or it.private_key_file):
+        if not it.issuer and (it.client_secret_variable or it.private_key_file):
             raise LoginError(
                 "A client's credentials go only to the authorization server that you name. If you registered the "
                 f"client there, set `issuer` to {await self._discovered_issuer(None)!r}."
@@ -238,10 +238,8 @@ class OAuthClient:
         it = self._options
         if not it.client_id:
             return None
-        if self._login.read_secret:
-            self._secret = self._login.read_secret()
-        elif it.client_secret_variable:
-            self._secret = os.environ.get(it.client_secret_variable, "").strip()
+        if it.client_secret_variable:
+            self._secret = (self._login.read_secret(it.client_secret_variable) or "").strip()
             if not self._secret:
                 raise LoginError(f"The variable {it.client_secret_variable}, for the client's secret, is not set.")
         return oauth.RegisteredClient(

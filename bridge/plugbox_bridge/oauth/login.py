@@ -69,7 +69,7 @@ class _StoredTokens(Struct):
 class Login:
     """The login of `owner` to the server at `url`, whether or not there is one yet.
 
-    `route` judges each origin that the login contacts. `read_secret` gives the client's secret, if not the environment.
+    `route` judges each origin that the login contacts. `read_secret` gives the value of a variable, and may block.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Login:
         *,
         route: Callable[[urls.Origin], Awaitable[Route]] | None = None,
         ca_bundle: str | os.PathLike[str] | None = None,
-        read_secret: Callable[[], str] | None = None,
+        read_secret: Callable[[str], str | None] = os.environ.get,
     ) -> None:
         self.store, self.owner, self.options = store, owner, options
         self.origin, self.url = urls.parse(url)

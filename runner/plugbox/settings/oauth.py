@@ -10,8 +10,6 @@ class OAuthServer(OAuthOptions, frozen=True, kw_only=True):
     url: str
     #: Only for the server of this name, so that two entries for one URL can have an account each.
     server: str | None = None
-    #: The stored secret that is the client's.
-    client_secret_name: str | None = None
     #: The worker's tenants who may use the client's secret or key; `*` is all of them.
     principals: tuple[str, ...] = ()
 
