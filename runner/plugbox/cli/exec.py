@@ -44,7 +44,7 @@ async def _exec(options: argparse.Namespace) -> int:
             status = done.status
         else:
             async with session.using() as live:
-                status = await _attached(live.sandbox, options.command, identity)
+                status = await _run_attached(live.sandbox, options.command, identity)
     return status if status >= 0 else 128 - status
 
 
@@ -55,15 +55,22 @@ def _identity(composition: Composition, named: int) -> Identity | None:
     return PluginIdentity.of(composition.plugins[-1]) if named else None
 
 
-async def _attached(sandbox: Sandbox, command: list[str], identity: Identity | None) -> int:
+async def _run_attached(sandbox: Sandbox, command: list[str], identity: Identity | None) -> int:
     # A job in the background that touched the terminal would be stopped.
     background = _in_background()
     terminal = all(map(os.isatty, range(3))) and not background
     env = {"TERM": os.environ.get("TERM", "xterm")} if terminal else {}
-    with (
-        await sandbox.spawn(command, env=env, terminal=terminal, identity=identity) as process,
-        _raw_terminal(process) if terminal else nullcontext(),
-    ):
+    with await sandbox.spawn(command, env=env, terminal=terminal, identity=identity) as process:
+        status = await attach(process, terminal=terminal, background=background)
+    sandbox.check()
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and "memory" in (how := await sandbox.explain_exit(status)):
+        print(f"plugbox: {printable(command[0])} {how}.", file=sys.stderr)
+    return status
+
+
+async def attach(process: Process, *, terminal: bool, background: bool = False) -> int:
+    """Connect a process to this one's input and output until it ends, and return its status."""
+    with _raw_terminal(process) if terminal else nullcontext():
         try:
             async with asyncio.TaskGroup() as group:
                 feeding = group.create_task(feed(process.stdio, b"" if background else Stdio()))
@@ -71,15 +78,11 @@ async def _attached(sandbox: Sandbox, command: list[str], identity: Identity | N
                 group.create_task(_show(process.stderr, Stdio(sink=2), process))
                 await process.wait()
                 feeding.cancel()
-                status = await process.finish()
+                return await process.finish()
         except ExceptionGroup as failures:
             if not isinstance(cause := failures.exceptions[0], OSError):
                 raise
             raise PlugboxError(f"The command's input or output was lost: {cause}.") from None
-    sandbox.check()
-    if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and "memory" in (how := await sandbox.explain_exit(status)):
-        print(f"plugbox: {printable(command[0])} {how}.", file=sys.stderr)
-    return status
 
 
 def _in_background() -> bool:
