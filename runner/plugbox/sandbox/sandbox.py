@@ -56,6 +56,7 @@ class Sandbox:
         self._connection = Connection(instance)
         self._handlers = Tasks()
         self._memory_kills = 0
+        self._labels: set[str] = set()
         instance.write(bundle.program())
         self._booted = asyncio.create_task(self._prepare())
         self._life = asyncio.create_task(self._live())
@@ -123,6 +124,13 @@ class Sandbox:
             plugins = [it.name for it in identity.reads] if isinstance(identity, AgentIdentity) else [identity.name]
             self.migrating = bool(await self.ask(migration.hand_out, layout.JOURNAL, plugins, seconds=PASS_SECONDS))
 
+    async def _hide_processes(self, identity: Identity | None) -> None:
+        """Landlock leaves command lines readable. Hiding them takes time, so it waits for a second identity."""
+        if identity and self.landlock and (label := confinement.label(identity)) not in self._labels:
+            if len(self._labels) == 1:
+                await self.instance.hide_processes()
+            self._labels.add(label)
+
     async def _greeted(self) -> None:
         """A frame that is sent any sooner would be swallowed with the guest's program."""
         if not self._booted.done():
@@ -181,6 +189,7 @@ class Sandbox:
         await self._admit(identity)
         try:
             async with self.snapshot_lock:  # A program that was frozen half started would never be answered for.
+                await self._hide_processes(identity)
                 variables = self.environment_of(identity) | dict(env or {})
                 return await self._start("spawn", identity, list(argv), variables, cwd, within, terminal)
         except Refused as refusal:
