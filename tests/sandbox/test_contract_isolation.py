@@ -1,5 +1,6 @@
 """Every back end keeps plugins from each other and from the agent, on new kernels and on old ones."""
 
+import asyncio
 import json
 import signal
 
@@ -14,7 +15,8 @@ from tests.support.sandboxes import every_backend, python, read_all, run
 pytestmark = every_backend
 
 A, B, SKILLS_ONLY = (PluginIdentity(name, layout.plugin_root(name, "0")) for name in ("a", "b", "skills-only"))
-THEIR_AGENT = AgentIdentity(reads=(A, B), writes=(SKILLS_ONLY,))
+LONE_SKILL = layout.skill_root("lone", "0")
+THEIR_AGENT = AgentIdentity(reads=(A, B), writes=(SKILLS_ONLY,), skills=(LONE_SKILL,))
 #: Linux 5.19 has the oldest that is used. It covers neither `truncate` nor signals.
 OLDEST_LANDLOCK = 2
 
@@ -67,7 +69,7 @@ async def sandbox(request, start_sandbox):
     sandbox = await start_sandbox()
     if request.param == "oldest kernel":
         sandbox.landlock = OLDEST_LANDLOCK
-    await run(sandbox, "mkdir", "-p", A.root, B.root, SKILLS_ONLY.root)
+    await run(sandbox, "mkdir", "-p", A.root, B.root, SKILLS_ONLY.root, LONE_SKILL)
     return sandbox
 
 
@@ -113,8 +115,11 @@ async def test_the_agent_reads_what_its_plugins_hand_it_and_changes_no_code(sand
 
 
 async def test_the_agent_can_write_where_only_skills_run(sandbox):
-    places = f"{SKILLS_ONLY.root}/x", f"{layout.plugin_data(SKILLS_ONLY.name)}/x"
+    places = f"{SKILLS_ONLY.root}/x", f"{layout.plugin_data(SKILLS_ONLY.name)}/x", f"{LONE_SKILL}/x"
     assert (await run(sandbox, "touch", *places, identity=THEIR_AGENT)).status == 0
+    # The jobs that write and prune packages would follow a link here.
+    for parent in (layout.SKILLS, f"{layout.SKILLS}/0", f"{layout.PLUGINS}/{SKILLS_ONLY.name}"):
+        assert (await run(sandbox, "ln", "-s", A.root, f"{parent}/link", identity=THEIR_AGENT)).status == 1
 
 
 async def test_a_plugin_has_full_use_of_its_own_folders_and_the_shared_ones(sandbox):
@@ -152,6 +157,14 @@ async def test_processes_are_closed_to_others(sandbox, owner, other):
         assert await worked(sandbox, None, ON_A_PROCESS, [pid]) == sorted(ON_A_PROCESS)
 
 
+async def test_command_lines_are_hidden_where_the_back_end_mounts_proc(sandbox, backend_name):
+    look = ["sh", "-c", "cat /proc/[0-9]*/cmdline /plugbox-proc/[0-9]*/cmdline | tr '\\0' '\\n' | grep -cx 'key[1]'"]
+    with await sandbox.spawn(["sh", "-c", "cat; true", "key1"], identity=A):
+        for other in (B, THEIR_AGENT):
+            assert int((await run(sandbox, *look, identity=other)).stdout) == (backend_name != "bubblewrap")
+        assert int((await run(sandbox, *look)).stdout) > 0
+
+
 async def test_a_plugin_can_signal_its_own_processes(sandbox):
     code = """
 import os, signal, subprocess
@@ -165,11 +178,15 @@ except ProcessLookupError: print("gone")
 
 
 async def test_a_plugin_cannot_hide_a_process_from_the_end_of_its_tree(sandbox):
-    script = "(ulimit -Sx 5; setsid sh -c 'echo started; exec sleep 100' &) 2>/dev/null; sleep 100"
+    await run(sandbox, "true", identity=B)
+    script = """
+        cp /bin/sh ~/hidden; chmod 111 ~/hidden  # A process of a program that it cannot read cannot be inspected.
+        (ulimit -Sx 5; setsid ~/hidden -c 'echo started; while :; do sleep 1; done' &) 2>/dev/null; sleep 100
+    """
     with await sandbox.spawn(["bash", "-c", script], identity=A) as tree:
         await tree.stdio.read()
         assert await tree.finish() == -signal.SIGKILL
-        assert (await run(sandbox, "sh", "-c", "sleep 0.2; grep -lx sleep /proc/*/comm")).stdout == ""
+        assert await asyncio.wait_for(read_all(tree.stdio), 20) == b""
 
 
 async def test_a_socket_for_the_agent_is_closed_to_plugins(sandbox):
@@ -182,6 +199,14 @@ async def test_a_socket_for_the_agent_is_closed_to_plugins(sandbox):
     assert await worked(sandbox, B, attempts | {"replace": "os.unlink(it)"}, [path]) == []
     for identity in (THEIR_AGENT, None):
         assert await worked(sandbox, identity, {"call": call}, [path]) == ["call"]
+
+
+async def test_a_plugins_own_socket_in_a_shared_folder_is_closed_on_new_kernels(sandbox):
+    serve = "import socket; s = socket.socket(1); s.bind('/tmp/s'); s.listen(); socket.socket(1).connect('/tmp/s')"
+    with await sandbox.spawn([sandbox.python, "-uc", f"{serve}; input('up')"], identity=A) as server:
+        assert await server.stdio.read() == b"up"
+        reached = await worked(sandbox, B, {"connect": "socket.socket(1).connect(it)"}, ["/tmp/s"])
+        assert reached == ([] if sandbox.landlock >= 9 else ["connect"])
 
 
 async def test_the_agents_connection_waits_its_turn_when_many_are_open(sandbox):

@@ -27,12 +27,17 @@ class AgentIdentity(Struct, frozen=True):
     reads: tuple[PluginIdentity, ...] = ()
     #: Plugins that run none. Their skills' scripts run as the agent, and may write to the root and PLUGIN_DATA.
     writes: tuple[PluginIdentity, ...] = ()
+    #: The folders of skills that belong to no plugin, which it may write to as well.
+    skills: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, composition: Composition) -> Self:
+        in_plugins = {plugin.package.digest for plugin in composition.plugins}
+        lone = [it for it in composition.skills if not it.folder or it.package.digest not in in_plugins]
         return cls(
             tuple(PluginIdentity.of(plugin) for plugin in composition.plugins if _runs_programs(plugin)),
             tuple(PluginIdentity.of(plugin) for plugin in composition.plugins if not _runs_programs(plugin)),
+            tuple(layout.skill_root(skill.name, skill.package.digest) for skill in lone),
         )
 
 

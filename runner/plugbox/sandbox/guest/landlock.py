@@ -39,7 +39,8 @@ def restrict(version: int, writable: list[str], readable: list[str], sockets: st
     attributes = struct.pack("3Q", everything, 0, _SIGNALS_AND_ABSTRACT_SOCKETS if version >= 6 else 0)
     ruleset = checked(libc.syscall(_CREATE_RULESET, attributes, len(attributes), 0))
     shared = [it.path for it in os.scandir("/") if it.is_dir(follow_symlinks=False) and not it.path.startswith(PRIVATE)]
-    rights = dict.fromkeys(shared + writable, everything) | dict.fromkeys([*readable, "/proc"], _READ)
+    rights = dict.fromkeys(shared, everything & ~connect) | dict.fromkeys([*readable, "/proc"], _READ)
+    rights |= dict.fromkeys(writable, everything)
     for path, allowed in (rights | {sockets: _READ | connect}).items():
         try:
             folder = os.open(path, _PLACE)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` imports `enum`.
 import _socket
-import errno
 import fcntl
 import os
 import resource
@@ -118,11 +117,8 @@ class Confinement:
     def enter(self) -> None:
         """Make the identity's folders, and close all other private ones to the calling process."""
         for folder in self._folders:
-            try:
-                os.makedirs(folder)
-            except OSError as error:
-                if error.errno not in (errno.EEXIST, errno.EROFS):
-                    raise
+            if not os.access(folder, os.F_OK, follow_symlinks=False):
+                os.makedirs(folder, exist_ok=True)
         if self.landlock:
             restrict(self.landlock, self.writable, self.readable, self._sockets)
 
