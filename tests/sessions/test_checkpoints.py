@@ -193,7 +193,7 @@ async def test_a_users_own_folder_is_never_restored(runner, tmp_path):
     (tmp_path / "mine").write_text("mine")
     with pytest.raises(InvalidInput, match="never restored"):
         await (await runner.open("one", workspace=tmp_path)).restore(EMPTY)
-    assert os.listdir(tmp_path) == ["mine"]
+    assert [name for name in os.listdir(tmp_path) if name != ".git"] == ["mine"]
 
 
 @pytest.mark.parametrize("format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])

@@ -3,6 +3,7 @@
 Before a stored format changes, run `python -m tests.stored.make tests/stored/format-N.tar.gz`. Earlier files stay.
 """
 
+import asyncio
 import sys
 import tarfile
 from pathlib import Path
@@ -13,6 +14,9 @@ from msgspec.structs import replace
 from plugbox import Settings, load
 from plugbox.agents import events
 from plugbox.plugins.installed import installation
+from plugbox.sessions.records import Registry
+from plugbox.worker.session_rows import SessionRows
+from plugbox.worker.store.database import open_database
 from plugbox.worker.transcript import Transcript, TurnSummary
 from tests.api.conftest import WITH_NOTES, S, call
 from tests.support.sessions import NOTES
@@ -45,9 +49,14 @@ def fill(root):
     (root / "checkpoint.tar.gz").write_bytes(worker.http.get(f"{S}/checkpoint").content)
     worker.stop()
     (settings.home / "settings.toml").unlink()
-    transcript = Transcript.create(settings.home / "sessions/s/turns", TurnSummary(id=TURN, session="s", created=1))
-    for event in EVENTS:
-        transcript.append(event)
+    asyncio.run(store_turn(settings.home))
+
+
+async def store_turn(home):
+    async with open_database(home) as database:
+        transcript = Transcript(database, "s", TurnSummary(id=TURN, session="s", created=1))
+        await SessionRows(database, Registry(home)).write("s", lambda it: transcript.insert(it, "gone"))
+        await transcript.append(*EVENTS)
 
 
 def anonymous(member):
