@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -45,7 +45,6 @@ def own_authority(home: Path) -> Authority:
     return Authority(key, begin + rest)
 
 
-@lru_cache(256)
 def server_context(home: Path, host: str) -> ssl.SSLContext:
     """Return the context with which the gate answers a sandbox as `host`. This blocks."""
     import ssl

@@ -1,7 +1,8 @@
 """The HTTP proxy that programs in the sandbox are pointed to."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import ssl
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from plugbox.gate.proxy.messages import Client, Server, end_to_end, exchange, pa
 from plugbox.gate.proxy.tls import TlsChannel
 from plugbox.gate.proxy.tunnel import tunnel
 from plugbox.sandbox.channel import Channel
+from plugbox.tasks import within
 from plugbox_bridge.urls import Origin
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
@@ -27,6 +29,7 @@ _TLS_HANDSHAKE = b"\x16"
 _METHODS = (b"GET ", b"HEAD ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"OPTIONS ")
 #: Off the web's ports, a client that is silent for this long has a protocol in which the server speaks first.
 _FIRST_BYTES_SECONDS = 0.5
+_MOST_CONTEXTS, _MOST_IDLE, _IDLE_SECONDS = 64, 4, 2
 
 
 class Proxy:
@@ -34,6 +37,9 @@ class Proxy:
 
     def __init__(self, router: Router, trust: Trust | None, keys: Callable[[], Sequence[HeldKey]], home: Path) -> None:
         self._router, self._trust, self._keys, self._home = router, trust, keys, home
+        self._contexts: dict[str, ssl.SSLContext] = {}
+        #: Connections to the hosts of held keys that no program is using, each with an event for when one takes it.
+        self._idle: dict[Server, tuple[Origin, asyncio.Event]] = {}
 
     async def serve(self, channel: Channel) -> None:
         """Serve a program that has connected to the proxy's own port."""
@@ -50,9 +56,7 @@ class Proxy:
                 async with asyncio.timeout(None if port in (80, 443) else _FIRST_BYTES_SECONDS):
                     early = early or await channel.read()
             if early.startswith(_TLS_HANDSHAKE):
-                secured = TlsChannel(channel, await asyncio.to_thread(server_context, self._home, host), early)
-                if await self._serve(Client(secured), via, Origin("https", host, port)):
-                    secured.finish()
+                await self._serve_tls(channel, Origin("https", host, port), via, early)
                 return
             if early.startswith(_METHODS) and self.keys_for(plain := Origin("http", host, port)):
                 (client := Client(channel)).state.receive_data(early)
@@ -70,8 +74,44 @@ class Proxy:
             keys if origin.scheme == "https" or (address.is_loopback if address else is_localhost(origin.host)) else []
         )
 
-    async def _serve(self, client: Client, via: str, only: Origin | None) -> bool:
-        """Forward each request: to `only`, or else to the URL that it names. Returns whether all ended in order."""
+    async def _serve_tls(self, channel: Channel, origin: Origin, via: str, hello: bytes) -> None:
+        if origin.host not in self._contexts:
+            if len(self._contexts) >= _MOST_CONTEXTS:
+                self._contexts.clear()
+            self._contexts[origin.host] = await asyncio.to_thread(server_context, self._home, origin.host)
+        secured = TlsChannel(channel, self._contexts[origin.host], hello)
+
+        async def finish(server: Server | None) -> bool:
+            secured.finish()
+            await channel.drain()
+            channel.close()
+            return bool(server and server.reusable and await self._offer(server, origin))
+
+        await self._serve(Client(secured), via, origin, finish)
+        secured.flush()
+
+    async def _offer(self, server: Server, origin: Origin) -> bool:
+        """Keep a connection for a moment, to spare the next program a second handshake. Returns whether one took it."""
+        if len(self._idle) >= _MOST_IDLE:
+            return False
+        self._idle[server] = origin, (taken := asyncio.Event())
+        try:
+            await within(_IDLE_SECONDS, taken.wait())
+        finally:
+            self._idle.pop(server, None)
+        return taken.is_set()
+
+    async def _serve(
+        self,
+        client: Client,
+        via: str,
+        only: Origin | None,
+        finish: Callable[[Server | None], Awaitable[bool]] | None = None,
+    ) -> None:
+        """Forward each request: to `only`, or else to the URL that it names.
+
+        If all end in order, `finish` gets the last connection, and says whether it has handed that on.
+        """
         server: Server | None = None
         origin = None
         try:
@@ -79,7 +119,10 @@ class Proxy:
                 if request.method == b"CONNECT" and isinstance(client.stream, Channel) and not only:
                     await self._open_tunnel(client, client.stream, request)
                     continue
-                last, (wanted, target) = server, _destination(request, only)
+                wanted, target = _destination(request, only)
+                if not server and (server := self._take_idle(wanted)):
+                    origin = wanted
+                last = server
                 if not (server and origin == wanted and server.reusable):
                     if server:
                         await server.aclose()
@@ -88,10 +131,11 @@ class Proxy:
                     await self._forward(client, server, request, wanted, target)
                 except Unreachable:
                     if server is last:  # It closed a kept connection just then. Clients know to try again after that.
-                        return False
+                        return
                     raise
                 server.recycle()
-            return True
+            if finish and await finish(server):
+                server = None
         except PlugboxError as error:
             # Many programs show the status line of a refused CONNECT and nothing else.
             reason = error.message.encode("ascii", "replace").decode()
@@ -106,7 +150,12 @@ class Proxy:
         finally:
             if server:
                 await server.aclose()
-        return False
+
+    def _take_idle(self, origin: Origin) -> Server | None:
+        server = next((it for it, (its, _) in self._idle.items() if its == origin and it.reusable), None)
+        if server:
+            self._idle.pop(server)[1].set()
+        return server
 
     async def _open_tunnel(self, client: Client, channel: Channel, request: h11.Request) -> None:
         try:

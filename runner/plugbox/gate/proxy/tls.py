@@ -1,11 +1,12 @@
 """The server's end of TLS, on a sandbox's channel."""
 
+import asyncio
 import ssl
 from contextlib import suppress
 
 from plugbox.sandbox.channel import Channel
 
-_READ_BYTES = 1 << 18
+_READ_BYTES = _GATHERED_BYTES = 16 << 10  # One TLS record.
 
 
 class TlsChannel:
@@ -24,14 +25,19 @@ class TlsChannel:
             except ssl.SSLWantReadError:
                 pass
             finally:
-                self._flush()
+                self.flush()
             if not (data := await self._channel.read()):
                 return b""
             self._incoming.write(data)
 
     def write(self, data: bytes) -> None:
-        self._tls.write(data)
-        self._flush()
+        """What is written in one step of the event loop, such as a head and its body, leaves together."""
+        if data:
+            if not self._outgoing.pending:
+                asyncio.get_running_loop().call_soon(self.flush)
+            self._tls.write(data)
+            if self._outgoing.pending > _GATHERED_BYTES:
+                self.flush()
 
     async def drain(self) -> None:
         await self._channel.drain()
@@ -40,7 +46,7 @@ class TlsChannel:
         """Tell the client that nothing was cut off."""
         with suppress(ssl.SSLError):  # The client's answer is not waited for.
             self._tls.unwrap()
-        self._flush()
+        self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._channel.write(self._outgoing.read())
