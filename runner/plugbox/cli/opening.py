@@ -43,6 +43,7 @@ def add_session_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DIR[:ro|:git]",
         help="show this folder as /workspace; :ro to read only, :git to let it write to .git",
     )
+    add("--account", metavar="NAME", help="which of your logins remote servers get")
     add("--strict", action="store_true", help="take Agent Plugins packages only")
     add_sandbox_flags(parser)
     network.add_flags(parser)
@@ -59,6 +60,8 @@ def settings_for(options: argparse.Namespace) -> Settings:
     """The operator's settings under the flags of `add_sandbox_flags`. A command ends too soon to use a pool."""
     settings = Settings.load()
     level = "info" if options.verbose else settings.log_level
+    if getattr(options, "account", None):
+        settings = replace(settings, oauth=replace(settings.oauth, account=options.account))
     docker = replace(settings.docker, agents=True) if "agent" in options else settings.docker
     return replace(settings, sandbox=options.sandbox or settings.sandbox, docker=docker, log_level=level, pool_size=0)
 

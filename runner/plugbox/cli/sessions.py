@@ -59,6 +59,10 @@ async def _remove(runner: Runner, options: argparse.Namespace) -> None:
             await runner.get(session_id)
     for session_id in ids:
         await runner.remove(session_id)
+    if (runner.settings.home / "worker.sqlite").exists():
+        from plugbox.worker.session_rows import delete_removed
+
+        await delete_removed(runner.settings.home)
     if options.json:
         print_json({"removed": ids})
 

@@ -77,11 +77,14 @@ class Registry:
 
     async def all(self) -> list[Record]:
         """Return every record that can be read, and log the others."""
-        return await in_spare_thread(self._read_all)
+        return await in_spare_thread(self._read_all, "*")
 
-    def _read_all(self) -> list[Record]:
+    async def of_tenant(self, principal: str) -> list[Record]:
+        return await in_spare_thread(self._read_all, f"*@{principal}")
+
+    def _read_all(self, pattern: str) -> list[Record]:
         records: list[Record] = []
-        for folder in sorted(self._sessions.glob("*")):
+        for folder in sorted(self._sessions.glob(pattern)):
             try:
                 records += filter(None, [_read(folder)])
             except PlugboxError as error:

@@ -127,7 +127,12 @@ class Runner:
 
     async def sessions(self, principal: str | None = None) -> list[Record]:
         """Return the record of every session, or of one tenant's."""
-        return [it for it in await self.registry.all() if principal is None or principal_of(it.id) == principal]
+        records = await (
+            self.registry.of_tenant(principal)
+            if principal and not self._provisioner.backend.clustered
+            else self.registry.all()
+        )
+        return [it for it in records if principal is None or principal_of(it.id) == principal]
 
     async def remove(self, session_id: str) -> None:
         """End a session, and delete all its data. A folder given as its workspace is not touched."""

@@ -13,6 +13,7 @@ from plugbox.settings.docker import Docker
 from plugbox.settings.kubernetes import Kubernetes
 from plugbox.settings.limits import Limits
 from plugbox.settings.network import Grants, Network
+from plugbox.settings.oauth import OAuth
 from plugbox.settings.reading import read_settings
 from plugbox.settings.section import Count, Section
 from plugbox.settings.worker import Worker
@@ -46,6 +47,7 @@ class Settings(Section, frozen=True, kw_only=True):
     limits: Limits = field(default_factory=Limits)
     network: Network = field(default_factory=Network)
     grants: Grants = field(default_factory=Grants)
+    oauth: OAuth = field(default_factory=OAuth)
     docker: Docker = field(default_factory=Docker)
     kubernetes: Kubernetes = field(default_factory=Kubernetes)
     worker: Worker = field(default_factory=Worker)
