@@ -22,8 +22,8 @@ OLDEST_LANDLOCK = 2
 
 #: Prints the names of the attempts that worked. Its arguments follow as `argv`.
 ATTEMPTS = """
-import fcntl, json, os, resource, signal, socket, sys
-argv, worked = sys.argv[2:], set()
+import ctypes, fcntl, json, os, resource, signal, socket, sys
+argv, worked, libc = sys.argv[2:], set(), ctypes.CDLL(None)
 for name, code in json.loads(sys.argv[1]).items():
     for it in argv:
         try:
@@ -59,7 +59,7 @@ ON_A_PROCESS = {
     "stdin": "open(f'/proc/{it}/fd/0', 'wb')",
     "signal": "os.kill(int(it), signal.SIGCONT)",
     "signal its group": "os.killpg(int(it), signal.SIGCONT)",
-    "signal by a descriptor": "signal.pidfd_send_signal(os.pidfd_open(int(it)), signal.SIGCONT)",
+    "signal by a descriptor": "libc.syscall(424, libc.syscall(434, int(it), 0), 0, None, 0) and os.close(-1)",
     "limit": "resource.prlimit(int(it), resource.RLIMIT_CPU, (1000, 1000))",
 }
 
