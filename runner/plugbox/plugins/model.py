@@ -68,6 +68,8 @@ class Skill(Struct, frozen=True, kw_only=True):
     plugin: str | None = None
     #: The model is not told of such a skill. Only the user starts it, as `/name`.
     disable_model_invocation: bool = False
+    #: Other names that `/name` finds it by: that of its frontmatter, and the one that it had before a name clash.
+    aliases: tuple[str, ...] = ()
 
 
 class Command(Struct, frozen=True, kw_only=True):
@@ -105,6 +107,8 @@ class Agent(Struct, frozen=True, kw_only=True):
     max_turns: int | None = None
     #: The skills that it starts with.
     skills: tuple[str, ...] = ()
+    #: The model is not told of such an agent. A turn can still run as it.
+    disable_model_invocation: bool = False
 
 
 class Hook(Struct, frozen=True, kw_only=True):
@@ -141,7 +145,19 @@ class Option(Struct, frozen=True, kw_only=True):
     multiple: bool = False
 
 
-Layout = Literal["agent-plugins", "claude", "codex", "cursor", "copilot", "mcpb"]
+class Preferences(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """What the user has configured for one installed plugin. None of it is secret."""
+
+    options: dict[str, tuple[str, ...]] = {}
+    #: Variables for its stdio servers and hooks. In a client's layout they also fill `${VAR}`.
+    env: dict[str, str] = {}
+    #: Further arguments, by the name of the server.
+    args: dict[str, tuple[str, ...]] = {}
+    #: Whether a granted secret may fill `${VAR}` in a server's arguments.
+    secrets_in_args: bool = False
+
+
+Layout = Literal["agent-plugins", "claude", "codex", "cursor", "copilot", "mcpb", "server"]
 
 
 class Plugin(Struct, frozen=True, kw_only=True):
@@ -160,6 +176,7 @@ class Plugin(Struct, frozen=True, kw_only=True):
     options: dict[str, Option] = {}
     #: Each option's configured or default value. That of a sensitive option is granted, and is never here.
     option_values: dict[str, tuple[str, ...]] = {}
+    preferences: Preferences = Preferences()
     skipped: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
     enabled: bool = True
@@ -170,3 +187,13 @@ class Plugin(Struct, frozen=True, kw_only=True):
 
     def with_package(self, package: Package) -> "Plugin":
         return replace(self, package=package, skills=tuple(replace(it, package=package) for it in self.skills))
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether anything of it can run here."""
+        servers = [server for server in self.mcp_servers if not needs_container_engine(server)]
+        return bool(servers or self.skills or self.commands or self.agents or self.hooks or self.bin)
+
+
+def needs_container_engine(server: StdioServer | RemoteServer) -> bool:
+    return isinstance(server, StdioServer) and server.command.rpartition("/")[2] in ("docker", "podman", "nerdctl")
