@@ -94,11 +94,10 @@ def test_a_refused_change_changes_nothing(cli, tmp_path):
         return cli.json("plugins", *arguments, status=1)["error"]["code"]
 
     url = committed(tmp_path / "demo", whole({"plugin.json": manifest(version="1")}))
-    other = write(tmp_path / "other", {"plugin.json": manifest(name="other", version="1")})
-    rival = write(tmp_path / "rival", whole({"plugin.json": manifest(name="rival")}))
-    namesake = zipped(tmp_path / "demo.zip", {"plugin.json": manifest(version="3")})
+    other = write(tmp_path / "other", whole({"plugin.json": manifest(name="other", version="1")}))
+    namesake = zipped(tmp_path / "demo.zip", whole({"plugin.json": manifest(version="3")}))
     cli("plugins", "install", url, other)
-    assert refusal("install", NOTES, rival) == refusal("install", namesake) == "plugin_conflict"
+    assert refusal("install", NOTES, namesake) == refusal("install", namesake) == "plugin_conflict"
     committed(tmp_path / "demo", {"plugin.json": manifest(version="2")})
     write(other, {"plugin.json": manifest(name="renamed")})
     assert refusal("update") == "plugin_invalid"
@@ -110,7 +109,7 @@ def test_a_refused_change_changes_nothing(cli, tmp_path):
 
 def test_installs_at_once_all_count(cli, tmp_path, settings):
     assert enabled_plugins(settings) == [] and not any(settings.home.iterdir())
-    folders = [write(tmp_path / name, {"plugin.json": manifest(name=name)}) for name in "abc"]
+    folders = [write(tmp_path / name, whole({"plugin.json": manifest(name=name)})) for name in "abc"]
     for process in [cli.start("plugins", "install", folder) for folder in folders]:
         process.communicate()
     assert [plugin.source for plugin in enabled_plugins(settings)] == list(map(str, folders))

@@ -26,7 +26,7 @@ FATAL = [
 @pytest.mark.parametrize("document", FATAL, ids=str)
 def test_an_invalid_manifest_rejects_the_plugin_with_its_place(loaded, document):
     with pytest.raises(PluginInvalid) as refusal:
-        loaded(whole({"plugin.json": document}))
+        loaded(whole({"plugin.json": document}), strict=document == {"name": "demo"})
     assert refusal.value.detail["path"] == "plugin.json"
     assert all(refusal.value.detail[key] for key in ("reason", "line", "rule", "fix"))
 
@@ -44,7 +44,7 @@ def test_an_invalid_manifest_rejects_the_plugin_with_its_place(loaded, document)
     ids=str,
 )
 def test_a_valid_manifest_alone_loads_with_nothing_reported(loaded, fields):
-    plugin = loaded({"plugin.json": manifest(**fields)})
+    plugin = loaded({"plugin.json": manifest(**fields)}, strict=True)
     assert (plugin.manifest, plugin.skipped, plugin.warnings) == (manifest(**fields), (), ())
 
 
@@ -61,7 +61,7 @@ def test_another_schema_is_named_beside_the_supported_one(loaded, schema):
 )
 def test_a_package_needs_a_manifest_file_at_its_root(loaded, files):
     with pytest.raises(PluginInvalid, match=r"^plugin\.json"):
-        loaded(files)
+        loaded(files, strict="mcp.json" in files)
 
 
 def test_a_manifest_outside_the_root_rejects_the_plugin(loaded, tmp_path):
@@ -88,7 +88,9 @@ def test_extensions_that_are_no_object_are_reported(loaded):
 
 
 def test_a_namespace_that_is_no_object_loads_with_a_warning(loaded):
-    assert paths(loaded({"plugin.json": manifest(extensions={"a.b": 1})}).warnings) == ["plugin.json#/extensions/a.b"]
+    assert paths(loaded(whole({"plugin.json": manifest(extensions={"a.b": 1})})).warnings) == [
+        "plugin.json#/extensions/a.b"
+    ]
 
 
 def test_client_manifests_override_nothing(loaded):
@@ -128,7 +130,7 @@ def test_a_forbidden_form_is_refused_with_its_line_and_cause(loaded, text, line,
 
 
 def test_a_repeated_key_is_reported(loaded):
-    plugin = loaded({"plugin.json": f'{{"$schema": "{MANIFEST_SCHEMA}",\n"name": "a",\n"name": "b"}}'})
+    plugin = loaded({"plugin.json": f'{{"$schema": "{MANIFEST_SCHEMA}",\n"name": "a",\n"name": "b"}}'}, strict=True)
     assert (plugin.name, [(it.path, it.line) for it in plugin.warnings]) == ("b", [("plugin.json#/name", 3)])
 
 

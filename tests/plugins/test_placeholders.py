@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from plugbox.plugins.formats.placeholders import expand, expand_server, fill, fill_headers
+from plugbox.plugins.formats.placeholders import Places, expand, fill, fill_remote, launch_server
 from plugbox.plugins.loading import load_files
 from plugbox.plugins.model import RemoteServer, StdioServer
 from tests.support.packages import listed, whole
@@ -13,6 +13,14 @@ CLAUDE = replace(PLUGIN, layout="claude")
 ROOT, DATA = "/r/${PLUGIN_DATA}", r"/d\1/${PLUGIN_ROOT}"
 PARTS = {"${PLUGIN_ROOT}": ROOT, "${PLUGIN_DATA}": DATA}
 PARTS |= {text: text for text in ("${OTHER}", "$PLUGIN_ROOT", "${PLUGIN_ROOT_SUFFIX}", "${", "$", "}", " ")}
+
+
+def expand_server(server, plugin, secrets=None, **places):
+    return launch_server(server, plugin, Places(project="/p", **places), secrets or {})[0]
+
+
+def fill_headers(server, plugin, secrets):
+    return fill_remote(server, plugin, secrets).headers
 
 
 @given(st.lists(st.sampled_from(list(PARTS))))

@@ -12,7 +12,7 @@ from plugbox.errors import PluginInvalid, UnsupportedPluginSchema
 from plugbox.plugins.formats.manifest import METADATA_FIELDS
 from plugbox.plugins.loading import load, load_files
 from tests.support.needs import shared
-from tests.support.packages import HTTP, STDIO, listed, manifest, mcp, whole
+from tests.support.packages import HTTP, STDIO, listed, manifest, mcp, paths, whole
 
 quick = settings(max_examples=300)
 KEYS = st.sampled_from(["name", "url", "PLUGIN_ROOT", "other"])
@@ -65,13 +65,9 @@ def test_each_public_package_gives_what_it_declares(home):
     for _, name, _, _, _, _, layout, skills, servers, note, _ in rows:
         if note.startswith("INVALID") or layout == "claude":
             with pytest.raises(PluginInvalid):
-                load(folder / name, strict=layout == "claude", settings=Settings(home=home))
-        if not note.startswith("INVALID"):
-            plugin = load(folder / name, settings=Settings(home=home))
-            misnamed = "differs from its folder" in note
-            assert (plugin.layout, len(plugin.skills), len(plugin.skipped)) == (
-                layout,
-                int(skills) - misnamed,
-                misnamed,
-            )
-            assert [f"1 {server.transport}" for server in plugin.mcp_servers] == [servers] * (servers != "none")
+                load(folder / name, strict=True, settings=Settings(home=home))
+        plugin = load(folder / name, settings=Settings(home=home))
+        assert (plugin.layout, len(plugin.skills)) == ("copilot" if note.startswith("INVALID") else layout, int(skills))
+        # These copies lack the agents that one manifest names.
+        assert paths(plugin.skipped) == ["plugin.json#/agents"] * ("`agents`" in note)
+        assert [f"1 {server.transport}" for server in plugin.mcp_servers] == [servers] * (servers != "none")

@@ -104,7 +104,7 @@ def test_broken_parts_of_both_kinds_leave_the_valid_ones(loaded):
 def test_another_variable_gets_a_warning_that_names_the_grant(loaded):
     servers = mcp(local=STDIO | {"env": {"K": "${KEY}"}}, remote=HTTP | {"headers": {"K": "${KEY}"}})
     local, remote = loaded(whole({"mcp.json": servers})).warnings
-    assert "--grant-env local:KEY" in local.fix
+    assert "--grant-env local:K." in local.fix
     assert "--grant-header" in remote.fix
 
 

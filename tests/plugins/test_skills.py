@@ -60,7 +60,7 @@ def test_a_broken_skill_is_skipped_alone(loaded, folder, text, line):
     ],
 )
 def test_what_is_not_a_skill_is_neither_loaded_nor_skipped(loaded, path):
-    plugin = loaded(whole({path: skill("other")}))
+    plugin = loaded(whole({path: skill("other")}), strict=path.endswith(".json"))
     assert (names(plugin.skills), plugin.skipped) == (["good"], ())
 
 
@@ -112,8 +112,12 @@ def test_a_linked_skill_inside_the_root_loads(loaded):
 VALUES = st.text(st.sampled_from("ab1 :#-'\"[]{},&*!|>%@`?\t\u00a0\u0085\u2028\ufeffé_~.\\"), max_size=6)
 
 
-@settings(max_examples=600)
-@given(st.lists(st.builds("{}: a{}".format, st.sampled_from(["name", "b-c", "null"]), VALUES) | VALUES, max_size=2))
+FORMS = st.sampled_from(["{}: a{}", "{}: '{}'", '{}: "{}"', "{}: [a{}]", "{}: [a, '{}']", "{}: {}"])
+LINES = st.builds(str.format, FORMS, st.sampled_from(["name", "b-C", "null"]), VALUES)
+
+
+@settings(max_examples=1000)
+@given(st.lists(LINES | VALUES, max_size=2))
 def test_the_quick_reading_of_frontmatter_agrees_with_yaml(lines):
     if (fields := plain_fields(lines)) is not None:
         assert fields == yaml_fields("SKILL.md", "\n".join(lines), 64)

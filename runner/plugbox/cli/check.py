@@ -18,7 +18,7 @@ from plugbox.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder, archive, JSON file, git URL or name")
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder, file, URL or name")
     parser.add_argument("--strict", action="store_true", help="take Agent Plugins only, and fail on any finding")
 
 

@@ -2,7 +2,9 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
 
 from plugbox.plugins.model import Finding, Plugin, RemoteServer, StdioServer
 from plugbox.text import printable
@@ -13,16 +15,35 @@ def one_line(text: str) -> str:
     return printable(text.replace("\n", "\\n"))
 
 
+def print_rows(rows: Sequence[Sequence[str]], *, cut: bool = False) -> None:
+    """Print a table with its columns aligned. With `cut`, a row on a terminal takes one line."""
+    cells = [list(map(one_line, row)) for row in rows]
+    widths = [min(max(map(len, column)), 60) for column in zip(*cells, strict=True)]
+    room = shutil.get_terminal_size().columns if cut and sys.stdout.isatty() else None
+    for row in cells:
+        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        print(line if room is None or len(line) <= room else line[: room - 1] + "…")
+
+
 def title(plugin: Plugin) -> str:
     return one_line(f"{plugin.name} {plugin.manifest.get('version', '')}".rstrip())
 
 
 def component_lines(plugin: Plugin) -> Iterator[str]:
-    """What the plugin will run, what it will contact, and its skills."""
+    """What the plugin will run, what it will contact, and its prompts."""
     for server in plugin.mcp_servers:
         yield one_line(f"server {server.name} {_action(server)}")
     for skill in plugin.skills:
         yield one_line(f"skill {skill.name}")
+    for command in plugin.commands:
+        yield one_line(f"command /{command.name}")
+    for agent in plugin.agents:
+        yield one_line(f"agent {agent.name}")
+    for hook in plugin.hooks:
+        script = hook.command if hook.args is None else shlex.join([hook.command, *hook.args])
+        yield one_line(f"hook {' '.join(filter(None, (hook.event, hook.matcher, hook.condition)))} runs {script}")
+    if plugin.bin:
+        yield f"programs in {plugin.bin}/, on the agent's PATH"
 
 
 def plugin_findings(plugin: Plugin, root: str = "") -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Loading a plugin from wherever the operator has it. Nothing of the package runs."""
 
 import os
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,47 +11,65 @@ from plugbox.log import log
 from plugbox.plugins.findings import Violation
 from plugbox.plugins.formats.detection import omission_warnings, read_plugin
 from plugbox.plugins.formats.documents import read_json_file
+from plugbox.plugins.formats.layouts import MANIFESTS
 from plugbox.plugins.formats.manifest import is_plugin_name
 from plugbox.plugins.formats.skills import standalone_skill
-from plugbox.plugins.installed.records import read_records
+from plugbox.plugins.installed.records import read_record
 from plugbox.plugins.model import Finding, Plugin, Skill
 from plugbox.plugins.packages.folder import read_folder
 from plugbox.plugins.packages.paths import readable
-from plugbox.plugins.packages.sources import canonical_source, git_source, real_path
+from plugbox.plugins.packages.sources import canonical_source, git_source, is_download, real_path, shown_source
+from plugbox.plugins.packages.tree import Tree
 from plugbox.settings import Limits, Settings
 
 
 def load(
     source: str | os.PathLike[str], *, strict: bool = False, settings: Settings | None = None, base: Path = Path()
 ) -> Plugin:
-    """Load a folder, a zip or tar file, a plugin object as JSON, a git URL, or an installed plugin. This blocks.
+    """Load a folder, an archive, a JSON file, a URL, `NAME@MARKETPLACE`, or an installed plugin. This blocks.
 
     With `strict`, only Agent Plugins is taken. A relative path starts from `base`.
     """
     settings = settings or Settings.load()
-    if isinstance(source, str) and (git := git_source(source)):
-        from plugbox.plugins.packages.git import read_commit
-
-        return replace(read_plugin(read_commit(git, settings), settings.limits, strict=strict), source=str(git))
-    path = real_path(source, base)
-    if isinstance(source, str) and is_plugin_name(source) and (record := read_records(settings.home).get(source)):
+    if isinstance(source, str) and is_plugin_name(source) and (record := read_record(settings.home, source)):
         # A sandbox may have made a folder of this name. So the installed plugin wins, unless it came from there.
-        exists = os.path.exists(path)
+        exists = os.path.exists(path := real_path(source, base))
         if not (exists and record.source == str(path)):
             from plugbox.plugins.installed.installation import load_installed
 
             if exists:
                 log.warning(f"Using the installed plugin {source}; write ./{source} for the one in this folder.")
             return replace(load_installed(source, record, settings, strict=strict), enabled=True)
+    return load_source(source, strict=strict, settings=settings, base=base)
+
+
+def load_source(source: str | os.PathLike[str], *, strict: bool, settings: Settings, base: Path = Path()) -> Plugin:
+    """As `load`, but a bare name is a path."""
+    text = source if isinstance(source, str) else ""
+    if is_download(text):
+        from plugbox.plugins.marketplaces.fetching import download_package
+
+        return _read(*download_package(text, settings), shown_source(text), strict, settings)
+    if git := git_source(text):
+        from plugbox.plugins.packages.git import read_commit
+
+        name = re.split("[/:]", git.folder or git.url.removesuffix(".git"))[-1]
+        return _read(read_commit(git, settings), name, str(git), strict, settings)
+    path = real_path(source, base)
+    if "@" in text:
+        from plugbox.plugins.marketplaces.fetching import fetch_listed
+        from plugbox.plugins.marketplaces.known import find_listed
+
+        if listed := find_listed(text, settings, required=not os.path.exists(path)):
+            marketplace, name = listed
+            return _read(*fetch_listed(marketplace, name, settings), marketplace.source_of(name), strict, settings)
     if os.path.isdir(path):
-        plugin = read_plugin(read_folder(path, settings), settings.limits, strict=strict)
-    elif os.path.isfile(path):
-        plugin = _load_file(path, strict, settings)
-    elif os.path.exists(base / source):
+        return _read(_folder(path, strict, settings), path.name, canonical_source(path), strict, settings)
+    if os.path.isfile(path):
+        return _load_file(path, strict, settings)
+    if os.path.exists(base / source):
         raise InvalidInput(f"{readable(os.fspath(source))} is a pipe or a device. Save the package to a file first.")
-    else:
-        raise PluginNotFound(f"There is no folder, file or installed plugin named {readable(os.fspath(source))}.")
-    return replace(plugin, source=canonical_source(path))
+    raise PluginNotFound(f"There is no folder, file or installed plugin named {readable(os.fspath(source))}.")
 
 
 def load_files(files: object, *, strict: bool = True, limits: Limits | None = None) -> Plugin:
@@ -73,16 +92,37 @@ def load_skill(folder: str | os.PathLike[str], *, settings: Settings | None = No
     return replace(skill, warnings=(*skill.warnings, *omitted))
 
 
+def _read(tree: Tree, name: str, source: str, strict: bool, settings: Settings) -> Plugin:
+    return replace(read_plugin(tree, settings.limits, strict=strict, name=name), source=source)
+
+
+def _folder(path: Path, strict: bool, settings: Settings) -> Tree:
+    """A folder with no manifest of its own may be listed by a marketplace around it."""
+    tree = read_folder(path, settings)
+    if strict or any(manifest in tree for manifest in MANIFESTS):
+        return tree
+    from plugbox.plugins.marketplaces.known import enclosing_entry
+
+    entry = enclosing_entry(path, settings.limits)
+    return entry.applied_to(tree) if entry else tree
+
+
 def _load_file(path: Path, strict: bool, settings: Settings) -> Plugin:
     from plugbox.plugins.configuration.objects import parse_plugin
+    from plugbox.plugins.formats.server_json import is_registry_entry
     from plugbox.plugins.packages.archives.reading import read_archive
     from plugbox.plugins.packages.store import Store
 
-    if tree := read_archive(path, settings):
-        return read_plugin(tree, settings.limits, strict=strict)
+    source = canonical_source(path)
+    if unpacked := read_archive(path, settings):
+        return _read(unpacked[0], unpacked[1] or path.name.partition(".")[0], source, strict, settings)
     value = read_json_file(path, settings.limits)
+    if is_registry_entry(value):
+        from plugbox.plugins.marketplaces.fetching import registry_package
+
+        return _read(registry_package(value, source, settings), "", source, strict, settings)
     if not isinstance(value, dict) or not value.keys() & {"files", "blob"}:
-        reason = "It is not a plugin object with files; for a package on disk, name its folder."
+        reason = "It is not a plugin object with files, or a server.json; for a package on disk, name its folder."
         raise Violation(Finding(readable(path.name), reason, rule="UHP Plugins §2", fix="Name the package's folder."))
     store = None if value.get("files") else Store(settings)
-    return parse_plugin(value, limits=settings.limits, store=store, strict=strict)
+    return replace(parse_plugin(value, limits=settings.limits, store=store, strict=strict), source=source)

@@ -1,6 +1,7 @@
 """The effective configuration: what a session runs with (UHP Plugins §4)."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -59,6 +60,12 @@ class EffectiveServer(Struct, frozen=True):
 
     spec: StdioServer | RemoteServer
     plugin: Plugin | None = None
+    #: The name that its plugin gives it, where a clash has made `spec.name` another.
+    renamed_from: str | None = None
+
+    @property
+    def declared_name(self) -> str:
+        return self.renamed_from or self.spec.name
 
 
 class Composition(Struct, frozen=True, kw_only=True):
@@ -90,14 +97,23 @@ class Composition(Struct, frozen=True, kw_only=True):
 
 
 def compose(configuration: Configuration) -> Composition:
-    """The union of all that is enabled. Raises `PluginConflict` where two parts share a name (UHP Plugins §4.2)."""
+    """The union of all that is enabled.
+
+    Servers or skills that share a name become `PLUGIN-NAME`. If the configuration is strict (UHP Plugins §4.2), or
+    that does not part them, this raises `PluginConflict`.
+    """
     if not isinstance(configuration, Configuration):
         raise InvalidInput("Give a Configuration; `parse_configuration` makes one from JSON.", param="configuration")
     _require_unique("plugin", ((plugin.name, plugin.name) for plugin in configuration.plugins))
     plugins = tuple(plugin for plugin in configuration.plugins if plugin.enabled)
     own_skills = [skill for skill in configuration.skills if skill.enabled]
     servers = [EffectiveServer(server) for server in configuration.mcp_servers if server.enabled]
+    notes: list[Finding] = []
+    if not configuration.strict:
+        plugins = _with_distinct_skills(plugins, own_skills, notes)
     servers += [EffectiveServer(server, plugin) for plugin in plugins for server in plugin.mcp_servers]
+    if not configuration.strict:
+        servers = _distinct_servers(servers, notes)
     skills = [(skill, "harness") for skill in own_skills]
     skills += [(skill, plugin.name) for plugin in plugins for skill in plugin.skills]
     _require_unique("mcp_server", ((it.spec.name, it.plugin.name if it.plugin else "harness") for it in servers))
@@ -106,14 +122,58 @@ def compose(configuration: Configuration) -> Composition:
         plugins=plugins,
         servers=tuple(servers),
         skills=tuple(skill for skill, _ in skills),
-        disabled_tools=frozenset(configuration.disabled_tools),
+        disabled_tools=frozenset(
+            (*configuration.disabled_tools, *_renamed_tools(configuration.disabled_tools, servers))
+        ),
         network=configuration.network,
         skipped=tuple(replace(found, plugin=plugin.name) for plugin in plugins for found in plugin.skipped),
         warnings=(
             *(found for skill in own_skills for found in skill.warnings),
             *(replace(found, plugin=plugin.name) for plugin in plugins for found in plugin.warnings),
+            *notes,
         ),
     )
+
+
+def _with_distinct_skills(plugins: tuple[Plugin, ...], own: list[Skill], notes: list[Finding]) -> tuple[Plugin, ...]:
+    counts = Counter(skill.name for skills in (own, *(plugin.skills for plugin in plugins)) for skill in skills)
+
+    def distinct(skill: Skill, plugin: Plugin) -> Skill:
+        name = _distinct_name("skill", skill.name, plugin, counts, notes)
+        return skill if name == skill.name else replace(skill, name=name, aliases=(skill.name, *skill.aliases))
+
+    if counts.total() == len(counts):
+        return plugins
+    return tuple(replace(plugin, skills=tuple(distinct(it, plugin) for it in plugin.skills)) for plugin in plugins)
+
+
+def _distinct_servers(servers: list[EffectiveServer], notes: list[Finding]) -> list[EffectiveServer]:
+    counts = Counter(server.spec.name for server in servers)
+
+    def distinct(server: EffectiveServer) -> EffectiveServer:
+        old = server.spec.name
+        name = _distinct_name("server", old, server.plugin, counts, notes)
+        return server if name == old else EffectiveServer(replace(server.spec, name=name), server.plugin, old)
+
+    return list(map(distinct, servers))
+
+
+def _distinct_name(kind: str, name: str, plugin: Plugin | None, counts: Counter[str], notes: list[Finding]) -> str:
+    """No plugin keeps a name that is shared, so that none can take the place of another's server or skill."""
+    if plugin is None or counts[name] == 1:
+        return name
+    reason = f"More than one {kind} is named {quoted(name)}, so this one is {plugin.name}-{name}."
+    notes.append(Finding(f"{kind}s/{name}", reason, plugin.name, rule="Name clash", fix="Use that name."))
+    return f"{plugin.name}-{name}"
+
+
+def _renamed_tools(disabled: Sequence[str], servers: list[EffectiveServer]) -> Iterator[str]:
+    """A tool that is disabled under its server's declared name stays disabled under the new one."""
+    for server in servers:
+        if old := server.renamed_from:
+            prefixes = (f"{old}/", f"{old}.", f"{old}__", f"mcp__{old}__")
+            tools = (entry.removeprefix(it) for entry in disabled for it in prefixes if entry.startswith(it))
+            yield from (f"{server.spec.name}/{tool}" for tool in tools)
 
 
 def _require_unique(component: str, owned: Iterable[tuple[str, str]]) -> None:

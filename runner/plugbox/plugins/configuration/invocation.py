@@ -17,7 +17,7 @@ from plugbox.plugins.model import Agent, Command, Plugin, Skill
 
 Component = TypeVar("Component", bound=Agent | Command | Skill)
 _SHELL = r"(?ms)^```!\n(.*?)\n```$|(?<!\S)!`([^`\n]++)`"
-_PLACEHOLDER = r"\$(?:ARGUMENTS\[(\d{1,4})\]|(\d{1,4})(?!\w)|\{([\w.]++)\}|([A-Za-z_]\w*+))"
+_PLACEHOLDER = r"\$(?:ARGUMENTS\[(\d{1,4})\]|(\d{1,4})(?!\w)|\{([\w.-]++)\}|([A-Za-z_]\w*+))"
 
 
 class Shell(Struct, frozen=True):
@@ -72,7 +72,8 @@ def _named(components: Iterable[Component], name: str) -> Component | None:
     """The first that answers to `name`, unless those of two plugins do."""
     by_plugin: dict[str | None, Component] = {}
     for component in components:
-        if name in (component.name, f"{component.plugin}:{component.name}"):
+        names = (component.name, *(component.aliases if isinstance(component, Skill) else ()))
+        if name in names or name.removeprefix(f"{component.plugin}:") in names:
             by_plugin.setdefault(component.plugin, component)
     if len(by_plugin) > 1 and None not in by_plugin:
         choices = " or ".join(f"{plugin}:{name}" for plugin in by_plugin)

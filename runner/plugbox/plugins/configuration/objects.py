@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput
+from plugbox.plugins.configuration.composition import Composition
 from plugbox.plugins.findings import Violation, quoted
 from plugbox.plugins.formats.detection import read_plugin
 from plugbox.plugins.formats.skills import standalone_skill
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from plugbox.plugins.packages.store import Store
 
 Loaded = TypeVar("Loaded", bound=Plugin | Skill)
+_CAMEL_CASE = {"argument_hint": "argumentHint"}
 _RULE = "UHP Plugins §3"
 
 
@@ -30,10 +32,24 @@ def plugin_object(plugin: Plugin, *, files: bool = False, blob: bool = False) ->
         "manifest": plugin.manifest,
         "mcpServers": [server_object(server) for server in plugin.mcp_servers],
         "skills": [{"name": skill.name, "description": skill.description} for skill in plugin.skills],
+        **component_lists(plugin),
         "skipped": [finding_object(finding) for finding in plugin.skipped],
         "warnings": [finding_object(finding) for finding in plugin.warnings],
         **({"files": file_list(plugin.package)} if files else {}),
         **({"blob": plugin.package.digest} if blob else {}),
+    }
+
+
+def component_lists(owner: Plugin | Composition) -> dict[str, list[dict[str, Any]]]:
+    """The commands, agents and hooks as JSON values, without their prompts."""
+    shown = {
+        "commands": ("name", "plugin", "description", "argument_hint"),
+        "agents": ("name", "plugin", "description", "tools"),
+        "hooks": ("event", "plugin", "matcher", "type", "command", "args"),
+    }
+    return {
+        kind: [{_CAMEL_CASE.get(field, field): getattr(it, field) for field in fields} for it in getattr(owner, kind)]
+        for kind, fields in shown.items()
     }
 
 
@@ -69,7 +85,7 @@ def parse_plugin(value: object, *, limits: Limits, store: "Store | None" = None,
     name = value.get("name")
 
     def read(tree: Tree) -> Plugin:
-        plugin = read_plugin(tree, limits, strict=strict)
+        plugin = read_plugin(tree, limits, strict=strict, name=name if isinstance(name, str) else "")
         if name not in (None, plugin.name):
             reason = f"The plugin is given as {quoted(str(name))}, but its manifest names it {plugin.name}."
             raise Violation(Finding("plugin.json", reason, rule=_RULE, fix="Leave the name out."))

@@ -14,6 +14,7 @@ from plugbox.plugins.formats.documents import read_json_file
 from plugbox.plugins.formats.manifest import derived_name
 from plugbox.plugins.formats.server_rules import BadServer, check_remote
 from plugbox.plugins.model import Plugin, RemoteServer, Skill
+from plugbox.plugins.packages.sources import canonical_source
 from plugbox.settings import Limits, Settings
 
 if TYPE_CHECKING:
@@ -53,7 +54,28 @@ def read_configuration(path: str | os.PathLike[str], settings: Settings, *, stri
     for field in value.keys() - set(known):
         if meant := get_close_matches(field, known, 1, cutoff=0.8):
             raise InvalidInput(f"The field {quoted(field)} is unknown; write {meant[0]}.", param=field)
+    if table := editor_servers(value):
+        from plugbox.plugins.configuration.bare_servers import with_editor_servers
+
+        if strict:
+            raise InvalidInput(f"{path} is an editor's list of servers, and --strict takes Agent Plugins only.")
+        rest = _from_file(
+            {key: it for key, it in value.items() if not _is_editors(key, it)}, Path(path).parent, settings
+        )
+        return with_editor_servers(rest, table, canonical_source(Path(path)), settings.limits)
+    if table is not None or (value and value.keys().isdisjoint((*known, "name", "id"))):
+        raise InvalidInput(f"{path} has no server, plugin or skill; a configuration has {', '.join(_FIELDS)}.")
     return _from_file(value, Path(path).parent, settings, strict)
+
+
+def editor_servers(value: dict[str, Any]) -> dict[str, Any] | None:
+    """The entries by name, if this is an editor's file. A harness has a list there instead."""
+    nested = value["mcp"].get("servers") if isinstance(value.get("mcp"), dict) else None
+    return next((it for it in (value.get("mcpServers"), value.get("servers"), nested) if isinstance(it, dict)), None)
+
+
+def _is_editors(field: str, value: object) -> bool:
+    return isinstance(value, dict) and field != "network"
 
 
 def read_own_parts(path: str | os.PathLike[str], settings: Settings) -> tuple[str, Configuration]:

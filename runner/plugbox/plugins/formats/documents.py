@@ -36,11 +36,11 @@ class Document:
 
     def __init__(self, path: str, data: bytes | bytearray, limits: Limits) -> None:
         self.path = path
-        self._text = decode_text(path, data)
+        self.text = decode_text(path, data)
         self._has_repeats = False
         too_deep = f"It is nested more than {limits.document_depth} levels deep, which is the limit."
         try:
-            self.value: Any = json.loads(self._text, object_pairs_hook=self._object, parse_constant=self._constant)
+            self.value: Any = json.loads(self.text, object_pairs_hook=self._object, parse_constant=self._constant)
             if _is_deeper(self.value, limits.document_depth):
                 raise RecursionError
             msgspec.json.encode(self.value)
@@ -75,7 +75,7 @@ class Document:
         keys: list[str] = []
         seen: list[set[str]] = []
         line = 1
-        for token in re.finditer(_TOKEN, self._text):
+        for token in re.finditer(_TOKEN, self.text):
             if token[2]:
                 keys[-1] = key = json.loads(token[1])
                 lines[tuple(keys)] = line
@@ -96,8 +96,8 @@ class Document:
         return value
 
     def _constant(self, name: str) -> None:
-        position = next(it.start() for it in re.finditer(_TOKEN, self._text) if it[0] == name.lstrip("-"))
-        raise json.JSONDecodeError(f"it has {name}, which is no number", self._text, position)
+        position = next(it.start() for it in re.finditer(_TOKEN, self.text) if it[0] == name.lstrip("-"))
+        raise json.JSONDecodeError(f"it has {name}, which is no number", self.text, position)
 
 
 def located(path: str, at: Pointer) -> str:
@@ -144,7 +144,11 @@ def has_more_values(text: bytes | bytearray, most: int, step: int = 1 << 20) -> 
 
 
 def read_document(tree: Tree, path: str, limits: Limits) -> Document:
-    """The JSON file at `path`, which the tree is known to have something at."""
+    return Document(path, read_file(tree, path, limits), limits)
+
+
+def read_file(tree: Tree, path: str, limits: Limits) -> bytes:
+    """The file at `path`, which the tree is known to have something at."""
     if tree.leaves_root(path):
         raise leaving_root(path)
     if path not in tree.by_path:
@@ -155,7 +159,7 @@ def read_document(tree: Tree, path: str, limits: Limits) -> Document:
         raise DocumentTooLarge(
             Finding(path, reason, rule="limits.document_bytes", fix="Move bulky data to another file.")
         )
-    return Document(path, b"".join(tree.read(file)), limits)
+    return b"".join(tree.read(file))
 
 
 def decode_text(path: str, data: bytes | bytearray) -> str:

@@ -1,18 +1,21 @@
-"""The YAML frontmatter of a `SKILL.md`. Every scalar is text, as in the reference parser of Agent Skills."""
+"""The YAML frontmatter of a Markdown file. Every scalar is text, as in the reference parser of Agent Skills."""
 
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from plugbox.plugins.findings import Violation, quoted
+from plugbox.plugins.findings import Findings, Violation, quoted
 from plugbox.plugins.formats.documents import decode_text
 from plugbox.plugins.model import Finding
-from plugbox.plugins.packages.package import File
-from plugbox.plugins.packages.tree import Tree
 from plugbox.settings.limits import Limits
 
 _RULE = "Agent Skills, frontmatter"
 _FIRST_LINE = 2  # The opening `---` has the line before.
+_MAX_LOOSE_KEYS, _BLANKS = 200, " \t\xa0"
+_OPENING = rb"(?:\xef\xbb\xbf)?---[ \t]*(?:\r\n?|\n)"
+_WORD = r"(?:[^\s,()\[\]'\"]|\([^()]*+\))++"
+_ITEM = r"\w[\w./-]*+|'[^']*+'|\"[^\"\\]*+\""
 #: Faults that an editor does not show, and that PyYAML would report without their line or cause.
 _INVISIBLE_FAULTS = (
     (r"(?m)^[\w-]++:\xa0", "A no-break space follows the key's colon.", "Type an ordinary space there."),
@@ -26,39 +29,90 @@ class Field(Struct, frozen=True):
     line: int
     #: None for a list or a mapping.
     text: str | None
+    #: The scalars directly in a list.
+    items: tuple[str, ...] = ()
 
 
-def read_frontmatter(tree: Tree, file: File, limits: Limits) -> dict[str, Field]:
-    """The top-level fields. Raises `Violation`, with the file's path."""
-    head = tree.head(file, limits.document_bytes)
-    opening = re.match(rb"(?:\xef\xbb\xbf)?---[ \t]*(?:\r\n?|\n)", head)
-    if not opening:
-        decode_text(file.path, head.partition(b"\n")[0])
-        fix = "Start it with a line of ---, then name and description, then another line of ---."
-        raise Violation(Finding(file.path, "SKILL.md does not start with frontmatter.", line=1, rule=_RULE, fix=fix))
-    closing = re.compile(rb"[\r\n]---[ \t]*(?:[\r\n]|\Z)").search(head, opening.end() - 1)
-    if not closing:
-        within = f" within {limits.document_bytes:,} bytes" if file.size > len(head) else ""
-        reason, fix = f"The frontmatter does not end{within}.", "Close it with a line of ---."
-        raise Violation(Finding(file.path, reason, line=1, rule=_RULE, fix=fix))
-    lines = re.split(r"\r\n?|\n", decode_text(file.path, head[: closing.start() + 1]))[1:]
-    return plain_fields(lines) or yaml_fields(file.path, "\n".join(lines), limits.document_depth)
+class Frontmatter(dict[str, Field]):
+    """The top-level fields by key."""
+
+    def text(self, key: str) -> str:
+        return (self[key].text or "").strip() if key in self else ""
+
+    def flag(self, key: str) -> bool:
+        return self.text(key).lower() in ("true", "yes", "on", "1")
+
+    def words(self, key: str) -> tuple[str, ...]:
+        """A list, or text that is split at commas and spaces outside brackets, as in `Read, Bash(git add:*)`."""
+        return self[key].items if key in self and self[key].items else tuple(re.findall(_WORD, self.text(key)))
 
 
-def plain_fields(lines: list[str]) -> dict[str, Field] | None:
-    """The fields, if every line is `key: plain words`. Most are, and PyYAML takes long to import."""
-    fields = {}
-    for number, line in enumerate(lines, _FIRST_LINE):
-        if not line:
-            continue
-        found = re.fullmatch(r"([a-z][a-z_-]{0,63}): +(\w.*)", line)
-        if not found or found[1] in fields or not line.isprintable() or ": " in found[2] + " " or " #" in line:
-            return None
-        fields[found[1]] = Field(number, found[2].rstrip(" "))
+def read_frontmatter(path: str, head: bytes, limits: Limits) -> Frontmatter:
+    """The fields of the file that starts with `head`. Raises `Violation`, with the file's path."""
+    lines = _lines(path, head, limits)
+    return plain_fields(lines) or yaml_fields(path, "\n".join(lines), limits.document_depth)
+
+
+def read_loosely(path: str, head: bytes, limits: Limits, findings: Findings) -> Frontmatter:
+    """As Claude Code reads it: frontmatter is optional, and a value that is not valid YAML is text."""
+    if not re.match(_OPENING, head):
+        decode_text(path, head.partition(b"\n")[0])
+        return Frontmatter()
+    lines = _lines(path, head, limits)
+    try:
+        return plain_fields(lines) or yaml_fields(path, "\n".join(lines), limits.document_depth)
+    except Violation as violation:
+        findings.warnings.append(violation.finding)
+    fields = Frontmatter()
+    line = _FIRST_LINE
+    for entry in re.split(r"\n(?=[\w-]++:)", "\n".join(lines), maxsplit=_MAX_LOOSE_KEYS):
+        key, _, value = entry.partition(":")
+        try:
+            field = yaml_fields(path, f"key: {value.lstrip(_BLANKS)}", limits.document_depth)["key"]
+        except Violation:
+            field = Field(line, " ".join(value.split()).strip("'\""))
+        fields[key.strip()] = replace(field, line=line)
+        line += entry.count("\n") + 1
     return fields
 
 
-def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
+def _lines(path: str, head: bytes, limits: Limits) -> list[str]:
+    opening = re.match(_OPENING, head)
+    if not opening:
+        decode_text(path, head.partition(b"\n")[0])
+        fix = "Start it with a line of ---, then name and description, then another line of ---."
+        raise Violation(Finding(path, "SKILL.md does not start with frontmatter.", line=1, rule=_RULE, fix=fix))
+    closing = re.compile(rb"[\r\n]---[ \t]*(?:[\r\n]|\Z)").search(head, opening.end() - 1)
+    if not closing:
+        within = f" within {limits.document_bytes:,} bytes" if len(head) >= limits.document_bytes else ""
+        reason, fix = f"The frontmatter does not end{within}.", "Close it with a line of ---."
+        raise Violation(Finding(path, reason, line=1, rule=_RULE, fix=fix))
+    return re.split(r"\r\n?|\n", decode_text(path, head[: closing.start() + 1]))[1:]
+
+
+def plain_fields(lines: list[str]) -> Frontmatter | None:
+    """The fields, if each is one simple line. Most are, and PyYAML takes long to import."""
+    fields = Frontmatter()
+    for number, line in enumerate(lines, _FIRST_LINE):
+        if not line:
+            continue
+        found = re.fullmatch(r"([a-z][A-Za-z_-]{0,63}): ++(.+)", line.rstrip(" "))
+        if not found or found[1] in fields or not line.isprintable():
+            return None
+        key, value = found.groups()
+        if re.match(r"\w", value) and ": " not in value + " " and " #" not in value:
+            fields[key] = Field(number, value)
+        elif re.fullmatch(_ITEM, value):
+            fields[key] = Field(number, value[1:-1])
+        elif re.fullmatch(rf"\[ *+(?:{_ITEM})(?:, *+(?:{_ITEM}))*+ *+\]", value):
+            items = (it[1:-1] if it[0] in "'\"" else it for it in re.findall(_ITEM, value))
+            fields[key] = Field(number, None, tuple(items))
+        else:
+            return None
+    return fields
+
+
+def yaml_fields(path: str, text: str, max_depth: int) -> Frontmatter:
     """Reads events and builds no value, so the work is in line with the text's length."""
     import yaml
 
@@ -68,8 +122,10 @@ def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
     for pattern, reason, fix in _INVISIBLE_FAULTS:
         if found := re.search(pattern, text):
             raise refusal(_FIRST_LINE + text.count("\n", 0, found.start()), reason, fix)
-    fields: dict[str, Field] = {}
+    fields = Frontmatter()
     key: Field | None = None
+    lists: dict[str, list[str]] = {}
+    items: list[str] | None = None
     depth = 0
     try:
         for event in yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
@@ -89,6 +145,9 @@ def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
                     raise refusal(key.line, f"The frontmatter has the key {quoted(name)} twice.", "Keep one.")
                 else:
                     fields[name], key = Field(key.line, node.text), None
+                    items = lists.setdefault(name, []) if isinstance(event, yaml.SequenceStartEvent) else None
+            elif depth == 2 and items is not None and isinstance(event, yaml.ScalarEvent):
+                items.append(event.value)
             depth += isinstance(event, yaml.CollectionStartEvent)
             if depth > max_depth:
                 raise refusal(line, f"The frontmatter is nested more than {max_depth} levels deep.", "Flatten it.")
@@ -97,7 +156,13 @@ def yaml_fields(path: str, text: str, max_depth: int) -> dict[str, Field]:
         fix = "Put a value that holds ': ' or starts with a symbol in quotes, and indent with spaces."
         line = _FIRST_LINE + (mark.line if mark else 0)
         raise refusal(line, f"The frontmatter is not valid YAML: {problem}.", fix) from None
+    fields.update((name, replace(fields[name], items=tuple(items))) for name, items in lists.items())
     return fields
+
+
+def first_line(body: str) -> str:
+    """What stands in for a missing description."""
+    return body.partition("\n")[0].lstrip("# ")[:200]
 
 
 def body_of(text: str) -> str:

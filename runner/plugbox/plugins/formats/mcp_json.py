@@ -6,7 +6,7 @@ from typing import Any
 from plugbox.plugins.findings import Findings, Violation, quoted
 from plugbox.plugins.formats.documents import Document, Pointer
 from plugbox.plugins.formats.manifest import is_text_list, is_text_map
-from plugbox.plugins.formats.placeholders import variables
+from plugbox.plugins.formats.placeholders import RESERVED, variables
 from plugbox.plugins.formats.server_rules import SERVER_RULE, BadServer, check_remote, check_stdio, contained
 from plugbox.plugins.model import RemoteServer, StdioServer
 from plugbox.plugins.packages.tree import Tree
@@ -41,15 +41,13 @@ def server_entries(document: Document) -> dict[str, Any]:
     raise Violation(document.finding((), f"{reason}, so no server is loaded.", SERVER_RULE, fix, near=(near,)))
 
 
-def read_server(
-    document: Document, at: Pointer, entry: object, tree: Tree, findings: Findings, *, fills_secrets: bool = False
-) -> Server:
+def read_server(document: Document, at: Pointer, entry: object, tree: Tree, findings: Findings) -> Server:
     """The server that `entry` declares. `at` is its place in `document`, and ends in its name."""
     try:
         server = _parse(at[-1], entry, tree)
     except BadServer as bad:
         raise Violation(document.finding(at, bad.reason, bad.rule, bad.fix, near=(bad.field,))) from None
-    warnings = [*_program_warnings(server, tree), *_variable_warnings(server, fills_secrets)]
+    warnings = [*program_warnings(server, tree), *_variable_warnings(server)]
     findings.warnings += (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in warnings)
     return server
 
@@ -88,7 +86,7 @@ def _parse(name: str, entry: object, tree: Tree) -> Server:
     return remote
 
 
-def _program_warnings(server: Server, tree: Tree) -> Iterator[BadServer]:
+def program_warnings(server: Server, tree: Tree) -> Iterator[BadServer]:
     path = bundled_program(server)
     if path is not None and path not in tree.by_path:
         reason = f"The package has no file {quoted(path)}, so this server cannot start."
@@ -98,19 +96,20 @@ def _program_warnings(server: Server, tree: Tree) -> Iterator[BadServer]:
         yield BadServer("command", reason, f"Write ./{server.command}.")
 
 
-def _variable_warnings(server: Server, fills_secrets: bool) -> Iterator[BadServer]:
+def _variable_warnings(server: Server) -> Iterator[BadServer]:
     if isinstance(server, StdioServer):
+        holders = {name: key for key, value in server.env.items() for name in variables(value, RESERVED)}
         texts = {"args": server.args, "env": server.env.values(), "cwd": [server.cwd or ""]}
     else:
         texts = {"url": [server.url], "headers": server.headers.values()}
     for field, values in texts.items():
-        for name, has_default in variables("\n".join(values)).items():
-            filled = fills_secrets and field in ("env", "headers")
-            if filled and has_default:
-                continue
-            reason = f"${{{name}}} in {field} stays as written{' unless it is granted' if filled else ''}."
-            if filled or isinstance(server, StdioServer):
-                fix = f"To give the server that secret, pass --grant-env {server.name}:{name}."
-            else:
+        for name in dict.fromkeys(name for value in values for name in variables(value, RESERVED)):
+            reason = f"${{{name}}} in {field} stays as written."
+            if isinstance(server, StdioServer) and field == "env":
+                key = holders[name]
+                fix = f"To replace the value of {key}, set it yourself and pass --grant-env {server.name}:{key}."
+            elif field == "headers":
                 fix = f"To send the server a secret, pass --grant-header ORIGIN HEADER {name}."
+            else:
+                fix = "Write the value itself there; Agent Plugins expands no other placeholder than its two folders."
             yield BadServer(field, reason, fix, "Agent Plugins §9.2")

@@ -6,6 +6,7 @@ from plugbox.plugins.findings import quoted
 from plugbox.plugins.formats.placeholders import RESERVED
 from plugbox.plugins.model import RemoteServer, StdioServer
 from plugbox.plugins.packages.paths import CONTAINMENT
+from plugbox.plugins.packages.sources import is_loopback
 from plugbox.plugins.packages.tree import Tree
 
 SERVER_RULE = "Agent Plugins §7.2.1"
@@ -20,7 +21,7 @@ class BadServer(Exception):
 
 
 def check_stdio(server: StdioServer, tree: Tree) -> None:
-    _check_name(server.name)
+    check_process(server)
     _check_command(server.command, tree)
     if server.cwd is not None:
         base, _, rest = server.cwd.partition("/")
@@ -30,6 +31,11 @@ def check_stdio(server: StdioServer, tree: Tree) -> None:
         if contained(rest, None if base == "${PLUGIN_DATA}" else tree) is None:
             reason = f"The cwd {quoted(server.cwd)} leads outside the plugin's own folders."
             raise BadServer("cwd", reason, "Name a folder in the package or in PLUGIN_DATA.", CONTAINMENT)
+
+
+def check_process(server: StdioServer) -> None:
+    """The rules that hold in every layout."""
+    _check_name(server.name)
     for name in server.env:
         if name in RESERVED:
             reason = f"The env must not set {name}."
@@ -113,17 +119,8 @@ def _check_url(url: str, *, packaged: bool) -> None:
         raise BadServer("url", "The url holds user information.", "Remove it, and grant the secret as a header.")
     if packaged and "#" in url:
         raise BadServer("url", "The url has a fragment.", "Remove the # and what follows it.")
-    if packaged and parts.scheme == "http" and not _is_loopback(host):
+    if packaged and parts.scheme == "http" and not is_loopback(host):
         raise BadServer("url", "The url uses plain HTTP to a host that is not loopback.", "Use https://.")
-
-
-def _is_loopback(host: str) -> bool:
-    from ipaddress import ip_address
-
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def is_header_name(name: str) -> bool:

@@ -1,16 +1,18 @@
 """Installs, updates and removes plugins. Each change is all or nothing, and every function blocks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from plugbox.errors import InvalidInput, PluginConflict, PluginInvalid, PluginNotFound
+from plugbox.errors import InvalidInput, PlugboxError, PluginConflict, PluginInvalid, PluginNotFound, StateError
+from plugbox.log import log
 from plugbox.plugins.configuration.composition import Configuration, compose
 from plugbox.plugins.findings import quoted
-from plugbox.plugins.installed.records import InstallRecord, changing_records, read_records
-from plugbox.plugins.model import Plugin
+from plugbox.plugins.installed.identity import link_sources, same_plugin
+from plugbox.plugins.installed.records import DAMAGED, InstallRecord, changing_records, note_uninstalled, read_records
+from plugbox.plugins.model import Plugin, Preferences
 from plugbox.settings import Settings
 
 if TYPE_CHECKING:
@@ -18,20 +20,42 @@ if TYPE_CHECKING:
 
 
 def enabled_plugins(settings: Settings) -> list[Plugin]:
-    """What a session gets if it names no plugin."""
-    return _enabled(read_records(settings.home), settings)
+    """What a session gets if it names no plugin. One that no longer loads is left out, with a warning."""
+    plugins = []
+    for name, record in read_records(settings.home).items():
+        if record.enabled:
+            try:
+                plugins.append(load_installed(name, record, settings))
+            except PlugboxError as error:
+                log.warning(f"The installed plugin {name} is left out: {error.message}")
+    return plugins
 
 
 def load_installed(name: str, record: InstallRecord, settings: Settings, *, strict: bool = False) -> Plugin:
     from plugbox.errors import PackageNotStored
     from plugbox.plugins.formats.detection import read_plugin
 
+    if record == DAMAGED:
+        raise StateError(f"The record of {name} is damaged; install the plugin again. Its data is kept.")
     try:
-        plugin = read_plugin(_store(settings).get(record.digest), settings.limits, strict=strict)
+        package = _store(settings).get(record.digest)
+        plugin = read_plugin(package, settings.limits, strict=strict, name=name, preferences=record.preferences)
     except PackageNotStored:
         reason = f"The installed copy of {name} is lost or damaged; run `plugbox plugins update {name}`."
         raise PluginInvalid(reason, path=name, reason=reason) from None
     return replace(plugin, source=record.source, enabled=record.enabled)
+
+
+def with_preferences(plugin: Plugin, preferences: Preferences, settings: Settings) -> Plugin:
+    """The plugin as it loads with these preferences."""
+    from plugbox.plugins.formats.detection import read_plugin
+    from plugbox.plugins.packages.tree import Tree
+
+    if preferences == plugin.preferences:
+        return plugin
+    assert isinstance(plugin.package, Tree)
+    loaded = read_plugin(plugin.package, settings.limits, strict=False, name=plugin.name, preferences=preferences)
+    return replace(loaded, source=plugin.source, enabled=plugin.enabled)
 
 
 def record_of(name: str, records: dict[str, InstallRecord]) -> InstallRecord:
@@ -46,9 +70,10 @@ def install(plugins: Sequence[Plugin], settings: Settings) -> None:
     with _changing(settings) as records:
         for plugin in plugins:
             # A package picks its own name, and with the name it would get the other's PLUGIN_DATA.
-            if (old := records.get(plugin.name)) and old.source != plugin.source:
+            old = records.get(plugin.name, DAMAGED)
+            if old != DAMAGED and not same_plugin(old.source, plugin.source or "", settings.home):
                 raise PluginConflict(
-                    f"A plugin named {plugin.name} is installed from {old.source}; "
+                    f"A plugin named {plugin.name} is installed from {old.source}, not from {plugin.source}; "
                     f"to replace it and hand over its data, run `plugbox plugins update {plugin.name} SOURCE`.",
                     component="plugin",
                     name=plugin.name,
@@ -65,46 +90,67 @@ def update(plugins: dict[str, Plugin], settings: Settings) -> None:
             if plugin.name != name:
                 reason = f"The package is now named {plugin.name}, not {name}; install it as a new plugin."
                 raise PluginInvalid(reason, path="plugin.json", reason=reason)
+        old = {name: records[name].source for name in plugins if records[name] != DAMAGED}
         _put(list(plugins.values()), records, settings)
+        for name, source in old.items():
+            link_sources(source, records[name].source, settings.home)
 
 
 def set_enabled(name: str, enabled: bool, settings: Settings) -> None:
     with _changing(settings) as records:
-        records[name] = replace(record_of(name, records), enabled=enabled)
-        if enabled:
-            compose(Configuration(plugins=_enabled(records, settings)))
+        if record_of(name, records) == DAMAGED:
+            load_installed(name, DAMAGED, settings)
+        records[name] = replace(records[name], enabled=enabled)
+        _check_together([], records, settings)
+
+
+def set_preferences(name: str, change: Callable[[Plugin], Preferences], settings: Settings) -> None:
+    """Store what `change` makes of the plugin's present preferences."""
+    with _changing(settings) as records:
+        record = record_of(name, records)
+        records[name] = replace(record, preferences=change(load_installed(name, record, settings)))
 
 
 def uninstall(name: str, settings: Settings) -> None:
     """Remove the package. PLUGIN_DATA belongs to the sessions, and is not touched."""
     with _changing(settings) as records:
         digest = record_of(name, records).digest
-        del records[name]
+        if source := records.pop(name).source:
+            note_uninstalled(settings.home, name, source)
     with changing_records(settings.home) as records:
         if name not in records:
             _store(settings).remove(digest)
 
 
 def _put(plugins: Sequence[Plugin], records: dict[str, InstallRecord], settings: Settings) -> None:
-    changed = {it.name: replace(it, enabled=records[it.name].enabled) if it.name in records else it for it in plugins}
-    others = {name: record for name, record in records.items() if name not in changed}
-    compose(Configuration(plugins=[*_enabled(others, settings), *changed.values()]))
-    for plugin in changed.values():
+    plugins = [replace(it, enabled=records[it.name].enabled) if it.name in records else it for it in plugins]
+    _check_together(plugins, records, settings)
+    for plugin in plugins:
         if plugin.source is None:
             raise InvalidInput(f"The plugin {plugin.name} has no source to be updated from; get it with `load`.")
         digest = _store(settings).put(plugin.package).digest
-        records[plugin.name] = InstallRecord(source=plugin.source, digest=digest, enabled=plugin.enabled)
+        kept = records.get(plugin.name, DAMAGED).preferences
+        preferences = kept if plugin.preferences == Preferences() else plugin.preferences
+        record = InstallRecord(source=plugin.source, digest=digest, enabled=plugin.enabled, preferences=preferences)
+        records[plugin.name] = record
 
 
-def _enabled(records: dict[str, InstallRecord], settings: Settings) -> list[Plugin]:
-    return [load_installed(name, record, settings) for name, record in records.items() if record.enabled]
+def _check_together(plugins: Sequence[Plugin], records: dict[str, InstallRecord], settings: Settings) -> None:
+    """Raise `PluginConflict` unless `plugins` can run beside the other enabled ones."""
+    together = {plugin.name: plugin for plugin in plugins}
+    for name, record in records.items():
+        if record.enabled and name not in together:
+            with suppress(PlugboxError):
+                together[name] = load_installed(name, record, settings)
+    compose(Configuration(plugins=list(together.values())))
 
 
 @contextmanager
 def _changing(settings: Settings) -> Iterator[dict[str, InstallRecord]]:
     with changing_records(settings.home) as records:
         # An old version stays a while, for the commands that have loaded it.
-        _store(settings).collect(record.digest for record in records.values())
+        if DAMAGED not in records.values():  # Its package may be the only copy.
+            _store(settings).collect(record.digest for record in records.values())
         yield records
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from plugbox.plugins.packages.listing import Listing
 from plugbox.plugins.packages.package import File, Package
 from plugbox.plugins.packages.paths import bad_path, checked_path
-from plugbox.plugins.packages.tree import PIECE_BYTES, Tree, hashed_file
+from plugbox.plugins.packages.tree import Tree, hashed_file, pieces_of
 from plugbox.settings.limits import Limits
 
 
@@ -20,7 +20,7 @@ def read_file_list(files: object, limits: Limits) -> Tree:
     held: dict[str, bytes] = {}
 
     def contents(file: File) -> Iterator[bytes]:
-        return _pieces(held[file.path])
+        return pieces_of(held[file.path])
 
     for index, entry in enumerate(files):
         if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
@@ -28,7 +28,7 @@ def read_file_list(files: object, limits: Limits) -> Tree:
         path = checked_path(entry["path"])
         held[path] = data = _content(path, entry)
         listing.admit(path, len(data))
-        listing.files[path] = hashed_file(path, _pieces(data), executable=entry.get("executable") is True)
+        listing.files[path] = hashed_file(path, pieces_of(data), executable=entry.get("executable") is True)
     return listing.tree(contents)
 
 
@@ -65,7 +65,3 @@ def _content(path: str, entry: dict[str, Any]) -> bytes:
         return text.encode()
     except UnicodeEncodeError:
         raise bad_path(path, "Its content is not valid Unicode; send its bytes in content_b64.") from None
-
-
-def _pieces(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))

@@ -2,17 +2,18 @@
 
 import base64
 import os
+import posixpath
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote
 
-from plugbox.errors import FetchFailed, PluginNotFound
+from plugbox.errors import FetchFailed, FileTooLarge, PluginNotFound
 from plugbox.plugins.packages.listing import LINK_BYTES, Listing
 from plugbox.plugins.packages.paths import SOURCE_GROWTH, checked_path, too_large, too_many
 from plugbox.plugins.packages.sources import GitSource
@@ -39,21 +40,37 @@ _REPOSITORY_VARIABLES = ("GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTOR
 
 
 def read_commit(source: GitSource, settings: Settings) -> Tree:
+    with _repository(source, settings) as repository:
+        return repository.read(repository.fetch(), Spool(settings.home))
+
+
+def read_first_file(source: GitSource, paths: Sequence[str], max_bytes: int, settings: Settings) -> tuple[str, bytes]:
+    """The commit's id, and the first of `paths` that it has. Raises `PluginNotFound`."""
+    with _repository(source, settings) as repository:
+        commit = repository.ask(100, "rev-parse", "--verify", f"{repository.fetch()}^{{commit}}").decode().strip()
+        for path in paths:
+            with suppress(PluginNotFound):
+                blob = f"{commit}:{posixpath.join(source.folder, path)}"
+                return commit, repository.ask(max_bytes, "cat-file", "blob", blob)
+    raise PluginNotFound(f"{source} has none of these files: {', '.join(paths)}.")
+
+
+@contextmanager
+def _repository(source: GitSource, settings: Settings) -> Iterator["_Repository"]:
     if not shutil.which("git"):
         raise FetchFailed(f"Loading {source} needs git, which is not installed.")
     scratch = scratch_folder(settings.home)
     with using_state():
         _remove_abandoned(scratch)
-        with tempfile.TemporaryDirectory(prefix="git-", dir=scratch) as folder:
-            repository = _Repository(Path(folder), source, settings.limits)
+        with tempfile.TemporaryDirectory(prefix="fetch-", dir=scratch) as folder:
             try:
-                return repository.read(repository.fetch(), Spool(settings.home))
+                yield _Repository(Path(folder), source, settings.limits)
             except EOFError:
                 raise FetchFailed(f"The repository of {source} lacks a file that its commit lists.") from None
 
 
 def _remove_abandoned(scratch: Path) -> None:
-    for folder in scratch.glob("git-*"):
+    for folder in scratch.glob("*-*"):
         with suppress(FileNotFoundError):
             if folder.stat().st_mtime < time.time() - 4 * _FETCH_SECONDS:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -115,6 +132,13 @@ class _Repository:
                     listing.files[path] = spool.add(path, output, size, executable=mode == b"100755")
                 output.read(1)
         return listing.tree(spool.contents)
+
+    def ask(self, max_bytes: int, *arguments: str) -> bytes:
+        """The output of a git command."""
+        with self._output(*arguments) as output:
+            if len(data := output.read(max_bytes + 1)) > max_bytes:
+                raise FileTooLarge(f"A file of {self._source} has over {max_bytes:,} bytes.", max_bytes=max_bytes)
+        return data
 
     def _list(self, tree: str, listing: Listing) -> dict[str, tuple[bytes, bytes, int]]:
         """The mode, object name and size of each file and link."""

@@ -9,6 +9,8 @@ from msgspec import Struct
 from plugbox.errors import InvalidInput
 from plugbox.plugins.packages.paths import readable
 
+#: The source of a plugin from a marketplace is `marketplace:NAME@SOURCE`, and that of a bare server `server:NAME…`.
+MARKETPLACE_PREFIX, SERVER_PREFIX = "marketplace:", "server:"
 #: A password, and with HTTP the user name too, which is often a token.
 _CREDENTIALS = r"^((?:git\+)?https?://)[^/]*@|^([\w+]+://[^/:]*):[^/]*(?=@)"
 _URL = r"(?:git\+)?((?:https?|ssh|git|file)://[^/]*|[\w.-]+@[\w.-]+:)(.*)"
@@ -47,8 +49,36 @@ def git_source(text: str) -> GitSource | None:
     return source
 
 
+def is_download(text: str) -> bool:
+    """Whether a URL names one file, or an entry of an MCP registry, and so no repository."""
+    file = r"\.(json|zip|mcpb|dxt|tgz|tar(\.\w+)?)|/v0[.\d]*/servers/[^?#]+/versions/[^/?#]+"
+    return re.fullmatch(rf"https?://[^/]++[^?#]*({file})", text) is not None
+
+
+def is_loopback(host: str) -> bool:
+    from ipaddress import ip_address
+
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def is_local(source: str) -> bool:
+    """Whether a canonical source is on this machine."""
+    host = re.match(r"(?:\w+://)?(?:[^/@]*@)?\[?((?<=\[)[^]]*|[^:/]*)", source)
+    return source.startswith(("/", "file:")) or is_loopback(host[1].lower() if host else "")
+
+
+def github_url(text: str) -> str:
+    """The URL that `OWNER/REPO` or `OWNER/REPO#REF` stands for. Other text stays."""
+    return f"https://github.com/{text}" if re.fullmatch(r"\w[\w-]*/[\w.-]+(#.*)?", text) else text
+
+
 def canonical_source(text: str | os.PathLike[str]) -> str:
     """What `Plugin.source` holds for this SOURCE: a real absolute path, or a git URL without credentials."""
+    if isinstance(text, str) and text.startswith((MARKETPLACE_PREFIX, SERVER_PREFIX)):
+        return readable(text)
     git = git_source(text) if isinstance(text, str) else None
     return readable(str(git or real_path(text)))
 

@@ -69,6 +69,15 @@ class Tree(Package):
         """Whether `path`, or a folder above it, is a link that was denied."""
         return any(self.omitted.get(step) == "outside" for step in (path, *parents(path)))
 
+    def with_file(self, path: str, data: bytes) -> "Tree":
+        """The same files and one more, which takes the place of any at its path."""
+        added = hashed_file(path, pieces_of(data))
+        files = [file for file in self.files if path not in (file.path, file.link, *parents(file.path))]
+        files = [file for file in files if not {file.path, file.link}.intersection(parents(path))]
+        return Tree(
+            [*files, added], lambda it: pieces_of(data) if it.path == path else self._contents(it), self.omitted
+        )
+
     def with_executables(self, paths: Iterable[str]) -> "Tree":
         files = (self.by_path[path] for path in paths if path in self.by_path)
         wanted = {file.link or file.path for file in files if not file.executable}
@@ -87,6 +96,15 @@ def hashed_file(path: str, pieces: Iterable[bytes], *, executable: bool = False)
         size += len(piece)
         checksums.append(sha256(piece).digest())
     return File(path, size, executable, checksums=b"".join(checksums))
+
+
+def one_file(path: str, data: bytes) -> Tree:
+    """A package in memory."""
+    return Tree([hashed_file(path, pieces_of(data))], lambda _: pieces_of(data))
+
+
+def pieces_of(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
 
 
 def is_intact(file: File, offset: int, piece: bytes) -> bool:

@@ -10,7 +10,7 @@ from typing import cast
 
 from isal import isal_zlib
 
-from plugbox.plugins.formats.detection import MANIFESTS
+from plugbox.plugins.formats.layouts import COMPONENT_PATHS, MANIFESTS, MARKETPLACE_FILES
 from plugbox.plugins.packages.archives.members import refusal
 from plugbox.plugins.packages.archives.tar import is_tar, read_tar
 from plugbox.plugins.packages.archives.zip import read_zip
@@ -34,8 +34,8 @@ _DAMAGE = (
 )
 
 
-def read_archive(path: Path, settings: Settings) -> Tree | None:
-    """None if the file starts like JSON. An archive is told by its first bytes, not by its name."""
+def read_archive(path: Path, settings: Settings) -> tuple[Tree, str] | None:
+    """The package, and the top folder that was removed. None if the file starts like JSON, whatever its name."""
     listing = Listing(settings.limits)
     try:
         # Without waiting, should the file have been swapped for a FIFO.
@@ -53,17 +53,19 @@ def read_archive(path: Path, settings: Settings) -> Tree | None:
         raise refusal(path.name, "The names in it are not UTF-8.") from None
     except _DAMAGE as error:
         raise refusal(path.name, f"It cannot be unpacked: {getattr(error, 'strerror', None) or error}.") from None
-    tree = _without_top_folder(listing).tree(spool.contents)
+    top = _top_folder(listing)
+    tree = (listing.within(top) if top else listing).tree(spool.contents)
     if escape := next((link for link, why in tree.omitted.items() if why == "outside"), None):
         raise leaving_root(escape)
-    return tree
+    return tree, top
 
 
-def _without_top_folder(listing: Listing) -> Listing:
+def _top_folder(listing: Listing) -> str:
     paths = {*listing.files, *listing.links}
     tops = {folder for folder in listing.folders if "/" not in folder}
-    if len(tops) != 1 or not paths.isdisjoint(MANIFESTS):
-        return listing
-    top = tops.pop()
+    if len(tops) != 1 or not paths.isdisjoint((*MANIFESTS, *MARKETPLACE_FILES)):
+        return ""
+    [top] = tops
     has_manifest = any(f"{top}/{manifest}" in paths for manifest in MANIFESTS)
-    return listing.within(top) if has_manifest or all("/" in path for path in paths) else listing
+    is_part = not (paths | tops).isdisjoint(COMPONENT_PATHS)
+    return top if has_manifest or (all("/" in path for path in paths) and not is_part) else ""

@@ -1,0 +1,1 @@
+"""Catalogues of plugins: marketplaces, and MCP registries."""
