@@ -5,9 +5,9 @@ from pathlib import Path
 
 from plugbox.cli.describing import component_lines, one_line, plugin_findings
 from plugbox.cli.output import print_json
+from plugbox.plugins.config_file import read_own_parts
 from plugbox.plugins.configuration.export import export_plugin, write_folder
 from plugbox.plugins.configuration.objects import plugin_object
-from plugbox.plugins.configuration.parsing import read_own_parts
 from plugbox.settings import Settings
 
 

@@ -4,9 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
+from msgspec import Struct
 
 from plugbox.errors import PluginInvalid
-from plugbox.plugins.model import Finding
+
+
+class Finding(Struct, frozen=True, omit_defaults=True):
+    """An entry of `skipped` or `warnings`."""
+
+    path: str
+    reason: str
+    plugin: str | None = None
+    line: int | None = None
+    rule: str | None = None
+    fix: str | None = None
+    #: The file that `line` is in, where that is not `path` itself.
+    file: str | None = None
 
 
 class Violation(PluginInvalid):

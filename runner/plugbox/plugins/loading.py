@@ -11,10 +11,10 @@ from plugbox.log import log
 from plugbox.plugins.findings import Violation
 from plugbox.plugins.formats.detection import omission_warnings, read_plugin
 from plugbox.plugins.formats.documents import read_json_file
-from plugbox.plugins.formats.layouts import MANIFESTS
 from plugbox.plugins.formats.manifest import is_plugin_name
 from plugbox.plugins.formats.skills import standalone_skill
 from plugbox.plugins.installed.records import read_record
+from plugbox.plugins.layouts import MANIFESTS
 from plugbox.plugins.model import Finding, Plugin, Skill
 from plugbox.plugins.packages.folder import read_folder
 from plugbox.plugins.packages.paths import readable

@@ -5,20 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from plugbox.plugins.findings import Finding as Finding
+from plugbox.plugins.layouts import Layout
 from plugbox.plugins.packages.package import Package
-
-
-class Finding(Struct, frozen=True, omit_defaults=True):
-    """An entry of `skipped` or `warnings`."""
-
-    path: str
-    reason: str
-    plugin: str | None = None
-    line: int | None = None
-    rule: str | None = None
-    fix: str | None = None
-    #: The file that `line` is in, where that is not `path` itself.
-    file: str | None = None
 
 
 class StdioServer(Struct, frozen=True, kw_only=True):
@@ -155,9 +144,6 @@ class Preferences(Struct, frozen=True, kw_only=True, rename="camel", omit_defaul
     args: dict[str, tuple[str, ...]] = {}
     #: Whether a granted secret may fill `${VAR}` in a server's arguments.
     secrets_in_args: bool = False
-
-
-Layout = Literal["agent-plugins", "claude", "codex", "cursor", "copilot", "mcpb", "server"]
 
 
 class Plugin(Struct, frozen=True, kw_only=True):

@@ -12,8 +12,8 @@ from plugbox.plugins.configuration.composition import Configuration
 from plugbox.plugins.findings import quoted
 from plugbox.plugins.formats.client_servers import VERBATIM, is_switched_off
 from plugbox.plugins.formats.detection import read_plugin
-from plugbox.plugins.formats.layouts import SERVER_MANIFEST
 from plugbox.plugins.formats.manifest import derived_name
+from plugbox.plugins.layouts import SERVER_MANIFEST
 from plugbox.plugins.model import Plugin
 from plugbox.plugins.packages.sources import SERVER_PREFIX
 from plugbox.plugins.packages.tree import one_file

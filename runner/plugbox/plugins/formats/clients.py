@@ -9,7 +9,6 @@ from plugbox.plugins.formats.client_servers import ServerReader
 from plugbox.plugins.formats.declarations import LAYOUT_RULE, Declarations
 from plugbox.plugins.formats.documents import Document
 from plugbox.plugins.formats.hooks import read_hooks
-from plugbox.plugins.formats.layouts import COMPONENT_FIELDS
 from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA, METADATA_FIELDS, derived_name, unmet_type
 from plugbox.plugins.formats.mcp_json import Server
 from plugbox.plugins.formats.mcpb import BUNDLE_FIELDS, bundle_entry
@@ -17,7 +16,8 @@ from plugbox.plugins.formats.options import read_options
 from plugbox.plugins.formats.prompts import PromptReader
 from plugbox.plugins.formats.skills import client_skills
 from plugbox.plugins.formats.unsupported import UNSUPPORTED_FIELDS, unsupported_parts
-from plugbox.plugins.model import Finding, Layout, Plugin, Preferences
+from plugbox.plugins.layouts import COMPONENT_FIELDS, Layout
+from plugbox.plugins.model import Finding, Plugin, Preferences
 
 _CLIENTS = {"claude": "Claude Code", "codex": "Codex", "cursor": "Cursor", "copilot": "Copilot", "mcpb": "MCPB"}
 #: What a client only shows in its catalogue.

@@ -10,7 +10,11 @@ from plugbox.errors import FileTooLarge
 from plugbox.plugins.findings import Findings, Violation, quoted
 from plugbox.plugins.formats.declarations import Declarations
 from plugbox.plugins.formats.documents import Document, DocumentTooLarge, read_document
-from plugbox.plugins.formats.layouts import (
+from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA, manifest_object, read_manifest
+from plugbox.plugins.formats.mcp_json import Server, bundled_program, read_server, server_entries
+from plugbox.plugins.formats.skills import discover_skills
+from plugbox.plugins.formats.unsupported import NOT_RUN, UNSUPPORTED_FIELDS
+from plugbox.plugins.layouts import (
     BUNDLE_MANIFEST,
     COMPONENT_PATHS,
     ENTRY_FILE,
@@ -18,12 +22,9 @@ from plugbox.plugins.formats.layouts import (
     MARKETPLACE_FILES,
     REGISTRY_FILE,
     ROOT_MANIFEST,
+    Layout,
 )
-from plugbox.plugins.formats.manifest import MANIFEST_SCHEMA, manifest_object, read_manifest
-from plugbox.plugins.formats.mcp_json import Server, bundled_program, read_server, server_entries
-from plugbox.plugins.formats.skills import discover_skills
-from plugbox.plugins.formats.unsupported import NOT_RUN, UNSUPPORTED_FIELDS
-from plugbox.plugins.model import Finding, Layout, Plugin, Preferences, RemoteServer, needs_container_engine
+from plugbox.plugins.model import Finding, Plugin, Preferences, RemoteServer, needs_container_engine
 from plugbox.plugins.packages.paths import CONTAINMENT, parents
 from plugbox.plugins.packages.tree import Omission, Tree
 from plugbox.settings.limits import Limits

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from plugbox.plugins.findings import Violation
 from plugbox.plugins.formats.documents import Document
-from plugbox.plugins.formats.layouts import BUNDLE_MANIFEST, COMPONENT_FIELDS, ENTRY_FILE, MANIFESTS
 from plugbox.plugins.formats.manifest import METADATA_FIELDS
 from plugbox.plugins.formats.server_rules import contained
 from plugbox.plugins.formats.unsupported import UNSUPPORTED_FIELDS
+from plugbox.plugins.layouts import BUNDLE_MANIFEST, COMPONENT_FIELDS, ENTRY_FILE, MANIFESTS
 from plugbox.plugins.packages.tree import Tree
 from plugbox.settings.limits import Limits
 

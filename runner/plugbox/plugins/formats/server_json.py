@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from plugbox.plugins.findings import Violation, quoted
 from plugbox.plugins.formats.documents import Document
-from plugbox.plugins.formats.layouts import REGISTRY_FILE
 from plugbox.plugins.formats.manifest import derived_name
+from plugbox.plugins.layouts import REGISTRY_FILE
 from plugbox.plugins.model import Finding
 from plugbox.settings.limits import Limits
 

@@ -9,9 +9,9 @@ from plugbox.errors import InvalidInput
 from plugbox.plugins.findings import Findings, Violation, quoted
 from plugbox.plugins.formats.declarations import LAYOUT_RULE, Declarations
 from plugbox.plugins.formats.frontmatter import Frontmatter, body_of, first_line, read_frontmatter, read_loosely
-from plugbox.plugins.formats.layouts import MANIFESTS
 from plugbox.plugins.formats.manifest import derived_name
 from plugbox.plugins.formats.unsupported import FRONTMATTER_HOOK, not_run
+from plugbox.plugins.layouts import MANIFESTS
 from plugbox.plugins.model import Finding, Skill
 from plugbox.plugins.packages.paths import leaving_root
 from plugbox.plugins.packages.tree import Tree

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from plugbox.errors import FetchFailed, PluginNotFound
 from plugbox.plugins.findings import quoted
 from plugbox.plugins.formats.documents import read_json_file
-from plugbox.plugins.formats.layouts import REGISTRY_FILE
 from plugbox.plugins.formats.marketplace import CatalogueEntry
 from plugbox.plugins.formats.server_json import RegistryPackage, registry_server
+from plugbox.plugins.layouts import REGISTRY_FILE
 from plugbox.plugins.marketplaces.known import Marketplace, ask_registry
 from plugbox.plugins.packages.archives.reading import read_archive
 from plugbox.plugins.packages.folder import read_folder

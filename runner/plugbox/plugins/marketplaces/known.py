@@ -16,10 +16,10 @@ from plugbox.errors import FetchFailed, InvalidInput, PlugboxError, PluginConfli
 from plugbox.log import log
 from plugbox.plugins.findings import quoted
 from plugbox.plugins.formats.documents import Document
-from plugbox.plugins.formats.layouts import MARKETPLACE_FILES
 from plugbox.plugins.formats.manifest import derived_name, is_plugin_name
 from plugbox.plugins.formats.marketplace import Catalogue, CatalogueEntry, read_catalogue
 from plugbox.plugins.formats.server_json import RegistryServer, registry_server
+from plugbox.plugins.layouts import MARKETPLACE_FILES
 from plugbox.plugins.packages.sources import (
     MARKETPLACE_PREFIX,
     git_source,

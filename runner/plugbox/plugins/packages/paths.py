@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from plugbox.errors import FileTooLarge
-from plugbox.plugins.findings import Violation
-from plugbox.plugins.model import Finding
+from plugbox.plugins.findings import Finding, Violation
 from plugbox.settings.limits import Limits
 
 CONTAINMENT = "Agent Plugins §4.1"

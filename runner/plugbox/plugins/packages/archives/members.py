@@ -4,8 +4,7 @@ import io
 import os
 from typing import IO
 
-from plugbox.plugins.findings import Violation
-from plugbox.plugins.model import Finding
+from plugbox.plugins.findings import Finding, Violation
 from plugbox.plugins.packages.listing import Listing
 from plugbox.plugins.packages.paths import checked_path, readable, too_many
 from plugbox.plugins.packages.tree import PIECE_BYTES

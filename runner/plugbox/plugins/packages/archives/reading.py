@@ -10,7 +10,7 @@ from typing import cast
 
 from isal import isal_zlib
 
-from plugbox.plugins.formats.layouts import COMPONENT_PATHS, MANIFESTS, MARKETPLACE_FILES
+from plugbox.plugins.layouts import COMPONENT_PATHS, MANIFESTS, MARKETPLACE_FILES
 from plugbox.plugins.packages.archives.members import refusal
 from plugbox.plugins.packages.archives.tar import is_tar, read_tar
 from plugbox.plugins.packages.archives.zip import read_zip

@@ -1,6 +1,8 @@
 """Where each layout keeps its manifest and its catalogue."""
 
-from plugbox.plugins.model import Layout
+from typing import Literal
+
+Layout = Literal["agent-plugins", "claude", "codex", "cursor", "copilot", "mcpb", "server"]
 
 ROOT_MANIFEST = "plugin.json"
 BUNDLE_MANIFEST = "manifest.json"
