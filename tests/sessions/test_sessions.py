@@ -234,8 +234,9 @@ async def test_format_1_of_a_session_opens_and_a_later_one_is_refused(runner, se
     for path in (data.parent, data, data / "notes.jsonl"):
         path.chmod(0o777)
     assert await noted(await runner.open("old", notes)) == "from before"
+    assert json.loads((settings.home / "sessions/old/session.json").read_text())["format"] == 2
     (settings.home / "sessions/later").mkdir()
-    (later := settings.home / "sessions/later/session.json").write_text(json.dumps(record | {"format": 2}))
+    (later := settings.home / "sessions/later/session.json").write_text(json.dumps(record | {"format": 3}))
     with pytest.raises(PlugboxError, match="later Plugbox"):
         await runner.open("later")
     later.unlink()

@@ -15,7 +15,7 @@ from plugbox.sandbox.pool import Pool
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.lock import SessionLock
-from plugbox.sessions.records import Record, Registry, mark_storage, new_record
+from plugbox.sessions.records import FORMAT, Record, Registry, new_record
 
 if TYPE_CHECKING:
     from plugbox.servers.installs.installs import Installs
@@ -57,10 +57,8 @@ class Provisioner:
                 if not record:
                     sandbox = None if workspace else self.pool.take()
                     record = new_record(session_id, sandbox.storage if sandbox else new_storage(), name)
-                elif name not in record.backends:
-                    record = replace(record, backends=(*record.backends, name))
-                if record is found:
-                    mark_storage(self.registry.folder(session_id), record)
+                elif name not in record.backends or record.format != FORMAT:
+                    record = replace(record, format=FORMAT, backends=tuple(dict.fromkeys((*record.backends, name))))
                 await (self.registry.touch(session_id) if record is found else self.registry.save(record))
             sandbox = sandbox or await Sandbox.launch(self.backend, record.storage, workspace)
         except BaseException:

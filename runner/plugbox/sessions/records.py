@@ -18,7 +18,7 @@ from plugbox.state import private_folder, replacing, using_state
 from plugbox.tasks import in_spare_thread, uninterrupted
 
 #: It also covers the layout of the storage, so that an earlier Plugbox does not open one that has been migrated.
-FORMAT = 1
+FORMAT = 2
 #: The folder, in a session's own, of what its servers wrote to stderr.
 LOGS = "logs"
 #: Locked by every process that uses the session, or is removing it.
@@ -134,15 +134,10 @@ def new_record(session_id: str, storage: str, backend: str) -> Record:
     return Record(id=session_id, storage=storage, backends=(backend,), created=time.time(), used=time.time())
 
 
-def mark_storage(folder: Path, record: Record) -> None:
-    """Name the session's storage a second time, in the names of empty files, which outlast damage to the record."""
-    for backend in record.backends:
-        (folder / f"{_MARK}{backend}.{record.storage}").touch(0o600)
-
-
 def _write(folder: Path, record: Record) -> None:
     with using_state():
-        mark_storage(folder, record)
+        for backend in record.backends:  # A second copy, in the names of empty files, which outlast damage.
+            (folder / f"{_MARK}{backend}.{record.storage}").touch(0o600)
         with replacing(folder / _FILE) as file:
             file.write(msgspec.json.encode(record))
             file.flush()

@@ -344,11 +344,6 @@ class Session:
             live.session_lock = lease.lock
             plan = await resolve()
             await live.sandbox.ready()
-            if live.sandbox.unsettled:
-                from plugbox.sessions.data.checkpoints import settle
-
-                await settle(live.sandbox)
-                live.sandbox.unsettled = False
             await live.gate.attach(live.sandbox)
             await self._apply(plan, live)
         except BaseException as error:
