@@ -192,6 +192,8 @@ def test_a_server_starts_in_the_project_and_can_name_it(loaded):
     server, within = launched(loaded(NAMED | {".mcp.json": {"s": entry}}))
     assert (server.args, server.env["P"]) == (("artisan", "/workspace/a"), "/workspace")
     assert server.cwd == within == "/workspace"
+    plugin = loaded({})
+    assert launch_server(plugin.mcp_servers[0], plugin, PLACES, {}, shares_project=False)[0].cwd == "/r"
     server, within = launched(loaded({"artisan": "The package's own script."}))
     assert server.cwd == within == "/r"
 

@@ -79,11 +79,13 @@ def variables(text: str, known: tuple[str, ...] = FOLDERS) -> dict[str, bool]:
 
 
 def launch_server(
-    server: StdioServer, plugin: Plugin, places: Places, secrets: Mapping[str, str]
+    server: StdioServer, plugin: Plugin, places: Places, secrets: Mapping[str, str], *, shares_project: bool = True
 ) -> tuple[StdioServer, str]:
     """The server as it is launched, and the folder that its `cwd` must resolve inside (Agent Plugins §7.2.1).
 
-    `secrets` fill the variables of a client's layout. They are not added to `env` themselves.
+    `secrets` fill the variables of a client's layout. They are not added to `env` themselves. A server of such a
+    layout starts in the project only if the user `shares_project`, since runners load code from their working folder,
+    and every plugin can write to that one.
     """
     if plugin.layout == "agent-plugins":
         added = {"PLUGIN_ROOT": places.root, "PLUGIN_DATA": places.data}
@@ -92,7 +94,7 @@ def launch_server(
         folders, cwd = added, server.cwd or "."
     else:
         added = places.variables()
-        folders, cwd = added | {"HOME": places.home}, server.cwd or "${CLAUDE_PROJECT_DIR}"
+        folders, cwd = added | {"HOME": places.home}, server.cwd or ("${CLAUDE_PROJECT_DIR}" if shares_project else ".")
         values = {**secrets, **folders}
         allowed = plugin.preferences.secrets_in_args
         args = tuple(fill(arg, values if allowed else folders, defaults=allowed) for arg in server.args)
