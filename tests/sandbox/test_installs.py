@@ -12,6 +12,7 @@ from plugbox.sandbox import installs, layout
 from plugbox.sandbox.backend import Install, new_storage, open_backend
 from plugbox.sandbox.bubblewrap.views import Views
 from plugbox.sandbox.guest import trees
+from plugbox.sandbox.identity import PluginIdentity
 from plugbox.sandbox.sandbox import Sandbox
 from tests.support.needs import lacking
 from tests.support.sandboxes import every_backend, run
@@ -97,6 +98,20 @@ async def test_a_new_version_keeps_the_sessions_files_and_none_of_the_old_ones(m
     await sandbox.aclose()
     sandbox = await machine.session(new, sandbox.storage, late=late)
     assert await sh(sandbox, new, "cat dist/memory dist/version; ls lib") == ["mine", "2", "large", "old-2"]
+
+
+@every_backend
+async def test_a_view_is_its_plugins_alone(machine, late):
+    install = await machine.build()
+    sandbox = await machine.session(install, late=late)
+    notes, other = (PluginIdentity(name, layout.plugin_data(name)) for name in ("notes", "other"))
+    use = f"cd {install.root}; ./main; echo mine > dist/memory; chmod 600 dist/settings; mv dist/version lib"
+    assert await run(sandbox, "sh", "-ec", use, identity=notes) == (0, "ran\n", "")
+    for path in (f"{install.root}/dist/memory", f"{install.root}/dist/main", f"{install.changes}/dist/memory"):
+        assert (await run(sandbox, "cat", path, identity=other)).stdout == ""
+    await run(sandbox, "sh", "-c", "echo secret > ~/file", identity=other)
+    behind_views = layout.plugin_home("other").replace(layout.STATE, layout.VIEWS)
+    assert (await run(sandbox, "cat", f"{behind_views}/file", identity=notes)).stdout == ""
 
 
 @overlapping

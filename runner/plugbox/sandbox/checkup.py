@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from plugbox.errors import Refused, SandboxError, SpawnFailed
 from plugbox.sandbox.backend import Backend, Check, new_storage, open_backend
+from plugbox.sandbox.isolation_check import check_isolation
 from plugbox.sandbox.layout import RESOLVER
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
@@ -46,7 +47,7 @@ async def _try_sandbox(backend: Backend) -> list[Check]:
         sandbox = await Sandbox.start(backend, storage)
         try:
             checks.append(Check("sandbox", True, f"started in {(time.monotonic() - began) * 1000:.0f} ms"))
-            checks.append(await _low_ports(sandbox))
+            checks += [await _low_ports(sandbox), await check_isolation(sandbox)]
             checks += [await _toolchain(sandbox, name) for name in _TOOLCHAINS]
         finally:
             await sandbox.aclose()

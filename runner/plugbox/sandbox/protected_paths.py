@@ -14,8 +14,8 @@ from plugbox.sandbox.backend import Workspace
 from plugbox.sandbox.wrappers import GIT_FOLDER
 
 Access = Literal["writable", "read-only", "hidden"]
-#: Each takes two mounts and two descriptors.
-MAX_PATHS = 300
+#: Each takes two mounts, and at the start three of the usual 1,024 descriptors.
+MAX_PATHS = 200
 #: Top-level folders that are the sandbox's own, so that no folder of the host can be shown at its path in them.
 _RESERVED = ("bin", "dev", "etc", "lib", "lib32", "lib64", "nix", "proc", "sbin", "sys", "usr", layout.WORKSPACE[1:])
 

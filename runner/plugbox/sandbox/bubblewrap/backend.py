@@ -65,7 +65,11 @@ class Bubblewrap(Backend):
             await uninterrupted(in_spare_thread(_abandon, thread, launch))
             raise
         return _Instance(
-            launch, Views(self._storages / storage, launch.guest, self.settings.sandbox_uid), reader, writer, self
+            launch,
+            Views(self._storages / storage, launch.guest, launch.namespace, self.settings.sandbox_uid),
+            reader,
+            writer,
+            self,
         )
 
     async def toolchain(self) -> str:

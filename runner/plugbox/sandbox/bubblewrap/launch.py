@@ -45,6 +45,8 @@ class Launcher:
         self.process: subprocess.Popen[bytes] | None = None
         #: The guest's pid as the host sees it, or 0 if bubblewrap failed before there was one.
         self.guest = 0
+        #: The inode of its mount namespace, which tells the guest from a later process with that pid.
+        self.namespace = 0
         self.shared: SharedWorkspace | None = None
 
     def run(self, storage: Path, workspace: Workspace | None) -> None:
@@ -116,7 +118,8 @@ class Launcher:
             finally:
                 os.close(writer)
             if report := info.read():
-                self.guest = msgspec.json.decode(report)["child-pid"]
+                facts = msgspec.json.decode(report)
+                self.guest, self.namespace = facts["child-pid"], facts["mnt-namespace"]
                 with suppress(ProcessLookupError):
                     self.cgroup.admit(self.guest)
 

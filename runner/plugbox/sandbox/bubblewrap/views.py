@@ -8,9 +8,11 @@ import fcntl
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
+from typing import BinaryIO
 
 from plugbox.errors import SessionBusy
 from plugbox.locks import FileLock
@@ -31,8 +33,9 @@ def install_folder(storages: Path, install: Install) -> Path:
 class Views:
     """The methods block, and say whether the mount was made."""
 
-    def __init__(self, storage: Path, guest: int, sandbox_uid: int) -> None:
-        self._storage, self._guest, self._sandbox_uid = storage, guest, sandbox_uid
+    def __init__(self, storage: Path, guest: int, namespace: int, sandbox_uid: int) -> None:
+        self._storage, self._sandbox_uid = storage, sandbox_uid
+        self._guest, self._namespace = guest, namespace
         self._held: dict[str, FileLock] = {}
 
     def mount_for_building(self, install: Install) -> bool:
@@ -49,7 +52,7 @@ class Views:
                 mounted = self._join_or_mount(install, holders, f"{_WORK}/{key}")
                 if replaced and not mounted:
                     raise install.in_use()
-                name = f"{install.id} {self._guest} {os.stat(_namespace(self._guest)).st_ino}"
+                name = f"{install.id} {self._guest} {self._namespace}"
                 if mounted and (lock := FileLock.take(holders / name)):
                     self._held[key] = lock
                 return mounted
@@ -71,16 +74,15 @@ class Views:
                 abandoned.release()
                 continue
             install_id, guest, inode = holder.name.split(" ")
-            with ExitStack() as stack:
-                try:
-                    stack.callback(os.close, other := os.open(_namespace(int(guest)), os.O_RDONLY))
-                except (FileNotFoundError, ProcessLookupError):
-                    continue  # That sandbox is ending.
-                if install_id != install.id or os.fstat(other).st_ino != int(inode):
-                    raise install.in_use()
-                if not self._mount("join", install, str(other), passed=(other,)):
-                    raise SessionBusy(f"Another command of this session uses {install.name}; try again when it ends.")
-                return True
+            try:
+                with _open_namespace(int(guest), int(inode)) as other:
+                    if install_id != install.id:
+                        raise install.in_use()
+                    if self._mount("join", install, str(other.fileno()), passed=(other.fileno(),)):
+                        return True
+            except (FileNotFoundError, ProcessLookupError):
+                continue  # That sandbox has ended.
+            raise SessionBusy(f"Another command of this session uses {install.name}; try again when it ends.")
         if not (lower := install_folder(self._storage.parent, install)).is_dir():
             return False
         claim(self._storage.parent / install.id, self._sandbox_uid)
@@ -93,7 +95,7 @@ class Views:
 
     def _run_mounter(self, action: str, *arguments: str, passed: tuple[int, ...] = ()) -> str | None:
         """Return why it failed, if it did."""
-        with open(_namespace(self._guest), "rb") as namespace:
+        with _open_namespace(self._guest, self._namespace) as namespace:
             done = subprocess.run(
                 [sys.executable, "-I", "-S", _MOUNTER, action, str(namespace.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
@@ -104,5 +106,9 @@ class Views:
         return (done.stderr.decode(errors="replace") or "it was killed") if done.returncode else None
 
 
-def _namespace(guest: int) -> str:
-    return f"/proc/{guest}/ns/mnt"
+@contextmanager
+def _open_namespace(guest: int, inode: int) -> Iterator[BinaryIO]:
+    with open(f"/proc/{guest}/ns/mnt", "rb") as namespace:
+        if os.fstat(namespace.fileno()).st_ino != inode:
+            raise ProcessLookupError("the sandbox has ended")
+        yield namespace
