@@ -93,8 +93,8 @@ class Mediator:
                 self._call, self._pid, number, *arguments = _NOTIFICATION.unpack(notification)
                 try:
                     error, flags = 0, getattr(self, self._calls[number])(*arguments) or 0
-                except (OSError, OverflowError) as refusal:
-                    error, flags = getattr(refusal, "errno", None) or errno.EFAULT, 0
+                except OSError as refusal:
+                    error, flags = refusal.errno or errno.EPERM, 0
                 fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._call, 0, -error, flags))
             except OSError:
                 return  # The call was interrupted, or `openat` has answered it.
@@ -186,11 +186,14 @@ class Mediator:
     def _read(self, address: int, size: int, whole: bool = True) -> bytes:
         memory = os.open(f"/proc/{self._pid}/mem", os.O_RDONLY)
         try:
-            if len(data := os.pread(memory, size, address & (1 << 56) - 1)) < size and whole:  # Arm tags addresses.
-                raise OSError(errno.EFAULT, "")
-            return data
+            data = os.pread(memory, size, address & (1 << 56) - 1)  # Arm keeps a tag in an address's top byte.
+        except OSError:
+            data = b""
         finally:
             os.close(memory)
+        if len(data) < (size if whole else 1):
+            raise OSError(errno.EFAULT, "")
+        return data
 
     def _give(self, fd: int, flags: int) -> None:
         """Answer the call with this descriptor."""
