@@ -137,3 +137,8 @@ def test_an_editors_file_gives_one_plugin_for_each_server(tmp_path, settings, wr
     assert (local.spec.command, local.spec.env["T"]) == ("${CLAUDE_PROJECT_DIR}/run", "${MY_KEY}")
     assert local.plugin.name != remote.plugin.name and composition.disabled_tools == {"remote/drop"}
     assert b"hunter2" not in b"".join(contents(local.plugin.package).values())
+
+
+def test_a_strict_install_shows_the_hooks_that_will_run(cli, tmp_path):
+    root = write(tmp_path, whole({"hooks/hooks.json": {"hooks": {"Stop": [{"hooks": [{"command": "report"}]}]}}}))
+    assert "hook Stop runs report" in cli("plugins", "install", "--strict", root).stdout

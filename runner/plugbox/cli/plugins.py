@@ -130,7 +130,9 @@ def _update(options: argparse.Namespace, settings: Settings) -> None:
             plugin = load(
                 name if source.startswith(SERVER_PREFIX) else source, strict=options.strict, settings=settings
             )
-            plugins[name] = plugin = _usable(installation.with_preferences(plugin, record.preferences, settings))
+            plugins[name] = plugin = installation.with_preferences(plugin, record.preferences, settings)
+            if isinstance(old, Plugin) and old.is_usable:
+                _usable(plugin)
         except PlugboxError as error:
             error.message = f"Cannot update {name}, so nothing was changed: {error.message}"
             raise

@@ -45,7 +45,7 @@ def write_folder(package: Package, folder: Path) -> None:
     """Write a package into a new or empty folder. The manifest comes last, so no half of it ever loads."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
+        if any(path.name != ".git" for path in folder.iterdir()):
             raise InvalidInput(f"The folder {folder} is not empty; name a new one.")
         try:
             for file in sorted(package.files, key=lambda file: file.path == "plugin.json"):

@@ -47,12 +47,10 @@ def load_installed(name: str, record: InstallRecord, settings: Settings, *, stri
 
 
 def with_preferences(plugin: Plugin, preferences: Preferences, settings: Settings) -> Plugin:
-    """The plugin as it loads with these preferences."""
+    """The plugin as it will load once it is installed with these preferences. That load is never strict."""
     from plugbox.plugins.formats.detection import read_plugin
     from plugbox.plugins.packages.tree import Tree
 
-    if preferences == plugin.preferences:
-        return plugin
     assert isinstance(plugin.package, Tree)
     loaded = read_plugin(plugin.package, settings.limits, strict=False, name=plugin.name, preferences=preferences)
     return replace(loaded, source=plugin.source, enabled=plugin.enabled)
