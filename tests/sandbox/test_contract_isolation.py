@@ -10,7 +10,7 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.guest import trees
 from plugbox.sandbox.guest.wire import MAX_ACCEPTED
 from plugbox.sandbox.identity import AGENT, AgentIdentity, PluginIdentity
-from tests.support.sandboxes import every_backend, python, read_all, run
+from tests.support.sandboxes import eventually, every_backend, python, read_all, run
 
 pytestmark = every_backend
 
@@ -207,6 +207,25 @@ async def test_a_plugins_own_socket_in_a_shared_folder_is_closed_on_new_kernels(
         assert await server.stdio.read() == b"up"
         reached = await worked(sandbox, B, {"connect": "socket.socket(1).connect(it)"}, ["/tmp/s"])
         assert reached == ([] if sandbox.landlock >= 9 else ["connect"])
+
+
+@pytest.mark.parametrize("host", ["127.0.0.9", "::ffff:127.0.0.9"])
+async def test_the_worker_can_ask_who_opened_a_connection(sandbox, host):
+    async def note(channel):
+        await channel.read()
+        peers.append(await sandbox.peer(channel))
+
+    peers, listener = [], await sandbox.listen(("127.0.0.9", 0), note)
+    call = f"import socket; s = socket.create_connection(({host!r}, {listener.port})); s.shutdown(1); s.recv(1)"
+    in_a_child = ["sh", "-c", '"$@"; true', "sh", sandbox.python, "-c", call]
+    with await sandbox.spawn(["cat"], identity=SKILLS_ONLY):
+        for identity in (A, B, THEIR_AGENT, None):
+            assert await run(sandbox, *in_a_child, identity=identity) == (0, "", "")
+        await python(
+            sandbox, f"import socket; socket.create_connection(({host!r}, {listener.port})).close()", identity=A
+        )
+        await eventually(lambda: len(peers) == 5)
+    assert peers[:4] == [A, B, THEIR_AGENT, None] and peers[4] in (A, None)
 
 
 async def test_the_agents_connection_waits_its_turn_when_many_are_open(sandbox):

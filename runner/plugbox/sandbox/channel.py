@@ -12,7 +12,7 @@ class Channel:
     """A byte stream both ways, like an asyncio stream pair. One that nobody reads holds up its own peer alone."""
 
     def __init__(self, stream: Instance, number: int, forget: Callable[[int], object]) -> None:
-        self._stream, self._number, self._forget = stream, number, forget
+        self._stream, self.number, self._forget = stream, number, forget
         self._received: list[bytes] = []
         self._unacknowledged = self._consumed = 0
         self._unsent: deque[memoryview] = deque()
@@ -33,7 +33,7 @@ class Channel:
         self._received.clear()
         self._consumed += len(data)
         if self._consumed >= WINDOW // 4 and not self._ended:
-            self._stream.write(frame(CREDIT, self._number, NUMBER.pack(self._consumed)))
+            self._stream.write(frame(CREDIT, self.number, NUMBER.pack(self._consumed)))
             self._unacknowledged -= self._consumed
             self._consumed = 0
         return data
@@ -74,8 +74,8 @@ class Channel:
             self._closed = self._finished = True
             self._received.clear()
             self.lose()
-            self._stream.write(frame(CLOSE, self._number))
-            self._forget(self._number)
+            self._stream.write(frame(CLOSE, self.number))
+            self._forget(self.number)
 
     def lose(self) -> None:
         """The sandbox has ended. What has arrived can still be read."""
@@ -121,9 +121,9 @@ class Channel:
                 self._unsent.appendleft(data[size:])
             self._credit -= size
             self._backlog -= size
-            self._stream.write(frame(DATA, self._number, data[:size]))
+            self._stream.write(frame(DATA, self.number, data[:size]))
         if not self._unsent:
             self._flushed.set()
             if self._owes_end:
                 self._owes_end = False
-                self._stream.write(frame(END, self._number))
+                self._stream.write(frame(END, self.number))

@@ -8,6 +8,7 @@ from typing import Self
 from plugbox.errors import JobFailed
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.connection import ANSWER_SECONDS, Connection
+from plugbox.sandbox.identity import Identity
 from plugbox.tasks import within
 
 _ERROR_BYTES = 4096
@@ -16,8 +17,8 @@ _ERROR_BYTES = 4096
 class Process:
     """A program or a job. Closing it, as `with` does, ends its whole tree and releases its channels."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, identity: Identity | None) -> None:
+        self._connection, self.identity = connection, identity
         self.number = connection.reserve()
         #: Writing feeds stdin; reading yields stdout.
         self.stdio: Channel = connection.channel(self.number)

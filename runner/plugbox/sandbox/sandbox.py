@@ -4,10 +4,12 @@ import asyncio
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from plugbox.errors import JobFailed, Refused, SandboxError, SpawnFailed
 from plugbox.sandbox import bundle, confinement, layout
 from plugbox.sandbox.backend import Backend, Install, Instance, Workspace, out_of_memory
+from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.connection import Connection
 from plugbox.sandbox.guest.wire import NEEDS_HANDING_OUT, NEEDS_RECOVERY, OPERATOR
 from plugbox.sandbox.identity import AgentIdentity, Identity
@@ -56,6 +58,7 @@ class Sandbox:
         self._connection = Connection(instance)
         self._handlers = Tasks()
         self._memory_kills = 0
+        self._processes: WeakValueDictionary[int, Process] = WeakValueDictionary()
         self._labels: set[str] = set()
         instance.write(bundle.program())
         self._booted = asyncio.create_task(self._prepare())
@@ -227,7 +230,8 @@ class Sandbox:
 
     async def _start(self, operation: str, identity: Identity | None, *arguments: Any) -> Process:
         self.starts += 1
-        process = Process(self._connection)
+        process = Process(self._connection, identity)
+        self._processes[process.number] = process
         described = identity and confinement.describe(identity, self.landlock)
         try:
             await self._connection.request(process.number, operation, *arguments, described)
@@ -260,6 +264,11 @@ class Sandbox:
         await self._greeted()
         labels = [confinement.label(only), OPERATOR] if only else []
         return await self._listen(StreamListener(self._connection, self._handlers, handler), address, labels)
+
+    async def peer(self, connection: Channel) -> Identity | None:
+        """Who holds the other end of a listener's connection. None for the operator, and if that cannot be told."""
+        number = await self._connection.request(self._connection.reserve(), "peer", connection.number)
+        return process.identity if (process := self._processes.get(number)) else None
 
     async def listen_datagrams(self, address: tuple[str, int], handler: DatagramHandler) -> Listener:
         """Serve UDP on IPv4. What the handler returns is sent back."""

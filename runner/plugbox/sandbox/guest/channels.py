@@ -53,7 +53,7 @@ class Forwarder(Receiver):
     def __init__(
         self, loop: EventLoop, number: int, source: int, sink: int, half_close: Callable[[int], None] | None = None
     ) -> None:
-        self._loop, self._number, self.source, self._sink = loop, number, source, sink
+        self._loop, self._number, self.source, self.sink = loop, number, source, sink
         self._half_close = half_close
         self._credit = WINDOW
         self._consumed = 0
@@ -71,7 +71,7 @@ class Forwarder(Receiver):
             return
         if kind == CLOSE:
             self._close_source()
-        if self._sink >= 0:
+        if self.sink >= 0:
             self._pending += payload
             self._ending = kind != DATA
             self._write()
@@ -96,9 +96,9 @@ class Forwarder(Receiver):
 
     def _write(self) -> None:
         if len(self._pending) >= _SMALL_PIPE:
-            _widen(self._sink, len(self._pending))
+            _widen(self.sink, len(self._pending))
         try:
-            written = os.write(self._sink, self._pending) if self._pending else 0
+            written = os.write(self.sink, self._pending) if self._pending else 0
         except BlockingIOError:
             written = 0
         except OSError:
@@ -111,20 +111,20 @@ class Forwarder(Receiver):
             self._loop.send(CREDIT, self._number, NUMBER.pack(self._consumed))
             self._consumed = 0
         if self._pending:
-            self._loop.watch(self._sink, self._write, select.POLLOUT)
+            self._loop.watch(self.sink, self._write, select.POLLOUT)
         elif self._ending:
             if self._half_close:
-                self._half_close(self._sink)
+                self._half_close(self.sink)
             self._close_sink()
         else:
-            self._loop.unwatch(self._sink)
+            self._loop.unwatch(self.sink)
 
     def _close_source(self) -> None:
         self.source = self._release(self.source)
 
     def _close_sink(self) -> None:
         self._pending.clear()
-        self._sink = self._release(self._sink)
+        self.sink = self._release(self.sink)
 
     def _release(self, fd: int) -> int:
         if fd >= 0:

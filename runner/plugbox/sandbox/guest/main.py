@@ -9,7 +9,7 @@ import resource
 from plugbox.sandbox.guest.channels import Receiver
 from plugbox.sandbox.guest.landlock import libc, version
 from plugbox.sandbox.guest.loop import EventLoop
-from plugbox.sandbox.guest.processes import Processes, cpu_time
+from plugbox.sandbox.guest.processes import Processes, cpu_time, tree_of
 from plugbox.sandbox.guest.sockets import Sockets
 from plugbox.sandbox.guest.wire import (
     CLOSE,
@@ -77,6 +77,7 @@ class Guest:
             "signal": processes.signal,
             "resize": processes.resize,
             "listen": self._sockets.listen,
+            "peer": lambda _, connection: tree_of(self._sockets.peer(connection)),
         }
         self.loop.watch(0, self._read)
 

@@ -33,12 +33,13 @@ _TIOCSCTTY = 0x540E
 _DESCRIPTOR = struct.Struct("i")
 
 
-def _tree(pid: int) -> int | None:
-    """The number of the program from which the process descends."""
+def tree_of(pid: int) -> int:
+    """The number of the program from which the process descends. 0 for the guest and its jobs."""
     try:
-        return resource.prlimit(pid, _MARK)[0] - _FIRST_MARK
+        mark = resource.prlimit(pid, _MARK)[0]
     except OSError:
-        return None
+        return 0
+    return mark - _FIRST_MARK if _FIRST_MARK < mark < 1 << 62 else 0
 
 
 def cpu_time(_: int) -> int:
@@ -207,7 +208,7 @@ class Processes:
 
     def label(self, pid: int) -> str | None:
         """Whom a program runs as. None for a job, and for a process that has ended."""
-        return self._labels.get(_tree(pid) or 0)
+        return self._labels.get(tree_of(pid))
 
     def _fork(self, number: int, terminal: bool, child: Callable[[], int]) -> int:
         """Run `child` in a new process that has the channels as stdin, stdout and stderr."""
@@ -236,7 +237,7 @@ class Processes:
         if signal == _signal.SIGKILL:
             self._labels.pop(number, None)
             killed: set[int] = set()
-            while rest := {pid for pid in pids() if _tree(pid) == number} - killed:
+            while rest := {pid for pid in pids() if tree_of(pid) == number} - killed:
                 killed |= rest
                 for pid in rest:
                     send_signal(pid, signal)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import _socket  # `socket` imports `enum` and more, which would add a third to the guest's start.
 import os
-import struct
 
 from plugbox.sandbox.guest.channels import Forwarder, Receiver
 from plugbox.sandbox.guest.loop import EventLoop
+from plugbox.sandbox.guest.peers import Peers
 from plugbox.sandbox.guest.wire import ACCEPTED, ADDRESS, CLOSE, DATAGRAM, FIRST_ACCEPTED, MAX_ACCEPTED, NUMBER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
-_CREDENTIALS = struct.Struct("3i")
 
 
 def _half_close(fd: int) -> None:
@@ -23,15 +21,6 @@ def _half_close(fd: int) -> None:
         sock.shutdown(_socket.SHUT_WR)
     except OSError:
         return  # The peer has gone already.
-    finally:
-        sock.detach()
-
-
-def _peer(fd: int) -> int:
-    """The process that connected to a unix socket."""
-    sock = _socket.socket(fileno=fd)
-    try:
-        return int(_CREDENTIALS.unpack(sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size))[0])
     finally:
         sock.detach()
 
@@ -60,6 +49,7 @@ class Sockets:
     def __init__(self, loop: EventLoop, endpoints: dict[int, Receiver], label: Callable[[int], str | None]) -> None:
         self.loop, self._endpoints, self.label = loop, endpoints, label
         self.listeners: set[Acceptor] = set()
+        self.peers = Peers()
         self._next = FIRST_ACCEPTED
         self._open = 0
         self._admitted: list[tuple[int, int]] = []
@@ -72,6 +62,12 @@ class Sockets:
         )
         self.count(0)
         return 0 if isinstance(address, str) else int(sock.getsockname()[1])
+
+    def peer(self, connection: int) -> int:
+        """The process at the other end of the connection with that number, or 0."""
+        channel = self._endpoints.get(connection)
+        fd = max(channel.source, channel.sink) if isinstance(channel, Forwarder) else -1
+        return self.peers.pid(fd) if fd >= 0 else 0
 
     def adopt(self, listener: int, fd: int) -> None:
         if self._open >= MAX_ACCEPTED:
@@ -117,7 +113,7 @@ class Acceptor(Receiver):
             fd, _ = self._sock._accept()  # type: ignore[attr-defined]
         except (BlockingIOError, ConnectionError):
             return
-        if self.only and self._sockets.label(_peer(fd)) not in self.only:
+        if self.only and self._sockets.label(self._sockets.peers.pid(fd)) not in self.only:
             os.close(fd)
         else:
             self._sockets.adopt(self._number, fd)
