@@ -85,14 +85,16 @@ def label(identity: Identity) -> str:
 def describe(identity: Identity, landlock: int) -> dict[str, Any]:
     """The arguments of `guest.processes.Confinement`."""
     if isinstance(identity, PluginIdentity):
-        writable, readable = _plugin_folders(identity), [dirname(identity.root)]
+        writable = [*_plugin_folders(identity), layout.plugin_host_folders(identity.name)]
+        readable = [dirname(identity.root)]
     else:
         writable = [*_own_folders(identity), *identity.skills]
         writable += [folder for plugin in identity.writes for folder in (layout.plugin_data(plugin.name), plugin.root)]
         readable = [folder for plugin in identity.reads for folder in _plugin_folders(plugin)]
         readable += [layout.SKILLS, *(dirname(plugin.root) for plugin in (*identity.reads, *identity.writes))]
     # Landlock can grant only a folder that exists. A root is never made, since it would pass for a whole package.
-    needed = [folder for folder in writable + readable if not folder.startswith((layout.PLUGINS, layout.SKILLS))]
+    given = layout.PLUGINS, layout.SKILLS, layout.HOST_FOLDERS
+    needed = [folder for folder in writable + readable if not folder.startswith(given)]
     return {
         "label": label(identity),
         "landlock": landlock,

@@ -28,6 +28,8 @@ AGENT_TEMP = f"{SCRATCH}/.agent"
 RUN = f"{SCRATCH}/.run"
 #: A `/proc` that hides no process, on a back end that can make the usual one hide some.
 ALL_PROCESSES = "/plugbox-proc"
+#: Where the user's folders that are configured for one plugin are mounted.
+HOST_FOLDERS = "/plugbox-folders"
 #: Where prepared installs are shown.
 VIEWS = "/plugbox-views"
 
@@ -62,6 +64,11 @@ def plugin_cache(name: str) -> str:
 
 def plugin_temp(name: str) -> str:
     return f"{SCRATCH}/{name}"
+
+
+def plugin_host_folders(name: str) -> str:
+    """Only that plugin can use what is mounted below this. It is closed even to the agent."""
+    return f"{HOST_FOLDERS}/{name}"
 
 
 def plugin_views(name: str) -> str:
