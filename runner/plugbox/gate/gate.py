@@ -16,7 +16,7 @@ from plugbox.errors import PlugboxError
 from plugbox.gate import environment
 from plugbox.gate.credentials.secrets import Secrets, is_credential_header
 from plugbox.gate.credentials.trust import bundle_file, operator_trust, trusting
-from plugbox.gate.policy.findings import Findings
+from plugbox.gate.policy.refusals import Refusals
 from plugbox.log import Log
 from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
 from plugbox.plugins.model import Finding, RemoteServer, StdioServer
@@ -60,7 +60,7 @@ class Gate:
     def __init__(self, settings: Settings, log: Log, *, lookup: Lookup | None = None, principal: str = "") -> None:
         self.settings, self._log, self._lookup = settings, log, lookup
         self.principal, self._grants = principal, settings.grants.given_to(principal)
-        self.secrets, self._refusals = Secrets(), Findings()
+        self.secrets, self._refusals = Secrets(), Refusals()
         self.permissions = Permissions()
         self._listeners: list[Listener] = []
         self._fake_addresses: FakeAddresses | None = None

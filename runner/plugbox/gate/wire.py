@@ -11,7 +11,7 @@ _KEEPALIVE_SECONDS = 60
 
 
 class Wire(asyncio.Protocol):
-    """Unlike asyncio's streams it copies no bytes, and can tell whether an idle peer has said anything."""
+    """A TCP or TLS connection. Unlike asyncio's streams it copies no bytes, and shows what an idle peer has sent."""
 
     _transport: asyncio.Transport
 

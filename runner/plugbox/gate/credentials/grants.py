@@ -59,7 +59,8 @@ def match_grants(
         granted.env[name] = {}
         own = (server.plugin.source, _DIGEST + server.plugin.package.digest) if server.plugin else ()
         for grant, source in sources.items():
-            if grant.server == name and source in own:
+            # A flag names the server as the user sees it. A setting may use its plugin's own name for it.
+            if source in own and grant.server in (name, name if grant.expected else server.declared_name):
                 used.append(grant)
                 if objection := _pin(settings.home / "grants" / "v1", grant, source, place):
                     granted.warnings.append(objection)

@@ -12,7 +12,7 @@ from urllib.parse import quote, quote_plus
 import msgspec
 
 from plugbox.gate.credentials.secrets import MARK, SHORTEST, unfinished_at
-from plugbox.gate.policy.hosts import Entry
+from plugbox.gate.policy.hosts import AllowedHost
 
 #: Some programs check a key's kind before they use it, so a placeholder keeps these. The longer of two comes first.
 _PUBLIC_PREFIXES = (
@@ -26,7 +26,7 @@ class HeldKey(NamedTuple):
 
     placeholder: str
     value: str
-    hosts: tuple[Entry, ...]
+    hosts: tuple[AllowedHost, ...]
 
     def works_at(self, host: str, port: int) -> bool:
         return any(entry.has_host(host) and entry.has_port(port) for entry in self.hosts)

@@ -8,7 +8,7 @@ from functools import partial
 from ipaddress import IPv4Address
 
 from plugbox.errors import Refused
-from plugbox.gate.policy.hosts import LOOPBACK, Entry, is_localhost
+from plugbox.gate.policy.hosts import LOOPBACK, AllowedHost, is_localhost
 from plugbox.gate.policy.machine import listening_ports
 from plugbox.gate.policy.router import Router
 from plugbox.sandbox.channel import Channel
@@ -42,7 +42,7 @@ class _FakeAddress:
             self.listeners.pop(port).close()
 
 
-def _loopback_places(entry: Entry) -> list[tuple[str, str]]:
+def _loopback_places(entry: AllowedHost) -> list[tuple[str, str]]:
     """Each address of the sandbox's loopback that an entry opens, with the host that it stands for."""
     if isinstance(entry.host, str):
         is_local = is_localhost(entry.host) and "*" not in entry.host

@@ -61,7 +61,7 @@ def origin_of(url: str) -> urls.Origin:
     return origin._replace(host=canonical_host(origin.host))
 
 
-class Entry(NamedTuple):
+class AllowedHost(NamedTuple):
     """One allowed host: a name, `*.` and a name, or a range of addresses."""
 
     host: str | IPv4Network | IPv6Network
@@ -85,17 +85,17 @@ class Entry(NamedTuple):
         return self.has_name(host) if address is None else self.has_address(address)
 
 
-def parse_entry(text: str) -> Entry:
+def parse_entry(text: str) -> AllowedHost:
     try:
         host, port = split_port(text.strip())
         if "/" in host:
-            return Entry(ip_network(host.replace("[", "").replace("]", "")), port)
+            return AllowedHost(ip_network(host.replace("[", "").replace("]", "")), port)
         name = canonical_host(host.removeprefix("*."))
         address = literal(name)
         if not host.startswith("*."):
-            return Entry(name if address is None else ip_network(address), port)
+            return AllowedHost(name if address is None else ip_network(address), port)
         if address is None:
-            return Entry(f"*.{name}", port)
+            return AllowedHost(f"*.{name}", port)
     except ValueError:
         pass
     raise InvalidInput(

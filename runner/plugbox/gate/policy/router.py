@@ -9,13 +9,13 @@ from ipaddress import ip_address
 from typing import NoReturn
 
 from plugbox.errors import EgressRefused, PlugboxError, Unreachable
-from plugbox.gate.policy.findings import Findings
 from plugbox.gate.policy.hosts import canonical_host, is_localhost, literal
 from plugbox.gate.policy.machine import locate
+from plugbox.gate.policy.refusals import Refusals
 from plugbox.gate.policy.resolver import Lookup, Resolver
 from plugbox.gate.policy.route import Route
 from plugbox.gate.policy.rules import Policy, Refusal
-from plugbox.gate.policy.upstream import Upstream, choose_upstream
+from plugbox.gate.policy.upstream import UpstreamProxy, choose_upstream
 from plugbox.gate.wire import Wire
 from plugbox.log import Log
 from plugbox.plugins.configuration.composition import NetworkRequest
@@ -26,41 +26,43 @@ from plugbox_bridge.urls import authority
 _RESOLVE_SECONDS = 20
 
 
-class Passage:
-    """One permitted connection, and what its audit line will say."""
+class Permit:
+    """One permitted connection: where it may go, and what its audit line will say."""
 
-    def __init__(self, host: str, port: int, addresses: tuple[str, ...], upstream: Upstream | None) -> None:
+    def __init__(self, host: str, port: int, addresses: tuple[str, ...], upstream: UpstreamProxy | None) -> None:
         self.host, self.port, self.addresses, self.upstream = host, port, addresses, upstream
         self.dialled: str | None = None
         self.link: Wire | None = None
 
 
 class Router:
+    """Judges each connection of one session, and keeps track of those that are open."""
+
     def __init__(
-        self, network: Network, findings: Findings, log: Log, redact: Callable[[str], str], lookup: Lookup | None
+        self, network: Network, refusals: Refusals, log: Log, redact: Callable[[str], str], lookup: Lookup | None
     ) -> None:
-        self._network, self._findings, self._log, self._redact = network, findings, log, redact
+        self._network, self._refusals, self._log, self._redact = network, refusals, log, redact
         self.policy = Policy(network)
         self._resolver = Resolver(lookup)
-        self._open: set[Passage] = set()
+        self._open: set[Permit] = set()
 
     def narrow(self, request: NetworkRequest | None) -> None:
         self.policy = policy = Policy(self._network, request)
-        for passage in list(self._open):
-            if passage.link and policy.judge_host(passage.host, passage.port):
-                passage.link.close()
+        for permit in list(self._open):
+            if permit.link and policy.judge_host(permit.host, permit.port):
+                permit.link.close()
 
     def close_connections(self) -> None:
-        for passage in list(self._open):
-            if passage.link:
-                passage.link.close()
+        for permit in list(self._open):
+            if permit.link:
+                permit.link.close()
 
     def check(self, host: str, port: int | None, via: str) -> None:
         """Raise `EgressRefused` if the policy rules this canonical host out, whatever it resolves to."""
         if refusal := self.policy.judge_host(host, port):
             self._refuse(host, port, via, refusal)
 
-    async def plan(self, host: str, port: int | None, via: str, *, tls: bool = True, trusted: bool = False) -> Passage:
+    async def plan(self, host: str, port: int | None, via: str, *, tls: bool = True, trusted: bool = False) -> Permit:
         """Judge a destination. `trusted` is for the operator's own URL, which no policy binds."""
         try:
             host = canonical_host(host)
@@ -71,41 +73,41 @@ class Router:
         upstream = choose_upstream(self._network, os.environ, host, tls)
         named = literal(host) is None and not is_localhost(host)
         if upstream and named and (trusted or self._network.proxy_resolves):
-            return Passage(host, port or 0, (), upstream)
+            return Permit(host, port or 0, (), upstream)
         addresses = await self._resolve(host, upstream)
         if not trusted:
             addresses = self._permitted(host, port, via, addresses)
-        return Passage(host, port or 0, tuple(addresses), upstream)
+        return Permit(host, port or 0, tuple(addresses), upstream)
 
     async def route(self, host: str, port: int, tls: bool) -> Route:
-        passage = await self.plan(host, port, "worker", tls=tls)
-        self._log.info("connection", via="worker", host=self._redact(passage.host), port=port, outcome="allowed")
-        return Route(passage.addresses, passage.upstream.url if passage.upstream else None)
+        permit = await self.plan(host, port, "worker", tls=tls)
+        self._log.info("connection", via="worker", host=self._redact(permit.host), port=port, outcome="allowed")
+        return Route(permit.addresses, permit.upstream.url if permit.upstream else None)
 
     @asynccontextmanager
     async def passage(
         self, host: str, port: int, via: str, *, tls: bool = True, trusted: bool = False
-    ) -> AsyncIterator[Passage]:
+    ) -> AsyncIterator[Permit]:
         """The life of one connection. It leaves one audit line, whatever comes of it."""
-        started, outcome, passage = time.monotonic(), "allowed", None
+        started, outcome, permit = time.monotonic(), "allowed", None
         try:
-            passage = await self.plan(host, port, via, tls=tls, trusted=trusted)
+            permit = await self.plan(host, port, via, tls=tls, trusted=trusted)
             if not trusted:
-                self._open.add(passage)
-            yield passage
+                self._open.add(permit)
+            yield permit
         except PlugboxError as error:
             outcome = "refused" if isinstance(error, EgressRefused) else "unreachable"
             raise
         finally:
-            if passage:
-                self._open.discard(passage)
+            if permit:
+                self._open.discard(permit)
             if outcome != "refused":  # A refusal has left its line already.
                 fields = {"via": via, "host": self._redact(host), "port": port, "outcome": outcome}
-                if passage and (link := passage.link):
-                    fields |= {"address": passage.dialled, "sent": link.sent, "received": link.received}
+                if permit and (link := permit.link):
+                    fields |= {"address": permit.dialled, "sent": link.sent, "received": link.received}
                 self._log.info("connection", **fields, seconds=round(time.monotonic() - started, 3))
 
-    async def _resolve(self, host: str, upstream: Upstream | None) -> list[str]:
+    async def _resolve(self, host: str, upstream: UpstreamProxy | None) -> list[str]:
         try:
             async with asyncio.timeout(_RESOLVE_SECONDS):
                 addresses = await self._resolver.resolve(host)
@@ -127,7 +129,7 @@ class Router:
     def _refuse(self, host: str, port: int | None, via: str, refusal: Refusal) -> NoReturn:
         host, fix = self._redact(host), self._redact(refusal.fix)  # A name can carry a stolen secret.
         reason = f"Plugbox refused {authority(host, port)}, because {refusal.cause}."
-        is_news = self._findings.add(Finding("network", reason, rule="egress-refused", fix=fix))
+        is_news = self._refusals.add(Finding("network", reason, rule="egress-refused", fix=fix))
         emit = self._log.warning if is_news else self._log.info
         emit("connection", via=via, host=host, port=port, outcome="refused", cause=refusal.cause, fix=fix)
         raise EgressRefused(f"{reason} {fix}", host=host, port=port)

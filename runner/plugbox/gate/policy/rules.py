@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from plugbox.gate.policy.addresses import Kind
-from plugbox.gate.policy.hosts import Address, Entry, is_localhost, literal, parse_entry
+from plugbox.gate.policy.hosts import Address, AllowedHost, is_localhost, literal, parse_entry
 from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.settings.network import Network, PolicyName
 from plugbox_bridge.urls import authority
@@ -20,13 +20,15 @@ _PLACES = {
 
 
 class Refusal(NamedTuple):
+    """Why a host is refused, and how the user can allow it."""
+
     #: A clause that follows "because".
     cause: str
     fix: str
 
 
 class Policy:
-    """In each method a port of None stands for any port, as when a name is only looked up."""
+    """The operator's policy, narrowed by a configuration's. A port of None is any port, as in a DNS lookup."""
 
     def __init__(self, network: Network, request: NetworkRequest | None = None) -> None:
         self.name: PolicyName = network.policy
@@ -61,11 +63,11 @@ class Policy:
         return Refusal(f"it {verb} {_PLACES[kind]}", f"Add --allow-host {target}.")
 
 
-def _listed(entries: Iterable[Entry], host: str, port: int | None) -> bool:
+def _listed(entries: Iterable[AllowedHost], host: str, port: int | None) -> bool:
     return any(entry.has_port(port) and entry.has_host(host) for entry in entries)
 
 
-def _opens(entry: Entry, host: str, kind: Kind) -> bool:
+def _opens(entry: AllowedHost, host: str, kind: Kind) -> bool:
     """Whether an allowed name may lead to an address that is not public. Whoever owns the name picks the address."""
     if not isinstance(entry.host, str) or not entry.has_name(host) or kind == "link-local":
         return False

@@ -7,18 +7,20 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from plugbox.errors import InvalidInput
-from plugbox.gate.policy.hosts import Entry, is_localhost, literal, origin_of, parse_entry
+from plugbox.gate.policy.hosts import AllowedHost, is_localhost, literal, origin_of, parse_entry
 from plugbox.settings import Network
 from plugbox_bridge.urls import Origin
 
 
-class Upstream(NamedTuple):
+class UpstreamProxy(NamedTuple):
+    """The proxy to go through, and the headers that log in to it."""
+
     url: str
     origin: Origin
     headers: list[tuple[bytes, bytes]]
 
 
-def choose_upstream(network: Network, environ: Mapping[str, str], host: str, tls: bool) -> Upstream | None:
+def choose_upstream(network: Network, environ: Mapping[str, str], host: str, tls: bool) -> UpstreamProxy | None:
     url = network.proxy
     if url is None:
         url = _variable(environ, "https_proxy" if tls else "http_proxy") or _variable(environ, "all_proxy")
@@ -36,7 +38,7 @@ def bypasses(no_proxy: str, host: str) -> bool:
             return True
         with suppress(InvalidInput):
             entry = parse_entry(text.lstrip("*."))
-            under = Entry(f"*.{entry.host}", None)
+            under = AllowedHost(f"*.{entry.host}", None)
             if entry.has_host(host) or under.has_name(host):
                 return True
     return False
@@ -46,7 +48,7 @@ def _variable(environ: Mapping[str, str], name: str) -> str:
     return environ.get(name) or environ.get(name.upper(), "")
 
 
-def _parse(url: str) -> Upstream:
+def _parse(url: str) -> UpstreamProxy:
     url = url if "://" in url else f"http://{url}"
     try:
         origin, parts = origin_of(url), urlsplit(url)
@@ -56,6 +58,6 @@ def _parse(url: str) -> Upstream:
             "string to ignore HTTPS_PROXY, HTTP_PROXY and ALL_PROXY."
         ) from None
     if parts.username is None:
-        return Upstream(url, origin, [])
+        return UpstreamProxy(url, origin, [])
     login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-    return Upstream(url, origin, [(b"Proxy-Authorization", b"Basic " + b64encode(login.encode()))])
+    return UpstreamProxy(url, origin, [(b"Proxy-Authorization", b"Basic " + b64encode(login.encode()))])

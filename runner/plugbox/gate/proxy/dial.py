@@ -1,4 +1,4 @@
-"""Opens the connection that a `Passage` permits: directly, or through the operator's proxy."""
+"""Opens the connection that a `Permit` permits: directly, or through the operator's proxy."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ import h11
 
 from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
-from plugbox.gate.policy.router import Passage
+from plugbox.gate.policy.router import Permit
 from plugbox.gate.wire import Wire
 from plugbox_bridge.urls import authority
 
@@ -28,23 +28,23 @@ def _tls_context(trust: Trust | None) -> ssl.SSLContext:
     return context
 
 
-async def dial(passage: Passage, trust: Trust | None, *, tls: bool = False, tunnel: bool = True) -> Wire:
-    """Without `tunnel`, a passage that has an upstream proxy gets a connection to the proxy itself."""
+async def dial(permit: Permit, trust: Trust | None, *, tls: bool = False, tunnel: bool = True) -> Wire:
+    """Without `tunnel`, a permit that has an upstream proxy gets a connection to the proxy itself."""
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            wire = await (_through_proxy(passage, trust, tunnel) if passage.upstream else _direct(passage))
+            wire = await (_through_proxy(permit, trust, tunnel) if permit.upstream else _direct(permit))
             if tls:
-                await _secure(wire, passage.host, trust)
-            passage.link = wire
+                await _secure(wire, permit.host, trust)
+            permit.link = wire
             return wire
     except OSError as error:
-        proxy = " through the upstream proxy" if passage.upstream else ""
-        raise Unreachable(f"Cannot reach {authority(passage.host, passage.port)}{proxy}: {_cause(error)}.") from None
+        proxy = " through the upstream proxy" if permit.upstream else ""
+        raise Unreachable(f"Cannot reach {authority(permit.host, permit.port)}{proxy}: {_cause(error)}.") from None
 
 
-def proxy_targets(passage: Passage) -> list[str]:
+def proxy_targets(permit: Permit) -> list[str]:
     """What to ask the upstream proxy for. IPv4 comes first, since many proxies have nothing else."""
-    return sorted(passage.addresses, key=lambda address: ":" in address)[:_MOST_ADDRESSES] or [passage.host]
+    return sorted(permit.addresses, key=lambda address: ":" in address)[:_MOST_ADDRESSES] or [permit.host]
 
 
 def _cause(error: OSError) -> str:
@@ -64,8 +64,8 @@ async def _secure(wire: Wire, host: str, trust: Trust | None) -> None:
         raise
 
 
-async def _direct(passage: Passage) -> Wire:
-    passage.dialled, wire = await _first_to_answer(_families_in_turn(passage.addresses), passage.port)
+async def _direct(permit: Permit) -> Wire:
+    permit.dialled, wire = await _first_to_answer(_families_in_turn(permit.addresses), permit.port)
     return wire
 
 
@@ -97,16 +97,16 @@ async def _first_to_answer(addresses: list[str], port: int) -> tuple[str, Wire]:
                 attempt.result().close()
 
 
-async def _through_proxy(passage: Passage, trust: Trust | None, tunnel: bool) -> Wire:
-    assert passage.upstream
-    proxy, status = passage.upstream.origin, 0
-    for target in proxy_targets(passage):
-        passage.dialled = target
+async def _through_proxy(permit: Permit, trust: Trust | None, tunnel: bool) -> Wire:
+    assert permit.upstream
+    proxy, status = permit.upstream.origin, 0
+    for target in proxy_targets(permit):
+        permit.dialled = target
         wire = await Wire.connect(proxy.host, proxy.port)
         try:
             if proxy.scheme == "https":
                 await _secure(wire, proxy.host, trust)
-            status = await _connect(wire, passage, target) if tunnel else 200
+            status = await _connect(wire, permit, target) if tunnel else 200
         except BaseException:
             wire.close()
             raise
@@ -115,15 +115,15 @@ async def _through_proxy(passage: Passage, trust: Trust | None, tunnel: bool) ->
         wire.close()
         if status < 500:
             break
-    by_address = status == 403 and passage.addresses and passage.host not in passage.addresses
+    by_address = status == 403 and permit.addresses and permit.host not in permit.addresses
     hint = " (if it takes names only, set `proxy_resolves` in [network])" if by_address else ""
     raise ConnectionError(f"it answered {status}{hint}")
 
 
-async def _connect(wire: Wire, passage: Passage, host: str) -> int:
-    assert passage.upstream
-    client, target = h11.Connection(h11.CLIENT), authority(host, passage.port).encode()
-    request = h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *passage.upstream.headers])
+async def _connect(wire: Wire, permit: Permit, host: str) -> int:
+    assert permit.upstream
+    client, target = h11.Connection(h11.CLIENT), authority(host, permit.port).encode()
+    request = h11.Request(method="CONNECT", target=target, headers=[(b"Host", target), *permit.upstream.headers])
     wire.write(client.send(request) + client.send(h11.EndOfMessage()))
     try:
         while not isinstance(event := client.next_event(), h11.Response):

@@ -9,7 +9,7 @@ import h11
 
 from plugbox.errors import Unreachable
 from plugbox.gate.credentials.trust import Trust
-from plugbox.gate.policy.router import Passage
+from plugbox.gate.policy.router import Permit
 from plugbox.gate.proxy.dial import dial
 from plugbox.gate.proxy.tls import TlsChannel
 from plugbox.gate.wire import Wire
@@ -35,7 +35,7 @@ def end_to_end(message: h11.Request | h11.Response, without: Iterable[bytes] = (
     return [(name, value) for name, value in message.headers.raw_items() if name.lower() not in dropped]
 
 
-class Peer:
+class HttpPeer:
     """One HTTP connection. A peer that breaks the protocol raises `h11.RemoteProtocolError`."""
 
     def __init__(self, stream: Channel | TlsChannel | Wire) -> None:
@@ -71,7 +71,7 @@ class Peer:
         return reusable
 
 
-class Client(Peer):
+class Client(HttpPeer):
     """A program in the sandbox."""
 
     _is_head = False
@@ -116,24 +116,29 @@ def _phrase(status: int) -> str:
     return HTTPStatus(status).phrase if status in HTTPStatus.__members__.values() else ""
 
 
-class Server(Peer):
-    """A host outside. Closing it ends its passage."""
+class Server(HttpPeer):
+    """A host outside. Closing it ends its permit."""
 
-    def __init__(self, wire: Wire, passage: Passage, lifetime: AsyncExitStack) -> None:
+    def __init__(self, wire: Wire, permit: Permit, lifetime: AsyncExitStack) -> None:
         super().__init__(wire)
-        self.wire, self.passage, self.aclose = wire, passage, lifetime.aclose
+        self.wire, self.permit, self.aclose = wire, permit, lifetime.aclose
 
     @classmethod
     async def open(
-        cls, permit: AbstractAsyncContextManager[Passage], trust: Trust | None, *, tls: bool, check: Callable[[], None]
+        cls,
+        permitting: AbstractAsyncContextManager[Permit],
+        trust: Trust | None,
+        *,
+        tls: bool,
+        check: Callable[[], None],
     ) -> "Server":
         """`check` is asked once more after the dial, during which the policy may have changed."""
         async with AsyncExitStack() as stack:
-            passage = await stack.enter_async_context(permit)
-            wire = await dial(passage, trust, tls=tls, tunnel=tls)
+            permit = await stack.enter_async_context(permitting)
+            wire = await dial(permit, trust, tls=tls, tunnel=tls)
             stack.callback(wire.close)
             check()
-            return cls(wire, passage, stack.pop_all())
+            return cls(wire, permit, stack.pop_all())
 
     @property
     def reusable(self) -> bool:
@@ -144,15 +149,15 @@ class Server(Peer):
             while not isinstance(event := await self.next(), h11.Response):
                 pass  # An interim response, such as 103.
         except (h11.RemoteProtocolError, OSError):
-            raise Unreachable(f"{self.passage.host} closed the connection without an HTTP answer.") from None
+            raise Unreachable(f"{self.permit.host} closed the connection without an HTTP answer.") from None
         return event
 
     def target(self, path: bytes, tls: bool) -> tuple[bytes, Headers]:
         """A request's target and extra headers. Plain HTTP is addressed to the upstream proxy, if there is one."""
-        passage = self.passage
-        if tls or not passage.upstream or not passage.dialled:
+        permit = self.permit
+        if tls or not permit.upstream or not permit.dialled:
             return path, []
-        return f"http://{authority(passage.dialled, passage.port)}".encode() + path, passage.upstream.headers
+        return f"http://{authority(permit.dialled, permit.port)}".encode() + path, permit.upstream.headers
 
 
 async def exchange(

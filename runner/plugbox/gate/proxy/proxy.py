@@ -169,9 +169,9 @@ class Proxy:
 
     async def _dial(self, origin: Origin, via: str) -> Server:
         tls = origin.scheme == "https"
-        permit = self._router.passage(origin.host, origin.port, via, tls=tls)
+        permitting = self._router.passage(origin.host, origin.port, via, tls=tls)
         check = partial(self._router.check, origin.host, origin.port, via)
-        return await Server.open(permit, self._trust, tls=tls, check=check)
+        return await Server.open(permitting, self._trust, tls=tls, check=check)
 
     async def _forward(self, client: Client, server: Server, request: h11.Request, origin: Origin, path: bytes) -> None:
         respond = partial(pass_on, client, server)
@@ -202,7 +202,7 @@ def _destination(request: h11.Request, only: Origin | None) -> tuple[Origin, byt
 
 async def _pass_on_masked(client: Client, server: Server, mask: Mask, response: h11.Response) -> None:
     if any(name == b"content-encoding" and value.lower() != b"identity" for name, value in response.headers):
-        raise PlugboxError(f"{server.passage.host} compressed its answer unasked, so a key in it could not be hidden.")
+        raise PlugboxError(f"{server.permit.host} compressed its answer unasked, so a key in it could not be hidden.")
     headers = [(name, mask.hide(value)) for name, value in end_to_end(response) if mask.hide(name) == name]
     await client.send(
         h11.Response(status_code=response.status_code, headers=headers, reason=mask.hide(response.reason))

@@ -24,10 +24,10 @@ async def tunnel(
     early: bytes = b"",
 ) -> None:
     """`greeting` tells the program that the way is open; `early` is what it has sent already."""
-    async with router.passage(host, port, via, tls=port != 80) as passage:
-        wire = await dial(passage, trust)
+    async with router.passage(host, port, via, tls=port != 80) as permit:
+        wire = await dial(permit, trust)
         try:
-            router.check(passage.host, port, via)  # The policy may have changed during the dial.
+            router.check(permit.host, port, via)  # The policy may have changed during the dial.
             channel.write(greeting)
             with suppress(OSError):
                 wire.write(early)

@@ -1,4 +1,4 @@
-"""Warnings that a sandbox can cause, and so can repeat without end."""
+"""A session's refused connections. A sandbox can cause them without end, so they are bounded."""
 
 from plugbox.plugins.model import Finding
 
@@ -6,7 +6,9 @@ _MOST = 32
 _OVERFLOW = Finding("network", f"More than {_MOST} hosts were refused.", fix="The log has each, at level info.")
 
 
-class Findings:
+class Refusals:
+    """Keeps the first refusals for the session report, each once."""
+
     def __init__(self) -> None:
         self._kept: dict[Finding, None] = {}
 
