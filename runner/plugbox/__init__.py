@@ -4,14 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from plugbox.agents import events as events
+    from plugbox.agents.acp import AcpAdapter as AcpAdapter
+    from plugbox.agents.adapter import Adapter as Adapter
     from plugbox.agents.model import Model as Model
+    from plugbox.errors import InvalidInput as InvalidInput
     from plugbox.errors import PlugboxError as PlugboxError
+    from plugbox.errors import ServerFailed as ServerFailed
+    from plugbox.errors import SessionBusy as SessionBusy
+    from plugbox.errors import SessionNotFound as SessionNotFound
+    from plugbox.plugins.config_file import read_configuration as read_configuration
     from plugbox.plugins.configuration.composition import Composition as Composition
     from plugbox.plugins.configuration.composition import Configuration as Configuration
     from plugbox.plugins.configuration.composition import NetworkRequest as NetworkRequest
     from plugbox.plugins.configuration.composition import compose as compose
     from plugbox.plugins.configuration.parsing import parse_configuration as parse_configuration
-    from plugbox.plugins.configuration.parsing import read_configuration as read_configuration
     from plugbox.plugins.configuration.precomposed import compose_lists as compose_lists
     from plugbox.plugins.loading import load as load
     from plugbox.plugins.loading import load_files as load_files
@@ -23,22 +30,28 @@ if TYPE_CHECKING:
     from plugbox.sessions.report import Report as Report
     from plugbox.sessions.runner import Runner as Runner
     from plugbox.sessions.session import Session as Session
+    from plugbox.sessions.turns.turn import Turn as Turn
     from plugbox.settings import Limits as Limits
     from plugbox.settings import Network as Network
     from plugbox.settings import Settings as Settings
 else:
     _MODULES = {
+        "agents": ["events"],
+        "agents.acp": ["AcpAdapter"],
+        "agents.adapter": ["Adapter"],
         "agents.model": ["Model"],
-        "errors": ["PlugboxError"],
+        "errors": ["InvalidInput", "PlugboxError", "ServerFailed", "SessionBusy", "SessionNotFound"],
+        "plugins.config_file": ["read_configuration"],
         "plugins.configuration.composition": ["Composition", "Configuration", "NetworkRequest", "compose"],
-        "plugins.configuration.parsing": ["parse_configuration", "read_configuration"],
+        "plugins.configuration.parsing": ["parse_configuration"],
+        "plugins.configuration.precomposed": ["compose_lists"],
         "plugins.loading": ["load", "load_files", "load_skill"],
         "plugins.model": ["Plugin", "RemoteServer", "Skill"],
-        "plugins.configuration.precomposed": ["compose_lists"],
         "sandbox.backend": ["Workspace"],
         "sessions.report": ["Report"],
         "sessions.runner": ["Runner"],
         "sessions.session": ["Session"],
+        "sessions.turns.turn": ["Turn"],
         "settings": ["Limits", "Network", "Settings"],
     }
     __all__ = [name for names in _MODULES.values() for name in names]

@@ -7,7 +7,7 @@ from typing import Self
 
 
 class FileLock:
-    """A lock that is held. Nothing here waits."""
+    """Holds one `flock`. No method waits for it."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd

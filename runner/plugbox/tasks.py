@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Tasks:
-    """Unlike a task group, one task's failure is logged and leaves the others running."""
+    """Owns background tasks. Unlike a task group, it logs one task's failure, and leaves the others running."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()

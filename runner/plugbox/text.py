@@ -12,7 +12,7 @@ _encode = msgspec.json.Encoder(enc_hook=repr).encode
 
 
 def printable(text: str) -> str:
-    """Text without all by which its author could steer the reader's terminal."""
+    """Return the text without the characters by which its author could steer the reader's terminal."""
     return text if text.isprintable() else _STEERING.sub("", text).encode(errors="replace").decode()
 
 

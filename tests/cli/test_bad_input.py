@@ -77,3 +77,14 @@ def test_logging_goes_on_when_nobody_reads_stderr_and_counts_what_it_drops():
             numbers.append(line["number"])
     assert dropped > 0
     assert (numbers, line["count"]) == (list(range(5000 - dropped)), dropped)
+
+
+def test_a_package_does_not_get_the_data_of_its_namesake(cli, make_plugin):
+    mine, theirs = make_plugin("tools"), make_plugin("tools", folder="other")
+    cli("exec", "-p", mine, "--", "touch", "/plugbox/data/tools/secret")
+    refusal = cli("exec", "-p", theirs, "--", "ls", "/plugbox/data/tools", status=1)
+    assert refusal.stdout == ""
+    assert f"plugbox plugins link {mine} {theirs}" in refusal.stderr
+    assert cli("exec", "-p", theirs, "--session", "own", "--", "ls", "/plugbox/data/tools").stdout == ""
+    cli("plugins", "link", mine, theirs)
+    assert cli("exec", "-p", theirs, "--", "ls", "/plugbox/data/tools").stdout == "secret\n"

@@ -8,8 +8,9 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from plugbox import Configuration, Network, NetworkRequest, Runner, load
-from plugbox.errors import InvalidInput, PlugboxError, SessionBusy
+from plugbox import Configuration, Network, NetworkRequest, Runner, compose, load
+from plugbox.errors import InvalidInput, PlugboxError, PluginConflict, SessionBusy
+from plugbox.sessions.bindings import Bindings
 from tests.gate.servers import Web
 from tests.sessions.archives import shell
 from tests.support.sessions import NOTES, text_of
@@ -108,3 +109,12 @@ async def test_a_request_fails_with_the_cause_if_its_session_cannot_start(settin
             with pytest.raises(PlugboxError, match="sandboxes are busy"):
                 await session.servers.call("notes", "list", {})
         assert text_of(await session.servers.call("notes", "list", {})) == "No notes yet."
+
+
+def test_without_landlock_only_plugins_that_were_configured_together_share_a_session(make_plugin):
+    a, b = (load(make_plugin(name)) for name in "ab")
+    only_a, only_b, both = (compose(Configuration(plugins=plugins)) for plugins in ([a], [b], [a, b]))
+    with pytest.raises(PluginConflict, match="`b` could read what `a` keeps"):
+        Bindings().after(only_a).check_together(only_b, "s")
+    Bindings().after(only_a).check_together(both, "s")
+    Bindings().after(both).check_together(only_b, "s")

@@ -1,4 +1,4 @@
-"""`plugbox call`"""
+"""`plugbox call`: call one tool, and print its result."""
 
 import argparse
 import sys

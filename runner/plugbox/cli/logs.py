@@ -1,4 +1,4 @@
-"""`plugbox logs`"""
+"""`plugbox logs`: print what a server wrote to stderr."""
 
 import argparse
 import sys

@@ -19,6 +19,7 @@ COMMANDS = {
     "mcp": "be one server, sandboxed, on stdin and stdout",
     "exec": "run a command in the session",
     "run": "run one agent turn",
+    "init": "start a new package",
     "export": "make a package of a configuration's own servers and skills",
     "plugins": "install, list, enable, disable, update or uninstall plugins",
     "marketplaces": "add, list, update or remove catalogues of plugins",

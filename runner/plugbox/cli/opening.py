@@ -72,7 +72,7 @@ def _configuration(options: argparse.Namespace, settings: Settings, plugins: Seq
 
     base = Configuration()
     if options.config:
-        from plugbox.plugins.configuration.parsing import read_configuration
+        from plugbox.plugins.config_file import read_configuration
 
         base = read_configuration(options.config, settings, strict=options.strict)
     elif not (options.plugin or plugins):
@@ -110,6 +110,8 @@ async def open_session(
         settings = network.apply_flags(options, settings_for(options), [])
         configuration = partial(_configuration, options, settings, plugins)
     async with Runner(settings) as runner:
+        session = runner.session(options.session)
+        session.checks_sources = True  # Unlike a program, the user of a command may not know what a session has held.
         yield await runner.open(options.session, configuration, workspace=options.workspace, start=start, wait=False)
 
 

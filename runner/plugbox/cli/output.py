@@ -1,4 +1,4 @@
-"""What `--json` does."""
+"""The `--json` flag, and printing for it."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`plugbox sessions`"""
+"""`plugbox sessions`: list or remove sessions, or clear their caches."""
 
 import argparse
 from contextlib import suppress

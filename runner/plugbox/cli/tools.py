@@ -1,17 +1,17 @@
-"""`plugbox tools`"""
+"""`plugbox tools`: start the servers, and print the session report."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from textwrap import indent, shorten
+from textwrap import shorten
 from typing import TYPE_CHECKING
 
+from plugbox.cli.describing import one_line
 from plugbox.cli.opening import add_session_flags, open_session, run_async
 from plugbox.cli.output import print_json
 from plugbox.cli.progress import wait_for_servers
 from plugbox.plugins.model import Finding
-from plugbox.text import printable
 
 if TYPE_CHECKING:
     from plugbox.sessions.report import Report
@@ -36,7 +36,9 @@ async def _tools(options: argparse.Namespace) -> int:
         if options.json:
             print_json(report)
         else:
-            print(printable("\n".join(_lines(report))) or "No servers or skills. Name a package with -p.", flush=True)
+            print(
+                "\n".join(map(one_line, _lines(report))) or "No servers or skills. Name a package with -p.", flush=True
+            )
     return 0  # A failed server is part of the report, as it is of a turn.
 
 
@@ -44,9 +46,15 @@ def _lines(report: Report) -> Iterator[str]:
     for server in report.servers:
         origin = f", from {server.plugin}" if server.plugin else ""
         yield f"server {server.name} ({server.transport}{origin}): {server.state}"
-        yield indent(server.error or ", ".join(server.tools) or "no tools", "  ")
+        lines = server.error.split("\n") if server.error else [", ".join(server.tools) or "no tools"]
+        yield from (f"  {line}" for line in lines)
     for skill in report.skills:
         yield f"skill {skill.name}: {shorten(skill.description, 100, placeholder='…')}"
+    for kind, entries in (("command", report.commands), ("agent", report.agents)):
+        for entry in entries:
+            yield f"{kind} {entry['name']}: {shorten(entry['description'] or '', 100, placeholder='…')}"
+    for hook in report.hooks:
+        yield f"hook {hook['event']} (from {hook['plugin']})"
     for label, findings in (("skipped", report.skipped), ("warning", report.warnings)):
         for each in findings:
             where = f"{each.plugin}: {each.path}" if each.plugin else each.path

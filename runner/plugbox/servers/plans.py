@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from plugbox.gate.gate import Permissions
 from plugbox.plugins.configuration.composition import EffectiveServer, NetworkRequest
-from plugbox.plugins.formats.placeholders import RESERVED, expand_server, fill_headers
+from plugbox.plugins.formats.placeholders import RESERVED, Places, fill_remote, launch_server
 from plugbox.plugins.model import RemoteServer, StdioServer
 from plugbox.sandbox import layout
 from plugbox.sandbox.identity import PluginIdentity
@@ -34,18 +34,25 @@ class Dial(Struct, frozen=True):
     owners: tuple[str, ...]
 
 
-def plan(server: EffectiveServer, permissions: Permissions, login_owners: tuple[str, ...] = ()) -> Launch | Dial:
-    """Return how to start a server, with its placeholders filled and its grants added."""
+def plan(
+    server: EffectiveServer, permissions: Permissions, login_owners: tuple[str, ...] = (), shares_project: bool = False
+) -> Launch | Dial:
+    """Return how to start a server, with its placeholders filled and its grants added.
+
+    `shares_project` says that the workspace is a folder of the user's.
+    """
     spec, plugin, granted = server.spec, server.plugin, permissions.env.get(server.spec.name, {})
     if isinstance(spec, StdioServer):
         assert plugin
-        root, data = layout.plugin_root(plugin.name, plugin.package.digest), layout.plugin_data(plugin.name)
-        ready = expand_server(spec, plugin, root=root, data=data, secrets=granted)
+        root = layout.plugin_root(plugin.name, plugin.package.digest)
+        data, home = layout.plugin_data(plugin.name), layout.plugin_home(plugin.name)
+        places = Places(root=root, data=data, project=layout.WORKSPACE, home=home)
+        ready, within = launch_server(spec, plugin, places, granted, shares_project=shares_project)
         env = ready.env | {name: value for name, value in granted.items() if name not in RESERVED}
-        within = data if (spec.cwd or "").startswith("${PLUGIN_DATA}") else root
         secrets = frozenset(name for name, value in env.items() if any(it in value for it in granted.values()))
         return Launch((ready.command, *ready.args), env, ready.cwd or root, within, PluginIdentity.of(plugin), secrets)
+    spec = fill_remote(spec, plugin, granted)
     bearer = {"Authorization": f"Bearer {spec.auth}"} if spec.auth else {}
-    layers = fill_headers(spec, plugin, granted), bearer, permissions.headers.get(spec.name, {})
+    layers = spec.headers, bearer, permissions.headers.get(spec.name, {})
     by_name = {name.lower(): (name, value) for layer in layers for name, value in layer.items()}
     return Dial(spec, dict(by_name.values()), permissions.network, login_owners)

@@ -21,7 +21,8 @@ class Bindings(Struct, frozen=True):
 
     format: Literal[1] = 1
     network: NetworkRequest | None = None
-    sources: dict[str, str] = {}
+    #: Each plugin that the session has had. One that arrived as data has no source.
+    sources: dict[str, str | None] = {}
 
     @classmethod
     def read(cls, folder: Path) -> Bindings:
@@ -41,7 +42,7 @@ class Bindings(Struct, frozen=True):
 
     def after(self, composition: Composition) -> Bindings:
         """Return the bindings of a session that has taken this configuration."""
-        sources = {plugin.name: plugin.source for plugin in composition.plugins if plugin.source}
+        sources = {it.name: it.source or self.sources.get(it.name) for it in composition.plugins}
         return replace(self, network=composition.network, sources=self.sources | sources)
 
     def without(self, name: str) -> Bindings:
@@ -49,18 +50,36 @@ class Bindings(Struct, frozen=True):
 
     def other_owner(self, name: str, source: str | None, home: Path) -> str | None:
         """Return the source that the data under this name belongs to, if that is another plugin than `source`."""
-        if source is None or (owner := self.sources.get(name, source)) == source:
+        if not (source and (owner := self.sources.get(name))) or owner == source:
             return None
-        return owner
+        from plugbox.plugins.installed.identity import same_plugin
+
+        return None if same_plugin(owner, source, home) else owner
 
     def check(self, composition: Composition, session_id: str, home: Path) -> None:
         """Raise `PluginConflict` for a plugin that would get the data of another."""
         for plugin in composition.plugins:
             if plugin.source and (owner := self.other_owner(plugin.name, plugin.source, home)):
+                from plugbox.plugins.installed.identity import link_command
+
                 raise PluginConflict(
                     f"In session `{session_id}` the data of `{plugin.name}` belongs to {owner}, and this plugin of "
-                    f"that name comes from {plugin.source}. Give it its own --session.",
+                    f"that name comes from {plugin.source}. Give it its own --session or, if they are one plugin, run "
+                    f"`{link_command(owner, plugin.source)}`.",
                     component="plugin",
                     name=plugin.name,
                     between=[owner, plugin.source],
                 )
+
+    def check_together(self, composition: Composition, session_id: str) -> None:
+        """For a kernel that cannot keep plugins apart: raise `PluginConflict` if the user has not put them together."""
+        earlier, now = self.sources.keys(), {plugin.name for plugin in composition.plugins}
+        if earlier - now and now - earlier:
+            between = [min(earlier - now), min(now - earlier)]
+            raise PluginConflict(
+                f"This kernel has no Landlock, so `{between[1]}` could read what `{between[0]}` keeps in session "
+                f"`{session_id}`. Give it its own session (--session), or configure both at once if they may meet.",
+                component="plugin",
+                name=between[1],
+                between=between,
+            )

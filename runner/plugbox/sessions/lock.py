@@ -30,7 +30,7 @@ def _busy(session_id: str) -> SessionBusy:
 
 
 class SessionLock:
-    """One process's hold on a session."""
+    """One process's lock on a session: shared with other commands, or exclusive."""
 
     def __init__(self, registry: Registry, session_id: str, lock: FileLock, exclusive: bool) -> None:
         self._registry, self._id, self._lock, self._exclusive = registry, session_id, lock, exclusive

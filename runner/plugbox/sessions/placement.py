@@ -11,16 +11,17 @@ from plugbox.sandbox import layout
 def skill_path(skill: Skill, composition: Composition) -> str:
     """The skill's folder in the sandbox."""
     for plugin in composition.plugins:
-        if skill.folder and plugin.package.digest == skill.package.digest:
-            return f"{layout.plugin_root(plugin.name, plugin.package.digest)}/{skill.folder}"
+        if (skill.plugin or skill.folder) and plugin.package.digest == skill.package.digest:
+            return f"{layout.plugin_root(plugin.name, plugin.package.digest)}/{skill.folder}".rstrip("/")
     return f"{layout.skill_root(skill.name, skill.package.digest)}/{skill.folder}".rstrip("/")
 
 
 def roots(composition: Composition) -> dict[str, Package]:
+    """Return each package that the sandbox needs, by the folder that it goes to."""
     placed = {layout.plugin_root(plugin.name, plugin.package.digest): plugin.package for plugin in composition.plugins}
     digests = {package.digest for package in placed.values()}
     for skill in composition.skills:
-        if not skill.folder or skill.package.digest not in digests:
+        if not (skill.plugin or skill.folder) or skill.package.digest not in digests:
             placed[layout.skill_root(skill.name, skill.package.digest)] = skill.package
     return placed
 

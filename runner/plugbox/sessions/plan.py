@@ -25,6 +25,8 @@ class Plan(Struct, frozen=True):
     workspace: Workspace | None = None
     #: The only servers to start, or None for all.
     start: frozenset[str] | None = None
+    #: Whose stored logins the remote servers may use. The first match wins.
+    login_owners: tuple[str, ...] = ()
 
 
 def composed(configuration: Configuration | Composition) -> Composition:

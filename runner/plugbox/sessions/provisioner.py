@@ -1,4 +1,4 @@
-"""Gives sessions their sandboxes, and removes their data."""
+"""Launches sessions' sandboxes, and deletes their storage."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from plugbox.errors import DamagedRecord, PlugboxError, SandboxError, SessionNotFound
 from plugbox.log import log
 from plugbox.sandbox.backend import Backend, Workspace, new_storage, open_backend
-from plugbox.sandbox.pool import Pool
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.lock import SessionLock
+from plugbox.sessions.pool import Demand, Pool, Spare
 from plugbox.sessions.records import FORMAT, Record, Registry, new_record
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Lease(NamedTuple):
     lock: SessionLock
     record: Record
     new: bool
+    spare: Spare | None
 
 
 class Provisioner:
@@ -36,8 +37,8 @@ class Provisioner:
     def __init__(self, backend: Backend, registry: Registry, *, exclusive: bool) -> None:
         self.backend, self.registry, self.exclusive = backend, registry, exclusive
         self.settings = settings = backend.settings
-        self.pool = Pool(self.backend, settings.pool_size or 0)
         self._watchdog = Watchdog(settings)
+        self.pool = Pool(self.backend, settings.pool_size or 0, self._watchdog)
 
     @cached_property
     def installs(self) -> Installs:
@@ -46,29 +47,31 @@ class Provisioner:
 
         return Installs(self.backend)
 
-    async def lease(self, session_id: str, workspace: Workspace | None) -> Lease:
-        """Launch the session's sandbox, making the session if it is new."""
-        name, sandbox = self.settings.sandbox, None
+    async def lease(self, session_id: str, workspace: Workspace | None, demand: Demand | None) -> Lease:
+        """Launch the session's sandbox, making the session if it is new. With a `demand`, a new one may get a spare."""
+        name, spare = self.settings.sandbox, None
         lock = None
         await self.backend.connect()
         try:
             async with SessionLock.begin(self.registry, session_id, exclusive=self.exclusive) as lock:
                 record = found = await self.registry.find(session_id)
                 if not record:
-                    sandbox = None if workspace else self.pool.take()
-                    record = new_record(session_id, sandbox.storage if sandbox else new_storage(), name)
+                    spare = self.pool.take(demand) if demand else None
+                    record = new_record(session_id, spare.sandbox.storage if spare else new_storage(), name)
                 elif name not in record.backends or record.format != FORMAT:
                     record = replace(record, format=FORMAT, backends=tuple(dict.fromkeys((*record.backends, name))))
                 await (self.registry.touch(session_id) if record is found else self.registry.save(record))
-            sandbox = sandbox or await Sandbox.launch(self.backend, record.storage, workspace)
+            sandbox = spare.sandbox if spare else await Sandbox.launch(self.backend, record.storage, workspace)
         except BaseException:
-            if sandbox:
-                await sandbox.aclose()
+            if spare:
+                self._watchdog.forget(spare.sandbox)
+                await spare.aclose()
             if lock:
                 lock.end()
             raise
-        self._watchdog.watch(sandbox)
-        return Lease(sandbox, lock, record, new=not found)
+        if not (spare and spare.live):
+            self._watchdog.watch(sandbox)
+        return Lease(sandbox, lock, record, not found, spare)
 
     async def release(self, lease: Lease, *, unused: bool = False) -> None:
         """Stop the sandbox. With `unused`, also delete a session that was made for it, unless others have come."""

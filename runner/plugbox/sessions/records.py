@@ -110,11 +110,11 @@ class Registry:
             os.utime(self.folder(session_id) / _FILE)
 
     async def condemn(self, record: Record) -> None:
-        """End the session at one stroke. Its data is then the caller's to remove, before `forget`."""
+        """Delete the session in one atomic step. The caller then removes its storage, and calls `forget`."""
         self.folder(record.id).rename(private_folder(self._trash) / record.storage)
 
     async def condemned(self) -> AsyncIterator[Record]:
-        """Sessions whose removal was cut off. No other process gets the one that was last yielded."""
+        """Yield each session whose removal was interrupted, and hold it locked until the next is asked for."""
         for folder in list(self._trash.glob("*")):
             if lock := FileLock.take(folder / USE_LOCK, create=False):
                 with lock:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 from weakref import WeakValueDictionary
@@ -83,7 +83,7 @@ class Runner:
 
     async def warmed(self) -> None:
         """Wait until the warm pool is full, or has failed to fill."""
-        await asyncio.shield(self._provisioner.pool.refill())
+        await self._provisioner.pool.warmed()
 
     async def open(
         self,
@@ -93,10 +93,12 @@ class Runner:
         workspace: Workspace | Path | str | None = None,
         start: Collection[str] | None = None,
         wait: bool = True,
+        login_owners: Sequence[str] | None = None,
     ) -> Session:
         """Make or continue a session, and give it this configuration and workspace in place of any earlier ones.
 
         `start` names the only servers to start. With `wait`, each is ready or has failed on return.
+        `login_owners` says whose stored logins the remote servers may use; unset, that stays as it was.
         """
         if configuration is None:
             from plugbox.plugins.configuration.composition import Composition
@@ -105,7 +107,7 @@ class Runner:
         session = self.session(session_id)
         if session.claimed:
             raise session.turn_is_running()
-        await session.replan(configuration, None if workspace is None else _checked(workspace), start)
+        await session.replan(configuration, None if workspace is None else _checked(workspace), start, login_owners)
         if wait:
             await session.settled()
         return session

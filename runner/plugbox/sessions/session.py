@@ -17,6 +17,7 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Workspace
 from plugbox.sessions.capacity import Capacity
 from plugbox.sessions.plan import Plan, composed
+from plugbox.sessions.pool import Demand
 from plugbox.sessions.provisioner import Lease, Provisioner
 from plugbox.sessions.records import LOGS, principal_of
 from plugbox.state import private_folder
@@ -52,10 +53,12 @@ class Session:
         self.folder = provisioner.registry.folder(session_id)
         self.log = log.bind(session=session_id)
         self.principal = principal_of(session_id)
-        #: Whose stored logins the remote servers may use, from the next change of plan on. The first match wins.
-        self.login_owners: tuple[str, ...] = () if provisioner.exclusive or self.principal else ("local",)
         #: None until this runner has been given a configuration for the session.
         self.plan = plans.get(session_id) if plans else None
+        #: Whose stored logins go into the next plan. A worker's session never has the local user's unasked.
+        self.login_owners = (
+            self.plan.login_owners if self.plan else () if provisioner.exclusive or self.principal else ("local",)
+        )
         self.live: Live | None = None
         #: Whether this process has claimed the session for a turn or a restore.
         self.claimed = False
@@ -120,18 +123,26 @@ class Session:
 
     async def configure(self, configuration: Configurable) -> None:
         """Replace the configuration, and keep the workspace. This does not wait for the servers to be ready."""
-        await self.replan(configuration, self.workspace)
+        await self.replan(configuration, self.workspace, None, None)
 
     async def replan(
-        self, configuration: Configurable, workspace: Workspace | None, start: Collection[str] | None = None
+        self,
+        configuration: Configurable,
+        workspace: Workspace | None,
+        start: Collection[str] | None,
+        login_owners: Sequence[str] | None,
     ) -> None:
         """Replace the whole plan, and start its servers. If this fails, the earlier plan stays in force."""
+        if isinstance(login_owners, str):
+            raise InvalidInput("Give `login_owners` as a list of names.", param="login_owners")
         wanted = configuration if callable(configuration) else composed(configuration)
         names = None if start is None else frozenset(start)
 
         async def resolve() -> Plan:
             composition = await in_spare_thread(lambda: composed(wanted())) if callable(wanted) else wanted
-            return Plan(composition, workspace, names)
+            return Plan(
+                composition, workspace, names, self.login_owners if login_owners is None else tuple(login_owners)
+            )
 
         with self.in_use():
             async with self._lock:
@@ -147,7 +158,7 @@ class Session:
 
     def recall(self, composition: Composition | None) -> None:
         """Give a stopped session the configuration that its caller has stored for it. This starts nothing."""
-        self.plan = None if composition is None else Plan(composition)
+        self.plan = None if composition is None else Plan(composition, login_owners=self.login_owners)
 
     async def settled(self) -> Report:
         """Return the report, once each server is ready or has failed."""
@@ -209,6 +220,9 @@ class Session:
                         live.sandbox.signal_all(signal.SIGKILL)
                         live.forget_packages()
                         yield live
+                    if live.sandbox.instance.views:  # They still show the folders that the block has replaced.
+                        await self._stop()
+                        live = await self._running()
                     await live.write_packages(self.composition)
                 except BaseException:
                     if not self.servers.sandbox:
@@ -329,41 +343,54 @@ class Session:
         from plugbox.plugins.configuration.composition import Composition
         from plugbox.sessions.bindings import Bindings
 
-        return self.plan or Plan(Composition(network=Bindings.read(self.folder).network))
+        return self.plan or Plan(
+            Composition(network=Bindings.read(self.folder).network), login_owners=self.login_owners
+        )
 
     async def _start(self, workspace: Workspace | None, resolve: Callable[[], Awaitable[Plan]]) -> Live:
-        """Start a sandbox. The plan is resolved meanwhile."""
+        """Start a sandbox, or take a spare. Unless the plan decides which, it is resolved meanwhile."""
+        pool = self._provisioner.pool
+        plan = await resolve() if pool.size and not workspace else None
+        demand = Demand(plan, self.principal) if plan else None
         await self._capacity.admit(self)
         try:
             self._check_not_retired()
-            self._lease = lease = await self._provisioner.lease(self.id, workspace)
+            self._lease = lease = await self._provisioner.lease(self.id, workspace, demand)
+            if lease.spare and (live := lease.spare.live):
+                self.live, self.servers, live.session_lock = live, live.servers, lease.lock
+                self.servers.adopt(self.folder / LOGS, self._wake)  # type: ignore[attr-defined]
+                lease.spare.log.fields |= self.log.fields
             self._check_not_retired()  # `retire` had no sandbox to end until now.
-            from plugbox.sessions.live import Live
+            if not (live := self.live):
+                from plugbox.sessions.live import Live
 
-            self.live = live = Live(lease.sandbox, self.servers, new_storage=lease.new)
-            live.session_lock = lease.lock
-            plan = await resolve()
-            await live.sandbox.ready()
-            await live.gate.attach(live.sandbox)
+                self.live = live = Live(lease.sandbox, self.servers, new_storage=lease.new)
+                live.session_lock = lease.lock
+                plan = plan or await resolve()
+                await live.sandbox.ready()
+                await live.gate.attach(live.sandbox)
+            assert plan
             await self._apply(plan, live)
         except BaseException as error:
             await self._stop(unused=isinstance(error, PlugboxError) and not self.servers.sandbox)
             raise
+        if demand and lease.new:
+            pool.expect(demand, self.servers.settled)
         self._failure = None
         self._watching = self._tasks.start(self._watch(live))
-        self.log.info("session_started", new=lease.new)
+        self.log.info("session_started", new=lease.new, spare=bool(lease.spare))
         return live
 
     async def _apply(self, plan: Plan, live: Live) -> None:
         """Do all that can fail first, and then switch the network, the servers and the plan in one step."""
-        change = await self.servers.prepare(plan.composition, plan.start, self.login_owners)
+        change = await self.servers.prepare(plan.composition, plan.start, plan.login_owners)
         await live.write_packages(plan.composition)
-        if self._plans is not None:
+        if self._plans is not None or not live.sandbox.landlock:
             await self._bind(plan.composition, live)
         try:
             await self.servers.commit(change)
         finally:  # A cancellation takes effect only after the commit.
-            self.plan = plan
+            self.plan, self.login_owners = plan, plan.login_owners
             if self._plans is not None and not self.retired:
                 self._plans[self.id] = plan
         self.servers.attach(live.sandbox)
@@ -376,6 +403,8 @@ class Session:
             before = Bindings.read(self.folder)
             if self.checks_sources:
                 before.check(composition, self.id, self.settings.home)
+            if not live.sandbox.landlock:
+                before.check_together(composition, self.id)
             if (after := before.after(composition)) != before:
                 await uninterrupted(asyncio.to_thread(after.write, self.folder))
 

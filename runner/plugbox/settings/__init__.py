@@ -29,7 +29,7 @@ def _default_home(environ: Mapping[str, str] = os.environ) -> Path:
 
 
 class Settings(Section, frozen=True, kw_only=True):
-    """`Settings()` holds the defaults; `Settings.load()` reads what the operator has set."""
+    """All that the operator can set. `Settings()` holds the defaults, and `Settings.load()` reads the rest."""
 
     home: Path = field(default_factory=_default_home)
     sandbox: BackendName = "bubblewrap" if sys.platform == "linux" else "docker"
