@@ -129,14 +129,21 @@ def run_async(command: Coroutine[Any, Any, int]) -> int:
             received.append(number)
             task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        loop = asyncio.get_running_loop()
+        numbers = [
+            it for it in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(it) != signal.SIG_IGN
+        ]
+        for number in numbers:
+            loop.add_signal_handler(number, stop, number)
         try:
             return await command
         except asyncio.CancelledError:
             if not received:
                 raise
             return 128 + received[0]
+        finally:
+            for number in numbers:  # asyncio prints a traceback for a signal that comes while its loop closes.
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
 
     return asyncio.run(guarded())
