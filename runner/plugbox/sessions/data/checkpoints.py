@@ -142,10 +142,6 @@ async def _unpack(sandbox: Sandbox, archive: Content) -> Restored:
     return Restored(int(count[:19]) if count.isdigit() else 0, inflater.received, inflater.hash.hexdigest())
 
 
-async def settle(sandbox: Sandbox) -> None:
-    await sandbox.recover()
-
-
 def holds(session: SessionInterface, sha256: str) -> bool:
     """Whether this is the checkpoint that the session last made or was restored from. It starts no sandbox."""
     try:
