@@ -134,8 +134,28 @@ class Option(Struct, frozen=True, kw_only=True):
     multiple: bool = False
 
 
+class StoredGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A secret of the operator's store, for one server of one installed plugin."""
+
+    #: The name that the plugin declares.
+    server: str
+    variable: str
+    #: The name of the value in the store.
+    secret: str
+    #: With these, the server holds a placeholder that works at these hosts alone.
+    hosts: tuple[str, ...] = ()
+
+
+class SharedFolder(Struct, frozen=True, kw_only=True, rename="camel"):
+    """A folder of the host that one plugin sees."""
+
+    #: Absolute, with no link in it when it was configured.
+    path: str
+    read_only: bool
+
+
 class Preferences(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
-    """What the user has configured for one installed plugin. None of it is secret."""
+    """What the user has configured for an installed plugin. No package or request can set it. It holds no secret."""
 
     options: dict[str, tuple[str, ...]] = {}
     #: Variables for its stdio servers and hooks. In a client's layout they also fill `${VAR}`.
@@ -144,6 +164,10 @@ class Preferences(Struct, frozen=True, kw_only=True, rename="camel", omit_defaul
     args: dict[str, tuple[str, ...]] = {}
     #: Whether a granted secret may fill `${VAR}` in a server's arguments.
     secrets_in_args: bool = False
+    secrets: tuple[StoredGrant, ...] = ()
+    #: Each is `HOST[:PORT]`, as in `network.allow_hosts`.
+    allow_hosts: tuple[str, ...] = ()
+    folders: tuple[SharedFolder, ...] = ()
 
 
 class Plugin(Struct, frozen=True, kw_only=True):
