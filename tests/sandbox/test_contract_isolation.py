@@ -94,9 +94,10 @@ async def test_a_plugin_reaches_no_file_of_another_or_of_the_agent(sandbox):
     assert await worked(sandbox, None, READING, theirs) == sorted(READING)
 
 
-async def test_a_plugin_that_appears_later_in_another_sandbox_is_closed_too(sandbox, start_sandbox):
+async def test_a_plugin_that_appears_later_is_closed_too(sandbox, start_sandbox, backend_name):
     with await sandbox.spawn(["sh", "-c", 'read path; cat "$path" || echo closed'], identity=B) as early:
-        other = await start_sandbox(sandbox.storage)
+        # On Kubernetes a storage has one pod at a time.
+        other = sandbox if backend_name == "kubernetes" else await start_sandbox(sandbox.storage)
         late = PluginIdentity("late", layout.plugin_root("late", "0"))
         await run(other, "mkdir", "-p", late.root)
         early.stdio.write(f"{(await fill(other, late))[-1]}/secret\n".encode())
