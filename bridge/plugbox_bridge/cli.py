@@ -1,16 +1,11 @@
 """The command `plugbox-bridge`."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from typing import TypeVar
-
-import msgspec
-
-from plugbox_bridge.oauth import command
-from plugbox_bridge.oauth.options import OAuthOptions
-from plugbox_bridge.remote import MAX_MESSAGE_BYTES, Remote, has_credentials
 
 T = TypeVar("T")
 
@@ -22,7 +17,7 @@ _ENVIRONMENT = f"""environment:
   SSL_CERT_FILE, SSL_CERT_DIR, HTTPS_PROXY, HTTP_PROXY, ALL_PROXY, NO_PROXY"""
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(max_message_bytes: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "plugbox-bridge",
         description="Be a remote MCP server, on stdin and stdout.",
@@ -34,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("url", nargs="?", metavar="URL", help="the server's MCP or SSE endpoint")
     add("--transport", choices=("sse", "http"), default="http", help="HTTP+SSE, or Streamable HTTP (the default)")
     add("--ca-bundle", metavar="FILE", help="trust only the certificate authorities in this PEM file")
-    add("--max-message-bytes", type=int, default=MAX_MESSAGE_BYTES, metavar="N", help="default: 64 MiB")
+    add("--max-message-bytes", type=int, default=max_message_bytes, metavar="N", help="default: 64 MiB")
     add("--login", action="store_true", help="log in with OAuth, and end")
     add("--logout", action="store_true", help="delete and revoke the login, and end")
     add("--no-browser", action="store_true", help="open none; --login then takes the pasted callback")
@@ -42,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _variable(name: str, shape: type[T], of_what: str) -> T:
+    import msgspec
+
     text = os.environ.get(name, "").removeprefix("\ufeff").strip()
     try:
         return msgspec.json.decode(text, type=shape) if text else shape()
@@ -50,7 +47,15 @@ def _variable(name: str, shape: type[T], of_what: str) -> T:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
+    gc.disable()  # Imports make many objects and no garbage, so they come after this.
+    from plugbox_bridge.oauth import command
+    from plugbox_bridge.oauth.options import OAuthOptions
+    from plugbox_bridge.remote import MAX_MESSAGE_BYTES, Remote, has_credentials
+    from plugbox_bridge.stdio import Stdio
+
+    gc.freeze()
+    gc.enable()
+    parser = _parser(MAX_MESSAGE_BYTES)
     options, unknown = parser.parse_known_args(arguments)
     if unknown:  # not quoted, as argparse would: they may be another bridge's `--header` and a key
         parser.error(f"it takes one URL and the options above; headers go in {_HEADERS}")
@@ -68,9 +73,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(str(error))
     if options.login or options.logout:
         return command.run(login, logout=options.logout, browser=not options.no_browser)
-
-    from plugbox_bridge.stdio import Stdio
-
     if Stdio(remote).run():
         return 0
     print("plugbox-bridge: ended with messages unsent, because nothing was reading stdout", file=sys.stderr)

@@ -181,8 +181,9 @@ class Link:
         """Post all that may go now."""
         if not self._outbox.waiting or self.closed or not self._transport.connect():
             return
-        self.repeat_handshake()
-        if self._suspect == self.session and not self._barrier:
+        if self.needs_handshake:
+            self.repeat_handshake()
+        elif self._suspect == self.session and not self._barrier:
             self._ping_session()
         while call := self._outbox.take(only_responses=self._barrier is not None):
             self._dispatch(call)

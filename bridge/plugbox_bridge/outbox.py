@@ -41,7 +41,10 @@ class Call:
         self.raw, messages = decode_all(raw)
         self.method, self.params = messages[0].method, messages[0].params
         #: The requests in it that have no answer yet.
-        self.ids: list[Id] = [each.id for each in messages if each.method is not None and isinstance(each.id, Id)]
+        self.ids: list[Id] = []
+        for message in messages:
+            if message.method is not None and isinstance(message.id, Id):
+                self.ids.append(message.id)
         self.is_request = bool(self.ids)
 
 

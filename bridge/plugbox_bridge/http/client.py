@@ -229,9 +229,14 @@ class Client:
             return
         self._multi.socket_action(fd, events)
         _, done, failed = self._multi.info_read()
-        for curl, code, detail in [(curl, 0, "") for curl in done] + failed:
+        for curl in done:
+            transfer = self._active[curl]
+            transfer.curl_result, self._arrived[transfer] = (0, ""), None
+        for curl, code, detail in failed:
             transfer = self._active[curl]
             transfer.curl_result, self._arrived[transfer] = (code, detail), None
+        if not self._arrived:
+            return
         arrived, self._arrived = self._arrived, {}
         for transfer in arrived:
             if transfer.curl and transfer.chunks:
@@ -272,7 +277,7 @@ class Client:
             transfer.end(error)
 
     def _renew_if_rejected(self, transfer: Transfer, auth: Auth) -> bool:
-        challenge = "" if transfer.ok else transfer.challenge
+        challenge = transfer.challenge if transfer.status >= 400 else ""
         rejected = auth.rejects(transfer.status, challenge)
         if not rejected or transfer.renewals == _MAX_RENEWALS or transfer.verb == "DELETE":
             return False
