@@ -24,3 +24,4 @@ def browser(tmp_path, monkeypatch):
     )
     program.chmod(0o755)
     monkeypatch.setenv("BROWSER", str(program))
+    return program

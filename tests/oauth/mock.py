@@ -47,6 +47,9 @@ class Provider:
         if not login:
             is_open = not header and (request.method or request.verb) in self.open_methods
             return not is_open and exchange.reply(401, headers={"WWW-Authenticate": challenge})
+        if request.method == "tools/list" and request.path == "/mcp":
+            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("whoami", "mirror", "admin")]
+            return exchange.reply(200, {"jsonrpc": "2.0", "id": request.message["id"], "result": {"tools": tools}})
         tool = request.method == "tools/call" and request.message["params"]["name"]
         if tool == "admin" and "admin" not in login["scope"].split():
             challenge += ', error="insufficient_scope", scope="admin"'
@@ -67,6 +70,7 @@ class Provider:
                 document = {f"{name}_endpoint": f"{self.issuer}/{path}" for name, path in names.items()}
                 document |= {"issuer": self.issuer, "code_challenge_methods_supported": ["S256"]}
                 document |= {"authorization_response_iss_parameter_supported": True}
+                document |= {"token_endpoint_auth_methods_supported": ["none", "client_secret_post"]}
                 return exchange.reply(200, document | self.metadata)
             case "/new":
                 return exchange.reply(201, {"client_id": secrets.token_hex(4), "token_endpoint_auth_method": "none"})
