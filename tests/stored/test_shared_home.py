@@ -52,6 +52,20 @@ async def test_each_plugin_of_the_session_gets_a_copy_of_its_own(runner, plugins
     assert await shell(session, f"find {layout.STATE} -name {layout.FORMAT_1}") == ""
 
 
+async def test_a_download_that_one_plugin_names_is_copied_for_no_other(runner, plugins):
+    script = """
+        mkdir -p /plugbox/plugins/a/0 /plugbox/plugins/b/0; cd /plugbox/cache; mkdir -p npm/_npx/2 npm/_npx/3 uv
+        echo npx memory > /plugbox/plugins/a/0/mcp.json; echo uvx time > /plugbox/plugins/b/0/mcp.json
+        echo '{"dependencies": {"memory": "^1"}}' > npm/_npx/2/package.json; touch uv/wheel; ln uv/wheel uv/linked
+        echo '{"dependencies": {"unnamed": "^1"}}' > npm/_npx/3/package.json
+    """
+    await shell(session := runner.session("old"), OLD_SESSION + script)
+    await session.stop()
+    session, look = await runner.open("old", plugins), "cd $XDG_CACHE_HOME; ls npm/_npx; stat -c links=%h uv/wheel"
+    assert await seen_by(session, "a", look) == ["1", "2", "3"]
+    assert await seen_by(session, "b", look) == ["1", "3", "links=2"]
+
+
 async def test_a_copy_that_was_cut_off_is_made_again(runner, plugins):
     session = await old_session(runner)
     await shell(session, f"mkdir -p {layout.plugin_home('a')}/python; echo ru > {layout.plugin_home('a')}/python/bin")
