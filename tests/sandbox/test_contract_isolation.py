@@ -229,6 +229,17 @@ async def test_the_worker_can_ask_who_opened_a_connection(sandbox, host):
     assert peers[:4] == [A, B, THEIR_AGENT, None] and peers[4] in (A, None)
 
 
+@pytest.mark.parametrize("send", ["s.sendto(b'?', it)", "s.connect(it); s.send(b'?')"], ids=["sendto", "connect"])
+async def test_the_worker_can_ask_who_sent_a_datagram(sandbox, send):
+    async def name(datagram):
+        return repr(await sandbox.peer(datagram)).encode()
+
+    await sandbox.listen_datagrams(address := (layout.RESOLVER, 53), name)
+    code = f"import socket; s, it = socket.socket(type=2), {address}; {send}; print(s.recv(4096).decode())"
+    for identity in (A, B, AGENT, None):
+        assert await python(sandbox, code, identity=identity) == repr(identity)
+
+
 async def test_the_agents_connection_waits_its_turn_when_many_are_open(sandbox):
     async def echo(channel):
         channel.write(await channel.read())

@@ -8,8 +8,17 @@ from plugbox.sandbox.connection import Connection
 from plugbox.sandbox.guest import wire
 from plugbox.tasks import Tasks
 
+
+class Datagram(bytes):
+    """A datagram's content, with what `Sandbox.peer` needs to find its sender."""
+
+    #: That of its listener.
+    number: int
+    sender: bytes
+
+
 ConnectionHandler = Callable[[Channel], Awaitable[None]]
-DatagramHandler = Callable[[bytes], Awaitable[bytes | None]]
+DatagramHandler = Callable[[Datagram], Awaitable[bytes | None]]
 _MAX_DATAGRAMS = 64
 
 
@@ -70,12 +79,14 @@ class DatagramListener(Listener):
             super().receive(kind, payload)
         if self._waiting < _MAX_DATAGRAMS:
             self._waiting += 1
-            self._tasks.start(self._answer(payload[: wire.ADDRESS.size], payload[wire.ADDRESS.size :]))
+            datagram = Datagram(payload[wire.ADDRESS.size :])
+            datagram.number, datagram.sender = self.number, payload[: wire.ADDRESS.size]
+            self._tasks.start(self._answer(datagram))
 
-    async def _answer(self, peer: bytes, datagram: bytes) -> None:
+    async def _answer(self, datagram: Datagram) -> None:
         try:
             if reply := await self._handler(datagram):
-                self._connection.stream.write(wire.frame(wire.DATAGRAM, self.number, peer + reply))
+                self._connection.stream.write(wire.frame(wire.DATAGRAM, self.number, datagram.sender + reply))
                 await self._connection.stream.drain()
         finally:
             self._waiting -= 1

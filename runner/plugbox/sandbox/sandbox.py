@@ -13,7 +13,14 @@ from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.connection import Connection
 from plugbox.sandbox.guest.wire import NEEDS_HANDING_OUT, NEEDS_RECOVERY, OPERATOR
 from plugbox.sandbox.identity import AgentIdentity, Identity
-from plugbox.sandbox.listener import ConnectionHandler, DatagramHandler, DatagramListener, Listener, StreamListener
+from plugbox.sandbox.listener import (
+    ConnectionHandler,
+    Datagram,
+    DatagramHandler,
+    DatagramListener,
+    Listener,
+    StreamListener,
+)
 from plugbox.sandbox.process import Process
 from plugbox.settings import Limits
 from plugbox.tasks import Tasks, uninterrupted
@@ -265,9 +272,10 @@ class Sandbox:
         labels = [confinement.label(only), OPERATOR] if only else []
         return await self._listen(StreamListener(self._connection, self._handlers, handler), address, labels)
 
-    async def peer(self, connection: Channel) -> Identity | None:
-        """Who holds the other end of a listener's connection. None for the operator, and if that cannot be told."""
-        number = await self._connection.request(self._connection.reserve(), "peer", connection.number)
+    async def peer(self, source: Channel | Datagram) -> Identity | None:
+        """Who opened a connection or sent a datagram that is not yet answered. None for the operator, or if unknown."""
+        sender = source.sender if isinstance(source, Datagram) else None
+        number = await self._connection.request(self._connection.reserve(), "peer", source.number, sender)
         return process.identity if (process := self._processes.get(number)) else None
 
     async def listen_datagrams(self, address: tuple[str, int], handler: DatagramHandler) -> Listener:

@@ -77,7 +77,7 @@ class Guest:
             "signal": processes.signal,
             "resize": processes.resize,
             "listen": self._sockets.listen,
-            "peer": lambda _, connection: tree_of(self._sockets.peer(connection)),
+            "peer": lambda _, *source: tree_of(self._sockets.peer(*source)),
         }
         self.loop.watch(0, self._read)
 

@@ -1,4 +1,4 @@
-"""Finds the process at the other end of a connection that the guest has accepted."""
+"""Finds the process at the other end of a connection or a datagram that the guest has taken."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ _NETLINK_SOCK_DIAG, _BY_FAMILY, _ANY_STATE, _NO_COOKIE, _LISTENING = 4, 20, 0xFF
 
 
 class Peers:
-    """A unix socket names its peer. For TCP the kernel names only the other socket, whose holder is searched for."""
+    """A unix socket names its peer. Otherwise the kernel names only the other socket, whose holder is searched for."""
 
     def __init__(self) -> None:
         self._last = 0
 
-    def pid(self, fd: int) -> int:
-        """0 if the peer has gone, or has hidden its descriptors."""
+    def pid(self, fd: int, sender: tuple[str, int] | None = None) -> int:
+        """`sender` is a datagram's. The result is 0 if the peer has gone, or has hidden its descriptors."""
         sock = _socket.socket(fileno=fd)
         try:
             if sock.family == _socket.AF_UNIX:
                 credentials = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, _CREDENTIALS.size)
                 return int(_CREDENTIALS.unpack(credentials)[0])
-            link = f"socket:[{_other_end(sock)}]"
+            link = f"socket:[{_other_end(sock, sender)}]"
         except OSError:
             return 0
         finally:
@@ -37,13 +37,14 @@ class Peers:
         return self._last
 
 
-def _other_end(sock: _socket.socket) -> int:
-    """The inode of the socket that is connected to `sock`."""
-    ends = sock.getpeername(), sock.getsockname()
+def _other_end(sock: _socket.socket, sender: tuple[str, int] | None) -> int:
+    """The inode of the socket that gets what `sock` answers."""
+    # Linux takes the two ends in one order for UDP, and in the other for TCP.
+    ends = (sock.getsockname(), sender) if sender else (sock.getpeername(), sock.getsockname())
     ports, hosts = struct.pack("!2H", ends[0][1], ends[1][1]), (_socket.inet_pton(sock.family, it[0]) for it in ends)
     kernel = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
     try:
-        kind = sock.family, _socket.IPPROTO_TCP, _ANY_STATE
+        kind = sock.family, _socket.IPPROTO_UDP if sender else _socket.IPPROTO_TCP, _ANY_STATE
         kernel.send(_REQUEST.pack(_REQUEST.size, _BY_FAMILY, 1, *kind, ports, *hosts, _NO_COOKIE))
         message, state, inode = _ANSWER.unpack_from(kernel.recv(4096, _socket.MSG_DONTWAIT).ljust(_ANSWER.size))
     finally:

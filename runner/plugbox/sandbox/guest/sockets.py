@@ -63,9 +63,12 @@ class Sockets:
         self.count(0)
         return 0 if isinstance(address, str) else int(sock.getsockname()[1])
 
-    def peer(self, connection: int) -> int:
-        """The process at the other end of the connection with that number, or 0."""
-        channel = self._endpoints.get(connection)
+    def peer(self, number: int, sender: bytes | None) -> int:
+        """The process at the other end of a connection, or that sent a listener a datagram from `sender`; or 0."""
+        channel = self._endpoints.get(number)
+        if sender and isinstance(channel, DatagramSocket):
+            host, port = ADDRESS.unpack(sender)
+            return self.peers.pid(channel.fd, (_socket.inet_ntoa(host), port))
         fd = max(channel.source, channel.sink) if isinstance(channel, Forwarder) else -1
         return self.peers.pid(fd) if fd >= 0 else 0
 
@@ -124,11 +127,12 @@ class DatagramSocket(Receiver):
 
     def __init__(self, loop: EventLoop, number: int, sock: _socket.socket) -> None:
         self._loop, self._number, self._sock = loop, number, sock
-        loop.watch(sock.fileno(), self._read)
+        self.fd = sock.fileno()
+        loop.watch(self.fd, self._read)
 
     def receive(self, kind: int, payload: bytes) -> None:
         if kind == CLOSE:
-            self._loop.unwatch(self._sock.fileno())
+            self._loop.unwatch(self.fd)
             self._sock.close()
             return
         host, port = ADDRESS.unpack_from(payload)
