@@ -40,7 +40,7 @@ class Recording:
 async def play(pieces):
     """Why the sandbox ended. Nothing that waited on it may hang."""
     connection, tasks = Connection(Recording(pieces)), Tasks()
-    process = Process(connection)
+    process = Process(connection, None)
     StreamListener(connection, tasks, lambda channel: channel.read())
     await connection.run()
     await process.wait()
