@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shlex
 import shutil
 
 import pytest
@@ -157,3 +158,18 @@ def test_an_exported_harness_installs_again_with_no_credential(cli, tmp_path):
         [],
     )
     assert "not empty" in cli("export", tmp_path / "harness.json", "-o", tmp_path / "mine", status=1).stderr
+
+
+def test_a_new_package_passes_the_strict_check_and_runs_as_it_says(cli, tmp_path):
+    advice = cli("init", "My Plugin", cwd=tmp_path).stdout.splitlines()[-1]
+    assert cli.json("check", "--strict", tmp_path / "My Plugin")["name"] == "my-plugin"
+    assert cli(*shlex.split(advice)[1:], cwd=tmp_path).stdout == "Hello, Ada!\n"
+    assert "not empty" in cli("init", tmp_path / "My Plugin", status=1).stderr
+
+
+def test_two_plugins_with_one_servers_name_each_answer(cli, tmp_path):
+    twin = write(shutil.copytree(NOTES, tmp_path / "twin"), {"plugin.json": manifest(name="twin")})
+    cli("plugins", "install", NOTES, twin)
+    cli("call", "twin-notes", "add", '{"text": "milk"}')
+    assert [cli("call", it, "list").stdout for it in ("notes-notes", "twin-notes")] == ["No notes yet.\n", "milk\n"]
+    assert cli.json("tools", "--strict", "-p", NOTES, "-p", twin, status=1)["error"]["code"] == "plugin_conflict"

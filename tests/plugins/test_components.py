@@ -103,6 +103,14 @@ def test_options_reach_text_and_hooks_unless_they_are_sensitive():
     assert "secret" not in env.values()
 
 
+def test_a_blank_first_line_costs_no_tool_limit_and_an_empty_file_is_skipped():
+    plugin = plugin_of({"agents/a.md": "\n---\ntools: Read\n---\nLook.", "agents/b.md": ""})
+    assert ([(it.tools, it.prompt) for it in plugin.agents], paths(plugin.skipped)) == (
+        [(("Read",), "Look.")],
+        ["agents/b.md"],
+    )
+
+
 def test_the_prompts_in_memory_are_bounded():
     plugin = plugin_of({f"commands/{number:02}.md": "x" * 100 for number in range(20)}, document_bytes=100)
     assert (len(plugin.commands), len(plugin.skipped)) == (16, 4)

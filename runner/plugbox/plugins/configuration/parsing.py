@@ -1,6 +1,5 @@
 """A configuration from JSON, spelled as in a UHP harness."""
 
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +10,7 @@ from plugbox.plugins.configuration.composition import Configuration, NetworkRequ
 from plugbox.plugins.findings import quoted
 from plugbox.plugins.formats.server_rules import BadServer, check_remote
 from plugbox.plugins.model import Plugin, RemoteServer, Skill
-from plugbox.settings import Limits, Settings
+from plugbox.settings import Limits
 
 if TYPE_CHECKING:
     from plugbox.plugins.packages.store import Store
@@ -36,12 +35,6 @@ def parse_configuration(
         lambda entry: parse_skill(entry, limits=limits, store=store),
         strict,
     )
-
-
-def read_configuration(path: str | os.PathLike[str], settings: Settings, *, strict: bool = False) -> Configuration:
-    from plugbox.plugins import config_file
-
-    return config_file.read_configuration(path, settings, strict=strict)
 
 
 def configuration_object(value: object) -> dict[str, Any]:

@@ -55,6 +55,7 @@ def read_frontmatter(path: str, head: bytes, limits: Limits) -> Frontmatter:
 
 def read_loosely(path: str, head: bytes, limits: Limits, findings: Findings) -> Frontmatter:
     """As Claude Code reads it: frontmatter is optional, and a value that is not valid YAML is text."""
+    head = head.removeprefix(b"\xef\xbb\xbf").lstrip()  # A blank first line must not cost an agent its tool limit.
     if not re.match(_OPENING, head):
         decode_text(path, head.partition(b"\n")[0])
         return Frontmatter()
@@ -167,5 +168,5 @@ def first_line(body: str) -> str:
 
 def body_of(text: str) -> str:
     """A Markdown file's text after its frontmatter, if it has any."""
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", text).lstrip()
     return re.sub(r"(?s)\A---[ \t]*\n(?:.*?\n)??---[ \t]*(?:\n|\Z)", "", text).strip()

@@ -119,13 +119,3 @@ def fill_remote(server: RemoteServer, plugin: Plugin | None, secrets: Mapping[st
     headers = {name: filled for name, value in server.headers.items() if (filled := fill(value, secrets).strip())}
     url = fill(server.url, {name: quote(value, safe="") for name, value in secrets.items()})
     return replace(server, url=url, headers=headers)
-
-
-def expand_server(
-    server: StdioServer, plugin: Plugin, *, root: str, data: str, secrets: Mapping[str, str]
-) -> StdioServer:
-    return launch_server(server, plugin, Places(root=root, data=data, project=root), secrets)[0]
-
-
-def fill_headers(server: RemoteServer, plugin: Plugin | None, secrets: Mapping[str, str]) -> dict[str, str]:
-    return dict(fill_remote(server, plugin, secrets).headers)

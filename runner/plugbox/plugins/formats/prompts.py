@@ -78,6 +78,8 @@ class PromptReader:
                 data = read_file(tree, path, limits)
                 fields = read_loosely(path, data, limits, findings)
                 prompt = build(name, path, fields, body_of(decode_text(path, data)))
+                if not (prompt.prompt or prompt.description):
+                    raise Violation(Finding(path, "It is empty.", rule=LAYOUT_RULE, fix="Write its prompt into it."))
                 if (first := prompts.setdefault(prompt.name, prompt)) is not prompt:
                     reason = f"{first.path} has the same name."
                     raise Violation(Finding(path, reason, rule=LAYOUT_RULE, fix="Rename one of the two."))
