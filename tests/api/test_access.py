@@ -14,11 +14,13 @@ from plugbox.log import log
 from tests.support.worker import TOKEN, ok, refusal
 
 
-def test_every_route_but_health_and_discovery_needs_the_token(worker):
+def test_every_route_but_health_discovery_and_links_needs_the_token(worker):
     with httpx.Client(base_url=worker.url, trust_env=False, verify=False) as stranger:
         assert ok(stranger.get("/healthz"))["ok"] is True
         for path, methods in ok(worker.http.get("/openapi.json"))["paths"].items():
-            for method in methods if path not in ("/healthz", "/v1/uhp") else ():
+            is_open = path in ("/healthz", "/v1/uhp", "/v1/shares/{id}", "/runner/v1/oauth/{issuer_hash}/callback")
+            assert all(("security" in it) != is_open for it in methods.values())
+            for method in () if is_open else methods:
                 refusal(stranger.request(method, path), 401, "missing_credential")
         refusal(stranger.get("/openapi.json"), 401, "missing_credential")
         for headers in {"Authorization": "Bearer no"}, {"X-Harness-Internal": "no"}, {"Authorization": b"Bearer \xff"}:

@@ -66,11 +66,11 @@ def files_of(worker, harness, name="uhp-conformance-plugin"):
     return by_path(ok(worker.http.get(f"{HARNESSES}/{harness['id']}/plugins/{name}/files"))["files"])
 
 
-def test_p01_discovery_lists_the_plugin_schemas_and_claims_no_class(shared):
+def test_p01_discovery_lists_the_plugin_schemas_and_claims_class_full(shared):
     answer = httpx.get(f"{shared.url}/v1/uhp", trust_env=False, verify=False)
     document = ok(answer)
     assert document["capabilities"]["plugins"] is True and document["plugin_schemas"] == [MANIFEST_SCHEMA]
-    assert "conformance_class" not in document and answer.headers["uhp-version"] == document["default_version"]
+    assert document["conformance_class"] == "full" and answer.headers["uhp-version"] == document["default_version"]
     assert shared.http.get(HARNESSES, headers={"UHP-Version": "2026-08-11"}).headers["uhp-version"] == "2026-08-11"
     unknown = refusal(shared.http.get(HARNESSES, headers={"UHP-Version": "1"}), 400, "unsupported_protocol_version")
     assert unknown["detail"]["supported"] == document["versions"]

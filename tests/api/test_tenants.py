@@ -10,12 +10,12 @@ import pytest
 
 from tests.api.conftest import WITH_NOTES, S, data_of
 from tests.api.test_mcp import URL, connect
-from tests.support.model import Say
+from tests.support.messages import tool_call
+from tests.support.model import Say, Shell
 from tests.support.sessions import PLUGBOX
 from tests.support.worker import SESSIONS, ok, refusal
 
 TURN = {"prompt": "Go.", "agent": "codex", "model": "mock"}
-STREAM = {"Accept": "text/event-stream"}
 
 
 def tokens(worker, *words, env=None):
@@ -101,3 +101,55 @@ def test_a_principals_turns_use_its_own_key_within_its_limits_and_are_counted(st
     refusal(acme.post(f"{S}/turns", json=TURN), 429, "quota_exhausted")
     assert ok(worker.http.get("/runner/v1/usage"))["usage"] == []
     assert model.key not in json.dumps(tokens(worker, "list"))
+
+
+def test_on_every_route_one_principals_objects_do_not_exist_for_another(start_agent_worker, model):
+    worker = start_agent_worker()
+    acme = worker.tenant("acme")
+    skill = {"name": "notes", "content": "---\nname: notes\ndescription: d\n---\n"}
+    harness = ok(acme.post("/v1/harnesses", json={"base": "codex", "name": "private", "skills": [skill], **WITH_NOTES}))
+    upload = ok(acme.post("/v1/files", files={"file": ("private", b"private")}))["id"]
+    model.script(Shell("echo private > made"), Say("private"))
+    asked = {"input": "private", "model": "mock", "metadata": {"harness_id": harness["id"]}}
+    response = ok(acme.post("/v1/responses", json=asked, headers={"Idempotency-Key": "k"}))
+    session, [file] = response["metadata"]["session_id"], response["output"][-1]["content"][0]["annotations"]
+    [turn] = ok(acme.get(f"{SESSIONS}/{session}/turns"))["turns"]
+    ids = {"harnesses": harness["id"], "responses": response["id"], "files": upload, "containers": file["file_id"]}
+    named = {"turn": turn["id"], "turn_id": turn["id"], "container": file["container_id"], "path": "made"}
+    named |= {"name": "notes", "server": "notes", "issuer_hash": "0"}
+    query = {"identifier": session, "path": "made", "to": "moved"}
+    bodies = {"exec": {"command": ["cat", "made"]}, "mcp": tool_call("list"), "callback": {"url": "http://localhost/"}}
+    # These make the caller a session of its own under the same id. They are tried last, each on a new one.
+    making = [("put", SESSIONS + it) for it in ("/{id}", "/{id}/files/{path}", "/{id}/checkpoint")] + [("put", "/file")]
+    making += [("post", it) for it in (SESSIONS + "/{id}/turns", "/turn", "/hydrate", "/file/mkdir")]
+    routes = [(verb, path) for path, verbs in ok(acme.get("/openapi.json"))["paths"].items() for verb in verbs]
+
+    def send(http, verb, path):
+        url = path.format(id=ids.get(path.split("/")[2] if path.startswith("/v1/") else "", session), **named)
+        body = next((body for word, body in reversed(bodies.items()) if word in path), {})
+        return http.request(verb, url, params=query, json=body if verb in ("post", "put") else None)
+
+    def reads():
+        return [
+            send(acme, verb, path).content
+            for verb, path in routes
+            if verb == "get" and "archive" not in path and "checkpoint" not in path and "turn_id" not in path
+        ]
+
+    before = reads()
+    for other in worker.tenant("zeta"), worker.http:
+        for verb, path in sorted(routes, key=making.__contains__):
+            answer = send(other, verb, path)
+            assert b"private" not in answer.content and answer.status_code < 500, (verb, path, answer.text)
+            if (verb, path) in making:
+                other.delete(f"{SESSIONS}/{session}")
+            elif "{" in path and "oauth" not in path:
+                assert answer.status_code == (405 if "/mcp" in path and verb != "post" else 404), (verb, path)
+        for borrowed in (
+            asked,
+            {"input": "x", "previous_response_id": response["id"]},
+            {"input": [{"type": "input_file", "file_id": upload}]},
+        ):
+            assert other.post("/v1/responses", json=borrowed, headers={"Idempotency-Key": "k"}).status_code == 404
+        refusal(other.put(S, json={"harness": harness["id"]}), 404, "harness_not_found")
+    assert reads() == before and sum(b"private" in it for it in before) > 10

@@ -15,12 +15,13 @@ from starlette.types import ASGIApp
 from plugbox.api.gateway import turns as gateway_turns
 from plugbox.api.gateway import workspace as gateway_workspace
 from plugbox.api.http.access import Access
-from plugbox.api.http.middleware import Middleware
-from plugbox.api.mcp import route as mcp
-from plugbox.api.routes import files, operation, sessions, turns
-from plugbox.api.routes import harnesses as uhp
+from plugbox.api.middleware import Middleware
+from plugbox.api.routes import files, mcp, operation, sessions, turns
 from plugbox.api.schemas import Envelope
 from plugbox.api.service import Service
+from plugbox.api.uhp import discovery, harnesses, responses
+from plugbox.api.uhp import files as uhp_files
+from plugbox.api.uhp import sessions as uhp_sessions
 from plugbox.errors import InvalidInput
 
 #: pydantic puts the name of a union's member into an error's path.
@@ -40,20 +41,13 @@ def build_app(service: Service, token: str, middleware: Wrapper | None = None) -
         redirect_slashes=False,
         generate_unique_id_function=_operation_id,
     )
-    for router in (
-        sessions.router,
-        turns.router,
-        files.router,
-        mcp.router,
-        operation.router,
-        operation.public,
-        uhp.discovery,
-    ):
-        api.include_router(router)
+    api.state.dialects = {}
+    routers = [it.router for it in (sessions, turns, files, mcp, operation)] + [operation.public, discovery.public]
     if service.is_alone:
-        api.include_router(uhp.router)
-    api.include_router(gateway_turns.router)
-    api.include_router(gateway_workspace.router)
+        routers += [it.router for it in (responses, uhp_sessions, uhp_files, harnesses, discovery)]
+        routers.append(uhp_sessions.public)
+    for router in *routers, gateway_turns.router, gateway_workspace.router:
+        api.include_router(router)
     for failure in Exception, HTTPException, RequestValidationError:
         api.add_exception_handler(failure, _pass_on)
     routes = mcp.Shortcut(api)

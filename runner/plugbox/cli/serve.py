@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from plugbox import log
 from plugbox.api.app import build_app
 from plugbox.api.http.access import find_token, token_file
-from plugbox.api.http.server import listen, serve
+from plugbox.api.server import listen, serve
 from plugbox.api.service import Service
 from plugbox.cli import network
 from plugbox.cli.output import print_json

@@ -15,6 +15,12 @@ class Worker(Section, frozen=True, kw_only=True):
     allowed_hosts: tuple[str, ...] = ()
     #: One JSON request. A package of the largest size fits, as Base64.
     body_bytes: Count = GIB
+    #: One file of a task, uploaded or inline.
+    upload_bytes: Count = 100 * MIB
+    #: The agent of a task that names no harness.
+    default_agent: str = "codex"
+    #: The models that `/v1/models` lists, in place of each provider's usual one. The first is the default of tasks.
+    models: tuple[str, ...] = ()
     #: The events of one turn, which is ended if it makes more.
     transcript_bytes: Count = 256 * MIB
     #: How long running turns may go on after SIGTERM.

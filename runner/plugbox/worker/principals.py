@@ -13,7 +13,7 @@ from plugbox.errors import InvalidInput
 from plugbox.worker.store.database import Database
 from plugbox.worker.store.tables import principals, tokens
 
-_NAME = re.compile("[a-z0-9][a-z0-9_-]{0,31}")
+_NAME = re.compile("[a-z][a-z0-9_-]{0,31}")
 TOKEN_PREFIX = "pbx_"
 
 
@@ -63,7 +63,7 @@ class Principals:
     async def create_token(self, name: str, changes: dict[str, object], *, rotate: bool) -> tuple[Token, str]:
         """Return a new token, and its secret. This makes the principal if it is new. `rotate` revokes its others."""
         if not _NAME.fullmatch(name):
-            raise InvalidInput("A principal's name has 1 to 32 of a-z, 0-9, `_` and `-`, and starts with neither sign.")
+            raise InvalidInput("A principal's name has 1 to 32 of a-z, 0-9, `_` and `-`, and starts with a letter.")
         token = Token(f"tok_{secrets.token_hex(6)}", name, time.time())
         secret = TOKEN_PREFIX + secrets.token_urlsafe(32)
 

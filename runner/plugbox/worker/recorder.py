@@ -2,16 +2,17 @@
 
 import os
 import re
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Row, func, select
 
 from plugbox.agents.events import Event, Finished, Usage
 from plugbox.errors import PlugboxError, SessionBusy, ShuttingDown, StateError, TurnNotFound
@@ -52,6 +53,7 @@ class _Run:
         self.begun, self.ended = anyio.Event(), anyio.Event()
         self.transcript: Transcript | None = None
         self.refusal: Exception | None = None
+        self.deleted = False
         #: What to record as its end, if it was not the caller who stopped the turn.
         self.verdict: Finished | None = None
 
@@ -146,7 +148,11 @@ class Recorder:
         """Every turn of the session, oldest first."""
         query = select(turns).where(turns.c.session == session_id).order_by(turns.c.created)
         rows = await self._database.rows(query) if self._rows.exist(session_id) else []
-        return [(await self.get(session_id, it.id)).summary if it.worker else TurnSummary.read(it) for it in rows]
+        return [await self.summary_in(row) for row in rows]
+
+    async def summary_in(self, row: Row[Any]) -> TurnSummary:
+        """How the turn in a row of `turns` stands."""
+        return (await self.get(row.session, row.id)).summary if row.worker else TurnSummary.read(row)
 
     def cancel(self, session_id: str, turn_id: str) -> bool:
         """Ask a turn to stop, without waiting for it. False if it is not running."""
@@ -154,15 +160,25 @@ class Recorder:
             run.stop()
         return run is not None
 
+    async def cancel_and_linger(self, transcript: Transcript) -> None:
+        """Ask a turn to stop, and wait half a second for its end, so that a caller usually gets the final status."""
+        if self.cancel(transcript.session_id, transcript.id):
+            await transcript.wait(sys.maxsize, 0.5)
+
     async def cancel_all(self, session_id: str) -> None:
         """Stop whatever runs in the session and wait for that, before the session is removed or replaced."""
         await self._stop([self._runs[session_id][1]] if session_id in self._runs else [])
         self._forget(session_id)
 
-    async def delete(self, session_id: str, turn_id: str) -> None:
-        """Delete a turn that has ended, with its events."""
-        await self._database.change(turns.delete().filter_by(session=session_id, id=turn_id))
-        self._ended.pop((session_id, turn_id), None)
+    async def delete(self, transcript: Transcript) -> None:
+        """Delete a turn with its events, now or else once it has ended."""
+        key = transcript.session_id, transcript.id
+        if run := self._run(key):
+            run.deleted = True
+            return
+        await self._database.change(turns.delete().filter_by(session=key[0], id=key[1]))
+        self._ended.pop(key, None)
+        await self._database.erase_deleted()
 
     async def drain(self) -> None:
         """Refuse new turns, and wait for the running ones."""
@@ -210,6 +226,8 @@ class Recorder:
             del self._runs[run.session.id]
             run.begun.set()
             run.ended.set()
+        if run.deleted and run.transcript:
+            await self.delete(run.transcript)
 
     async def _store_events(self, run: _Run, transcript: Transcript) -> Finished:
         """Store all but the last event, and return that. What arrives during one write goes into the next."""

@@ -1,4 +1,4 @@
-"""Deletes what a worker no longer needs: packages that nothing uses and, if the operator says so, old sessions."""
+"""Deletes what a worker no longer needs: packages that nothing uses and, if the operator says so, old data."""
 
 import asyncio
 import re
@@ -12,6 +12,8 @@ from plugbox.log import log
 from plugbox.plugins.packages.store import Store
 from plugbox.worker.store.tables import harnesses, sessions
 from plugbox.worker.stored import shelf_of
+from plugbox.worker.tasks.responses import note_expiry
+from plugbox.worker.tasks.uploads import sweep_uploads
 from plugbox.worker.worker import Worker
 
 _PERIOD_SECONDS = 3600
@@ -27,6 +29,7 @@ async def keep_sweeping(worker: Worker) -> None:
             if seconds:
                 await _expire(worker, time.time() - seconds)
             await worker.rows.delete_orphans()
+            await sweep_uploads(worker.database, worker.settings, time.time() - seconds if seconds else 0)
             await _collect_packages(worker)
         except (PlugboxError, OSError) as error:
             log.warning("sweep_failed", cause=str(error))
@@ -40,6 +43,7 @@ async def _expire(worker: Worker, before: float) -> None:
         record = await runner.registry.find(session_id)  # It may have been used since it was listed.
         if record and record.used < before and not (session.running or session.claimed):
             try:
+                await note_expiry(worker.database, session_id)
                 await worker.remove(session_id)
                 session.log.info("session_expired")
             except PlugboxError as error:

@@ -1,11 +1,13 @@
 """One principal's part of the worker. Routes reach sessions, packages and harnesses only through it."""
 
+import asyncio
 import math
 import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -55,11 +57,16 @@ class Tenant:
         self.harnesses = Harnesses(self.database, self.name, self.settings.limits, self.store)
         self.configurations = Configurations(rows, self.harnesses, self.settings.limits, self.store)
         self._making: Counter[str] = Counter()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         #: A leaky bucket: how many requests it holds, and when that was so.
         self._requests, self._counted = 0.0, 0.0
 
     def id_of(self, name: str) -> str:
         return session_id_of(self.name, name)
+
+    def lock(self, name: str) -> asyncio.Lock:
+        """The lock under which the object of that id is looked for and made."""
+        return self._locks.setdefault(name, asyncio.Lock())
 
     def count_request(self) -> None:
         """Raises `RateLimited`. A minute's requests may come at once."""

@@ -6,10 +6,12 @@ from contextlib import asynccontextmanager
 from plugbox.errors import SessionNotFound
 from plugbox.sessions.runner import Runner
 from plugbox.worker.background import Start, background
+from plugbox.worker.installed_agents import InstalledAgents
 from plugbox.worker.principals import Principal, Principals
 from plugbox.worker.recorder import Recorder
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.database import Database, open_database
+from plugbox.worker.tasks.sessions import TaskSessions
 from plugbox.worker.tenant import Tenant
 
 
@@ -21,6 +23,8 @@ class Worker:
         self.rows = SessionRows(database, runner.registry)
         self.principals = Principals(database)
         self.turns = Recorder(self.settings, self.rows, start)
+        self.task_sessions = TaskSessions(self.rows, self.turns)
+        self.agents = InstalledAgents(runner)
         #: Each is called with the id of a session that is about to be removed or replaced.
         self.on_leaving: list[Callable[[str], None]] = []
         self._tenants: dict[str, Tenant] = {}

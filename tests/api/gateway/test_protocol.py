@@ -127,6 +127,28 @@ def test_each_ending_has_the_gateways_name_for_it(gateway, model):
     assert (lost["status"], said(lost), lost["events"][-1]["is_error"]) == ("failed", "Half", True)
 
 
+def test_the_earlier_gateway_gets_each_file_once_and_no_status_that_makes_it_run_a_task_again(gateway, model):
+    model.script(Shell("touch first"), Say("Cut short.", truncated=True))
+    assert gateway.turn(status="max_turns")["reason"] == "max_output_tokens"
+    gateway("GET", "/checkpoint")
+    assert gateway.produced() == ["first"] == gateway.produced()
+    gateway("GET", "/checkpoint")
+    assert gateway.produced() == []
+
+    model.script(Shell("touch second"), Say("Cut short.", truncated=True))
+    gateway.turn(status="incomplete", plugins=None)
+    assert gateway.produced() == ["second"]
+    gateway("GET", "/checkpoint")
+    assert gateway.produced() == ["second"], "a later gateway that sent no acknowledgement has not got them"
+
+
+def test_the_instructions_that_the_other_runner_wrote_are_not_restored_but_a_users_own_are(gateway):
+    written = b"Old prompt.\n\n<!-- harness-skills:begin -->\n## Workspace\n<!-- harness-skills:end -->\n"
+    ok(gateway("POST", "/hydrate", content=archive_of(entry("AGENTS.md", written), entry("CLAUDE.md", b"Mine."))))
+    refusal(gateway("GET", "/file", path="AGENTS.md"), 404, "file_not_found")
+    assert gateway("GET", "/file", path="CLAUDE.md").content == b"Mine."
+
+
 def test_what_is_missing_is_noted_and_secrets_are_hidden(gateway, model):
     lists = composed()
     lists["mcp_servers"][0] |= {"name": "broken", "command": "false", "args": []}
@@ -205,7 +227,6 @@ def test_a_worker_that_is_killed_in_a_swap_comes_back_wholly_new(gateway):
     assert interrupted
     assert not gateway.holds(old)
     entries = entries_of(gateway("GET", "/checkpoint").content)
-    assert [content for name, (it, content) in entries.items() if it.isreg() and "plugbox/" not in name] == [
-        b"new"
-    ] * 3002
+    contents = [content for name, (it, content) in entries.items() if it.isreg() and "plugbox/" not in name]
+    assert set(contents) == {b"new"} and len(contents) >= 3002, "the shared home is copied to each plugin's own"
     assert not (state / "restore").exists() and not any("restore" in name for name in entries)

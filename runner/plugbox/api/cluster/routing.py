@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered, hops_of
 from plugbox.api.cluster.peers import Peers
-from plugbox.api.http.middleware import session_of
+from plugbox.api.middleware import session_of
 from plugbox.api.service import TENANT
 from plugbox.errors import OwnerLost, SandboxError, SessionBusy
 from plugbox.log import log

@@ -21,7 +21,7 @@ from plugbox.worker.transcript import Transcript, TurnSummary
 Json = dict[str, Any]
 
 
-async def poll(turn: Transcript, since: int) -> Json:
+async def poll(turn: Transcript, since: int, *, later_gateway: bool = True) -> Json:
     """One page of events. `done` waits for the page that holds the last, since it ends the polling."""
     since = min(since, turn.count)
     events = await turn.timed_events(since)
@@ -31,7 +31,7 @@ async def poll(turn: Transcript, since: int) -> Json:
     result = error or (await _final_text(turn) if done else "")
     return {
         "turn_id": turn.id,
-        "status": status_of(summary) if done else "running",
+        "status": status_of(summary, later_gateway=later_gateway) if done else "running",
         "done": done,
         "events": [translate(event, summary, result) | {"_ts": at} for at, event in events],
         "n_total": total,
@@ -45,9 +45,14 @@ async def poll(turn: Transcript, since: int) -> Json:
     }
 
 
-def status_of(summary: TurnSummary) -> str:
+def status_of(summary: TurnSummary, *, later_gateway: bool = True) -> str:
+    """The earlier gateway takes `incomplete` for a failure and runs the task again, so it gets `max_turns`."""
     budgets = {"max_steps": "max_turns", "timeout": "timeout"}
-    names = {"in_progress": "running", "completed": "done"}
+    names = {
+        "in_progress": "running",
+        "completed": "done",
+        "incomplete": "incomplete" if later_gateway else "max_turns",
+    }
     return budgets.get(summary.reason or "") or names.get(summary.status, summary.status)
 
 

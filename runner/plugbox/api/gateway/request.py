@@ -73,6 +73,10 @@ class GatewayTurn(Body):
     environment: dict[str, Any] | None = None
 
     @property
+    def is_from_later_gateway(self) -> bool:
+        return not self.model_fields_set.isdisjoint(("plugins", "env", "env_secret"))
+
+    @property
     def agent(self) -> str:
         return self.backend or "claude"
 

@@ -8,9 +8,10 @@ from fastapi import Query, Request, Response
 
 from plugbox.agents import catalogue
 from plugbox.agents.model import PROVIDERS
+from plugbox.api import routing
+from plugbox.api.gateway.dialects import dialect_of
 from plugbox.api.gateway.poll import poll, status_of
 from plugbox.api.gateway.request import GatewayTurn, providers_of
-from plugbox.api.http import routing
 from plugbox.api.http.responses import json_response
 from plugbox.api.service import tenant_of
 from plugbox.errors import PlugboxError
@@ -26,6 +27,7 @@ _HOLD_SECONDS = 10
 async def start_turn(request: Request, identifier: str, asked: GatewayTurn) -> Response:
     """Start a turn. One that can never begin is answered as started, and reads as failed on the first poll."""
     tenant = tenant_of(request)
+    dialect_of(request).is_later |= asked.is_from_later_gateway
     turn_id = turn_id_for(session_id := tenant.id_of(identifier), asked.idempotency_key)
     turn, new = await tenant.turns.find(session_id, turn_id) if asked.idempotency_key else None, False
     if not turn:
@@ -58,10 +60,10 @@ async def poll_turn(
 ) -> Response:
     """The turn's events from number `since` on. With `wait`, the answer waits up to 10 s for one."""
     turn = await tenant_of(request).turn(identifier, turn_id)
-    if not wait:
-        return json_response(await poll(turn, since))
-    await turn.wait(since, min(wait, _HOLD_SECONDS))
-    return json_response(await poll(turn, since) | {"held": True})
+    if wait:
+        await turn.wait(since, min(wait, _HOLD_SECONDS))
+    answer = await poll(turn, since, later_gateway=dialect_of(request).is_later)
+    return json_response(answer | {"held": True} if wait else answer)
 
 
 @router.post("/turn/{turn_id}/cancel")

@@ -5,10 +5,11 @@ from contextlib import AsyncExitStack, aclosing
 
 from fastapi import Request, Response
 
-from plugbox.api.http import routing
+from plugbox.api import routing
+from plugbox.api.gateway.dialects import dialect_of, remove_old_instructions
 from plugbox.api.http.bodies import stream
 from plugbox.api.http.responses import Streamed, download_headers, json_response, while_connected
-from plugbox.api.http.routing import BYTES, GZIP, gives, takes
+from plugbox.api.routing import BYTES, GZIP, gives, takes
 from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import BranchUnavailable, FileNotFound, OutsideWorkspace, SessionNotFound
 from plugbox.sandbox import layout
@@ -42,6 +43,7 @@ async def hydrate(
         if first := await anext(body, None):
             restored = await session.restore(_joined(first, body))
             size, files = restored.bytes, restored.files
+            await remove_old_instructions(session)
         elif known:
             await session.restore(checkpoints.EMPTY)
         else:
@@ -60,6 +62,7 @@ async def _joined(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[byt
 async def checkpoint(request: Request, identifier: str) -> Response:
     """The session's data, as a gzip tar."""
     session = await tenant_of(request).session(identifier)
+    await dialect_of(request).before_checkpoint(session)
     async with AsyncExitStack() as stack:
         archive = await while_connected(request.receive, stack.enter_async_context(session.checkpoint()))
         headers = dict.fromkeys(("Content-Length", "X-Checkpoint-Bytes"), str(archive.size))
@@ -84,12 +87,15 @@ async def produced(request: Request, identifier: str) -> Response:
         {"path": file.path, "status": "??" if file.new else "M", "size": file.size, "mtime": file.modified}
         for file in (await session.files.produced() if session else ())
     ]
+    if session:
+        dialect_of(request).listed.add(session)
     return json_response({"files": files, "count": len(files)})
 
 
 @router.post("/produced/ack")
 async def acknowledge(request: Request, identifier: str) -> Response:
     """From now on, `/produced` lists only what changes."""
+    dialect_of(request).is_later = True
     if session := await _existing(request, identifier):
         await session.files.acknowledge()
     return json_response({"ok": True})

@@ -17,7 +17,9 @@ from plugbox.worker.principals import OPERATOR, TOKEN_PREFIX
 from plugbox.worker.tenant import Tenant
 from plugbox.worker.worker import Worker
 
-OPEN_PATHS = frozenset({"/healthz", "/v1/uhp"})
+#: The link of a shared session starts with this, and is its own secret.
+SHARES = "/v1/shares"
+_OPEN_PATHS = frozenset({"/healthz", "/v1/uhp"})
 
 
 def token_file(settings: Settings) -> Path:
@@ -63,7 +65,7 @@ class Access:
                     f"The request's {header.decode().title()} is not this worker's; "
                     "the operator can list it in the setting worker.allowed_hosts."
                 )
-        if path in OPEN_PATHS:
+        if path in _OPEN_PATHS or path.startswith(f"{SHARES}/"):
             return None
         scheme, _, credential = headers.get(b"authorization", b"").partition(b" ")
         bearer = credential.strip() if scheme.lower() == b"bearer" else b""

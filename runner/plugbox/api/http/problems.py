@@ -39,7 +39,10 @@ def public(error: BaseException, log: Log) -> PlugboxError:
         case ClientDisconnect():
             return InvalidInput("The request was cut off.")
         case PlugboxError() if (
-            error.status < 500 or isinstance(error, ServerFailed) or "retry_after_ms" in error.detail
+            error.status < 500
+            or error.status == 501
+            or isinstance(error, ServerFailed)
+            or "retry_after_ms" in error.detail
         ):
             return error
     reference = os.urandom(8).hex()
@@ -48,10 +51,14 @@ def public(error: BaseException, log: Log) -> PlugboxError:
     if isinstance(error, PlugboxError):
         log.error("request_failed", correlation_id=reference, code=error.code, cause=error.message, **error.detail)
         shown = type(error).__new__(type(error))
-        PlugboxError.__init__(shown, _PLACE.sub("[withheld]", error.message), correlation_id=reference)
+        PlugboxError.__init__(shown, without_places(error.message), correlation_id=reference)
         return shown
     log.error("request_failed", correlation_id=reference, exc_info=error)
     return PlugboxError("The worker failed; its log has the cause.", correlation_id=reference)
+
+
+def without_places(message: str) -> str:
+    return _PLACE.sub("[withheld]", message)
 
 
 def _is_full_disk(error: BaseException | None) -> bool:

@@ -1,1 +1,1 @@
-"""The worker's own routes, and UHP's routes for harnesses."""
+"""The worker's own routes."""

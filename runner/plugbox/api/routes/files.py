@@ -5,11 +5,11 @@ from contextlib import AsyncExitStack
 from fastapi import Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from plugbox.api.http import routing
+from plugbox.api import routing
 from plugbox.api.http.bodies import stream
-from plugbox.api.http.middleware import SESSIONS
 from plugbox.api.http.responses import Streamed, download_headers
-from plugbox.api.http.routing import BYTES, GZIP, gives, takes
+from plugbox.api.middleware import SESSIONS
+from plugbox.api.routing import BYTES, GZIP, gives, takes
 from plugbox.api.schemas import Deleted, FileList, FileWritten, Library
 from plugbox.api.service import tenant_of
 from plugbox.sessions.data.checkpoints import Restored, max_archive_bytes

@@ -4,8 +4,8 @@ from fastapi import HTTPException, Request, Response
 from msgspec.structs import asdict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from plugbox.api.http import routing
-from plugbox.api.http.routing import gives
+from plugbox.api import routing
+from plugbox.api.routing import gives
 from plugbox.api.schemas import UsageReport
 from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import ShuttingDown

@@ -5,9 +5,9 @@ import asyncio
 from fastapi import Request
 from msgspec.structs import asdict
 
-from plugbox.api.http import routing
-from plugbox.api.http.middleware import SESSIONS
+from plugbox.api import routing
 from plugbox.api.http.responses import while_connected
+from plugbox.api.middleware import SESSIONS
 from plugbox.api.schemas import (
     Deleted,
     ExecRequest,

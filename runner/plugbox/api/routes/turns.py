@@ -1,16 +1,14 @@
 """The routes for turns and their events."""
 
 import asyncio
-import sys
 from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Header, Query, Request, Response
 
 from plugbox.agents.model import Model
-from plugbox.api.http import routing
+from plugbox.api import routing
 from plugbox.api.http.decoding import file_content
-from plugbox.api.http.middleware import SESSIONS
 from plugbox.api.http.responses import (
     EVENT_HEADERS,
     EVENT_STREAM,
@@ -19,6 +17,7 @@ from plugbox.api.http.responses import (
     Streamed,
     json_response,
 )
+from plugbox.api.middleware import SESSIONS
 from plugbox.api.schemas import Library, ModelChoice, TurnEvent, TurnList, TurnRequest
 from plugbox.api.service import tenant_of
 from plugbox.errors import HarnessNotFound, InvalidInput
@@ -134,6 +133,5 @@ async def _events(transcript: Transcript, since: int) -> AsyncIterator[bytes]:
 async def cancel_turn(request: Request, id: str, turn: str) -> Library[TurnSummary]:
     """Stop a turn. This waits half a second for it to end, and does nothing to one that has ended."""
     transcript = await tenant_of(request).turn(id, turn)
-    if tenant_of(request).turns.cancel(transcript.session_id, turn):
-        await transcript.wait(sys.maxsize, 0.5)
+    await tenant_of(request).turns.cancel_and_linger(transcript)
     return transcript.summary

@@ -17,7 +17,7 @@ from plugbox.state import private_folder, using_state
 T = TypeVar("T")
 FILE = "worker.sqlite"
 #: The newest of `versions/`. Knowing it spares most starts the import of Alembic.
-REVISION = "2"
+REVISION = "3"
 
 
 class Database:

@@ -12,6 +12,7 @@ from sqlalchemy import (
     Double,
     ForeignKey,
     ForeignKeyConstraint,
+    Index,
     LargeBinary,
     MetaData,
     Table,
@@ -98,4 +99,59 @@ usage = Table(
     _required("output_tokens", BigInteger),
     _required("cache_read_tokens", BigInteger),
     _required("cache_write_tokens", BigInteger),
+)
+
+#: The sessions that tasks have made. `turn` is the latest.
+task_sessions = Table(
+    "task_sessions",
+    metadata,
+    _key("id", _of_session()),
+    _required("principal", Text),
+    _required("harness", Text),
+    _required("title", Text),
+    _required("created", Double),
+    _required("turn", Text),
+    Column("share", Text, unique=True),
+    Index("ix_task_sessions_listing", "principal", "created"),
+)
+
+#: A response that has been deleted keeps its row without its `document`, so that its idempotency key stays used.
+responses = Table(
+    "responses",
+    metadata,
+    _key("id"),
+    _required("principal", Text),
+    _required("session", Text, _of_session(), index=True),
+    _required("created", Double),
+    _required("request_digest", Text),
+    Column("document", LargeBinary),
+    Column("cited", LargeBinary),
+)
+
+#: The responses whose sessions were deleted for their age.
+expired_responses = Table(
+    "expired_responses", metadata, _key("id"), _required("principal", Text), _required("expired", Double)
+)
+
+#: The files of a session's workspace after its latest task. One that a caller sent is not `made`.
+artifacts = Table(
+    "artifacts",
+    metadata,
+    _key("session", _of_session()),
+    _key("id"),
+    _required("path", Text),
+    _required("size", BigInteger),
+    _required("modified", Double),
+    _required("made", Boolean),
+)
+
+uploads = Table(
+    "uploads",
+    metadata,
+    _key("id"),
+    _required("principal", Text, index=True),
+    _required("filename", Text),
+    _required("purpose", Text),
+    _required("size", BigInteger),
+    _required("created", Double),
 )

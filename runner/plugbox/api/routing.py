@@ -18,9 +18,9 @@ def router(tag: str, prefix: str = "", *, public: bool = False) -> APIRouter:
     return APIRouter(prefix=prefix, tags=[tag], route_class=_BoundedRoute, dependencies=[] if public else [_TOKEN])
 
 
-def takes(media_type: str) -> dict[str, Any]:
+def takes(media_type: str, schema: dict[str, Any] | None = None) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its body itself."""
-    return {"requestBody": {"required": True, "content": {media_type: {}}}}
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema or {}}}}}
 
 
 def gives(media_type: str) -> dict[int | str, dict[str, Any]]:

@@ -1,61 +1,26 @@
-"""The UHP routes: discovery, harnesses, their packages' files, and export."""
+"""The routes for harnesses, their packages' files, and export."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from fastapi import Depends, Header, Request, Response
+from fastapi import Request, Response
 
-from plugbox.api import schemas
-from plugbox.api.http import routing
-from plugbox.api.http.middleware import ANSWER_HEADERS
+from plugbox.api import routing, schemas
 from plugbox.api.http.responses import Streamed, json_response
-from plugbox.api.http.routing import JSON
+from plugbox.api.routing import JSON
 from plugbox.api.schemas import Deleted, HarnessList, HarnessObject, HarnessRequest, PluginObject
-from plugbox.api.service import service_of, tenant_of
-from plugbox.errors import FileNotFound, PlugboxError, PluginNotFound, UnsupportedVersion
+from plugbox.api.service import tenant_of
+from plugbox.errors import FileNotFound, PlugboxError, PluginNotFound
 from plugbox.plugins.configuration.export import export_plugin
 from plugbox.plugins.configuration.objects import plugin_object
-from plugbox.plugins.formats.manifest import PLUGIN_SCHEMAS
 from plugbox.plugins.packages.filelist import file_entries
 from plugbox.plugins.packages.package import Package
 from plugbox.worker.stored import Blob
 
-#: Newest first. The later one only adds to the earlier, so both get the same objects (UHP Plugins §4.1).
-VERSIONS = ("2026-09-12", "2026-08-11")
 _PIECE_BYTES = 1 << 20
-#: What UHP's task API would bring. That is the gateway's job.
-_NOT_SERVED = ("streaming", "sessions", "cancellation", "files_input", "files_output", "session_listing")
-
-
-async def _agree_on_version(request: Request, uhp_version: Annotated[str | None, Header()] = None) -> None:
-    served = uhp_version if uhp_version and uhp_version in VERSIONS else VERSIONS[0]
-    request.scope[ANSWER_HEADERS] = [(b"uhp-version", served.encode())]
-    if uhp_version and uhp_version != served:
-        raise UnsupportedVersion(f"This worker serves UHP {' and '.join(VERSIONS)}.", supported=VERSIONS)
-
-
-discovery, router = routing.router("UHP", "/v1/uhp", public=True), routing.router("UHP", "/v1/harnesses")
-for each in discovery, router:
-    each.dependencies.append(Depends(_agree_on_version))
-
-
-@discovery.get("")
-async def discover(request: Request) -> Response:
-    """UHP's discovery document. It needs no token, and claims no conformance class."""
-    served = service_of(request).is_alone
-    return json_response(
-        {
-            "object": "uhp.discovery",
-            "protocol": "uhp",
-            "versions": VERSIONS,
-            "default_version": VERSIONS[0],
-            "capabilities": dict.fromkeys(_NOT_SERVED, False) | {"harness_management": served, "plugins": served},
-            "plugin_schemas": PLUGIN_SCHEMAS,
-            "implementation": {"name": "plugbox", "version": request.app.version},
-        }
-    )
+router = routing.router("UHP: harnesses", "/v1/harnesses")
 
 
 @router.get("", response_model=HarnessList)

@@ -6,15 +6,14 @@ from urllib.parse import parse_qsl
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from plugbox.api.http.access import Access
+from plugbox.api.http.access import SHARES, Access
 from plugbox.api.http.problems import error_response, public
 from plugbox.api.service import SERVICE, TENANT, Service
+from plugbox.api.uhp.versions import check_version, version_header
 from plugbox.errors import ShuttingDown
 from plugbox.log import log
 
 SESSIONS = "/runner/v1/sessions"
-#: The key, in a request's scope, of headers for whatever answers it, a refusal included.
-ANSWER_HEADERS = "plugbox.answer_headers"
 _RECHECK_SECONDS = 1
 _NOSNIFF = b"x-content-type-options", b"nosniff"
 
@@ -38,7 +37,8 @@ class Middleware:
             return
         status, waited, headers, tenant = 0, 0.0, dict(scope["headers"]), None
         began = checked = time.perf_counter()
-        scope[SERVICE] = self._service
+        scope[SERVICE], is_uhp = self._service, scope["path"].startswith("/v1/")
+        added = (_NOSNIFF, version_header(headers)) if is_uhp else (_NOSNIFF,)
 
         async def answer(message: Message) -> None:
             nonlocal status, waited, checked
@@ -47,19 +47,25 @@ class Middleware:
                 await self._access.check(scope["path"], headers)  # A revocation ends the streams that are open too.
             if not status:
                 status, waited = message["status"], time.perf_counter() - began
-                message["headers"] = [*message.get("headers", ()), *scope.get(ANSWER_HEADERS, ()), _NOSNIFF]
+                message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
         try:
             if tenant := await self._access.check(scope["path"], headers):
                 scope[TENANT] = tenant
                 tenant.count_request()
+            if is_uhp:
+                check_version(headers)
             await self._app(scope, receive, answer)
         except asyncio.CancelledError:  # uvicorn does this to what is still running when the worker stops.
             if not status:
                 await error_response(ShuttingDown())(scope, receive, answer)
         except Exception as error:
-            about = log.bind(method=scope["method"], path=scope["path"][:300], session=session_of(scope))
+            about = log.bind(
+                method=scope["method"],
+                path=SHARES if scope["path"].startswith(SHARES) else scope["path"][:300],
+                session=session_of(scope),
+            )
             shown = public(error, about)
             if shown.status == 401:
                 about.warning("access_refused", code=shown.code, client=(scope.get("client") or [None])[0])

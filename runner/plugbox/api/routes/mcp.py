@@ -7,10 +7,8 @@ from fastapi import Request, Response
 from msgspec import Raw
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from plugbox.api.http import routing
-from plugbox.api.http.middleware import SESSIONS
+from plugbox.api import routing
 from plugbox.api.http.responses import EVENT_HEADERS, EVENT_STREAM, KEEP_ALIVE_SECONDS, Streamed, while_connected
-from plugbox.api.http.routing import JSON, gives, takes
 from plugbox.api.mcp.connection import Connection, answering
 from plugbox.api.mcp.messages import (
     VERSION_HEADER,
@@ -21,6 +19,8 @@ from plugbox.api.mcp.messages import (
     stateless_status,
 )
 from plugbox.api.mcp.streams import Stream
+from plugbox.api.middleware import SESSIONS
+from plugbox.api.routing import JSON, gives, takes
 from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import InvalidInput, MethodNotAllowed
 from plugbox.relay.revisions import HANDSHAKE_REVISIONS, STATELESS_REVISION

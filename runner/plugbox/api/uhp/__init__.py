@@ -1,0 +1,1 @@
+"""The routes of the Unified Harness Protocol: harnesses, tasks, their sessions, files and models."""
