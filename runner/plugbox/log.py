@@ -108,15 +108,15 @@ class Log:
     """A logger with bound fields, such as the session's id."""
 
     def __init__(self, parent: "Log | None" = None, /, **fields: Any) -> None:
-        self._parent = parent
-        #: A change also shows in the loggers that `bind` has made of this one.
+        #: The logger that this one hands its lines to.
+        self.parent = parent
         self.fields = fields
 
     def bind(self, **fields: Any) -> "Log":
         return Log(self, **fields)
 
     def enabled(self, level: Level) -> bool:
-        return _RANKS[level] >= _threshold
+        return self.parent.enabled(level) if self.parent else _RANKS[level] >= _threshold
 
     def debug(self, event: str, **fields: Any) -> None:
         self.several("debug", event, [fields])
@@ -132,13 +132,12 @@ class Log:
 
     def several(self, level: Level, event: str, rows: list[dict[str, Any]]) -> None:
         """Write a line for each row of fields."""
-        if self.enabled(level):
-            write, bound = getattr(_logger(_as_json), level), self._bound()
+        if self.parent:
+            self.parent.several(level, event, [self.fields | fields for fields in rows])
+        elif self.enabled(level):
+            write = getattr(_logger(_as_json), level)
             for fields in rows:
-                write(event, **bound | fields)
-
-    def _bound(self) -> dict[str, Any]:
-        return self._parent._bound() | self.fields if self._parent else self.fields
+                write(event, **self.fields | fields)
 
 
 log = Log()

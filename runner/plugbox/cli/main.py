@@ -29,6 +29,7 @@ COMMANDS = {
     "secrets": "store, list or remove the secrets that grants name",
     "sessions": "list or remove sessions, or clear their caches",
     "logs": "show what a server wrote to stderr",
+    "activity": "show what plugins have called and contacted",
     "serve": "run the HTTP worker",
     "tokens": "give the worker's tenants tokens, limits and model keys",
     "doctor": "check what works on this machine",

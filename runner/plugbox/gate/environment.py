@@ -5,8 +5,6 @@ from plugbox.sandbox import layout
 from plugbox.settings import Network
 
 PROXY_ADDRESS = (layout.RESOLVER, 61080)
-BUNDLE = f"{layout.RUN}/ca-bundle.pem"
-EXTRA_AUTHORITIES = f"{layout.RUN}/ca-extra.pem"
 
 _PROXY_URL = "http://{}:{}".format(*PROXY_ADDRESS)
 _OWN_LOOPBACK = "localhost,127.0.0.1,::1,0.0.0.0,plugbox,127.0.0.0/8"
@@ -14,11 +12,15 @@ PROXY_VARIABLES = {
     **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), _PROXY_URL),
     **dict.fromkeys(("NO_PROXY", "no_proxy"), _OWN_LOOPBACK),
 }
-TRUST_VARIABLES = {
-    **dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"), BUNDLE),
-    **dict.fromkeys(("GIT_SSL_CAINFO", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO"), BUNDLE),
-    **dict.fromkeys(("NODE_EXTRA_CA_CERTS", "DENO_CERT"), EXTRA_AUTHORITIES),
-}
+
+
+def trust_variables(bundle: str, extra: str) -> dict[str, str]:
+    """Return the variables that name a file of all authorities, or one of those that are not the system's."""
+    return {
+        **dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"), bundle),
+        **dict.fromkeys(("GIT_SSL_CAINFO", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO"), bundle),
+        **dict.fromkeys(("NODE_EXTRA_CA_CERTS", "DENO_CERT"), extra),
+    }
 
 
 def package_indexes(network: Network) -> tuple[dict[str, str], list[str]]:

@@ -32,6 +32,9 @@ class Dial(Struct, frozen=True):
     network: NetworkRequest | None
     #: Whose stored logins it may use. The first match wins.
     owners: tuple[str, ...]
+    #: The plugin that brought it, and the hosts that are open to that plugin alone.
+    plugin: str | None = None
+    hosts: tuple[str, ...] = ()
 
 
 def plan(
@@ -55,4 +58,7 @@ def plan(
     bearer = {"Authorization": f"Bearer {spec.auth}"} if spec.auth else {}
     layers = spec.headers, bearer, permissions.headers.get(spec.name, {})
     by_name = {name.lower(): (name, value) for layer in layers for name, value in layer.items()}
-    return Dial(spec, dict(by_name.values()), permissions.network, login_owners)
+    name = plugin.name if plugin else None
+    return Dial(
+        spec, dict(by_name.values()), permissions.network, login_owners, name, permissions.hosts.get(name or "", ())
+    )

@@ -182,7 +182,7 @@ class Pool:
         from plugbox.servers.set import ServerSet
         from plugbox.sessions.live import Live
 
-        servers = ServerSet(self._backend.settings, None, spare.log, lambda: None, demand.principal)  # type: ignore[arg-type]
+        servers = ServerSet(self._backend.settings, None, spare.log, lambda: None, demand.principal)  # type: ignore[arg-type, unused-ignore]
         spare.key, spare.live = demand.key, Live(spare.sandbox, servers, new_storage=True)
         self._watchdog.watch(spare.sandbox)
         await servers.gate.attach(spare.sandbox)

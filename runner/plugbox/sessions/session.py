@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from plugbox.errors import InvalidInput, PlugboxError, PluginNotFound, SessionBusy, SessionNotFound
 from plugbox.locks import FileLock
-from plugbox.log import log
+from plugbox.log import Log
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Workspace
+from plugbox.sessions.activity import ActivityLog
 from plugbox.sessions.capacity import Capacity
 from plugbox.sessions.plan import Plan, composed
 from plugbox.sessions.pool import Demand
@@ -51,7 +52,8 @@ class Session:
         self.id, self.settings = session_id, provisioner.settings
         #: A folder of the host for this session's records. No sandbox sees it.
         self.folder = provisioner.registry.folder(session_id)
-        self.log = log.bind(session=session_id)
+        self._activity = ActivityLog(session_id, self.folder)
+        self.log: Log = self._activity
         self.principal = principal_of(session_id)
         #: None until this runner has been given a configuration for the session.
         self.plan = plans.get(session_id) if plans else None
@@ -358,8 +360,8 @@ class Session:
             self._lease = lease = await self._provisioner.lease(self.id, workspace, demand)
             if lease.spare and (live := lease.spare.live):
                 self.live, self.servers, live.session_lock = live, live.servers, lease.lock
-                self.servers.adopt(self.folder / LOGS, self._wake)  # type: ignore[attr-defined]
-                lease.spare.log.fields |= self.log.fields
+                self.servers.adopt(self.folder / LOGS, self._wake)  # type: ignore[attr-defined, unused-ignore]
+                lease.spare.log.parent = self.log
             self._check_not_retired()  # `retire` had no sandbox to end until now.
             if not (live := self.live):
                 from plugbox.sessions.live import Live
@@ -383,6 +385,7 @@ class Session:
 
     async def _apply(self, plan: Plan, live: Live) -> None:
         """Do all that can fail first, and then switch the network, the servers and the plan in one step."""
+        self._activity.plugins |= {it.spec.name: it.plugin.name for it in plan.composition.servers if it.plugin}
         change = await self.servers.prepare(plan.composition, plan.start, plan.login_owners)
         await live.write_packages(plan.composition)
         if self._plans is not None or not live.sandbox.landlock:
@@ -455,4 +458,5 @@ class Session:
                 live.gate.detach()
         finally:
             await self._provisioner.release(lease, unused=unused)
+            await self._activity.save()
         self.log.info("session_stopped")

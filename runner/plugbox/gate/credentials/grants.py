@@ -12,7 +12,7 @@ from plugbox.gate.credentials.authority import own_authority
 from plugbox.gate.credentials.held_keys import HeldKey, placeholder_for
 from plugbox.gate.credentials.store import SecretStore
 from plugbox.gate.policy.hosts import origin_of, parse_entry
-from plugbox.plugins.configuration.composition import EffectiveServer
+from plugbox.plugins.configuration.composition import Composition, EffectiveServer
 from plugbox.plugins.formats.server_rules import is_header_name
 from plugbox.plugins.model import Finding, RemoteServer
 from plugbox.plugins.packages.sources import canonical_source
@@ -39,15 +39,20 @@ class Granted(NamedTuple):
     warnings: list[Finding]
 
 
-def match_grants(
-    grants: Grants, settings: Settings, environ: Mapping[str, str], servers: Sequence[EffectiveServer]
-) -> Granted:
+def match_grants(grants: Grants, settings: Settings, environ: Mapping[str, str], composition: Composition) -> Granted:
     """Decide which secrets these servers get. This blocks."""
     sources = {grant: _source(grant, settings.home) for grant in grants.env}
     origins = {grant: str(_origin(grant)) for grant in grants.headers}
     store = SecretStore(settings)
     values: dict[Grant, str] = {grant: store.look_up(grant.read_from or grant.variable, environ) for grant in sources}
     values |= {grant: _header_value(grant, store.look_up(grant.variable, environ)) for grant in origins}
+    servers = composition.servers
+    for plugin in composition.plugins:
+        for it in plugin.preferences.secrets:
+            source = plugin.source or _DIGEST + plugin.package.digest
+            grant = EnvGrant(source=source, server=it.server, variable=it.variable, read_from=it.secret, hosts=it.hosts)
+            # They come first, so that a setting or a flag for the same variable wins.
+            sources, values[grant] = {grant: source} | sources, store.get(it.secret) or ""
     granted = Granted({}, {}, [], list(values.values()), [])
     used: list[Grant] = []
     for server in servers:
@@ -65,7 +70,8 @@ def match_grants(
                 if objection := _pin(settings.home / "grants" / "v1", grant, source, place):
                     granted.warnings.append(objection)
                 elif values[grant] and grant.hosts and place == _SANDBOX:
-                    granted.keys.append(key := _held_key(grant, source, values[grant], settings.home))
+                    key = _held_key(grant, source, values[grant], settings.home)
+                    granted.keys.append(key._replace(plugin=server.plugin.name if server.plugin else None))
                     granted.env[name][grant.variable] = key.placeholder
                     granted.secrets.append(key.placeholder)  # Whoever learns it can use the key.
                 elif grant.hosts and place != _SANDBOX and not _lists(grant, place):

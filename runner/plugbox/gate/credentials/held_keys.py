@@ -27,6 +27,7 @@ class HeldKey(NamedTuple):
     placeholder: str
     value: str
     hosts: tuple[AllowedHost, ...]
+    plugin: str | None = None
 
     def works_at(self, host: str, port: int) -> bool:
         return any(entry.has_host(host) and entry.has_port(port) for entry in self.hosts)

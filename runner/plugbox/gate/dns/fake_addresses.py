@@ -8,9 +8,10 @@ from functools import partial
 from ipaddress import IPv4Address
 
 from plugbox.errors import Refused
-from plugbox.gate.policy.hosts import LOOPBACK, AllowedHost, is_localhost
+from plugbox.gate.policy.hosts import LOOPBACK, AllowedHost, is_localhost, parse_entry
 from plugbox.gate.policy.machine import listening_ports
 from plugbox.gate.policy.router import Router
+from plugbox.gate.policy.rules import Policy
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
@@ -60,33 +61,35 @@ class FakeAddresses:
     def __init__(
         self,
         sandbox: Sandbox,
-        router: Router,
         serve: Callable[[str, int, Channel], Awaitable[None]],
         texts: Callable[[], Iterable[str]],
     ) -> None:
-        self._sandbox, self._router, self._serve, self._texts = sandbox, router, serve, texts
+        self._sandbox, self._serve, self._texts = sandbox, serve, texts
         self._names: dict[str, _FakeAddress] = {}
-        self._mirrors: list[_FakeAddress] = []
+        self._mirrors: dict[tuple[str, str], _FakeAddress] = {}
+        self._mirrored: set[str] = set()
         self._issued = 0
 
-    async def mirror_loopback(self) -> None:
-        """Show each allowed port of the host's loopback at the same address."""
+    async def mirror_loopback(self, hosts: Iterable[str]) -> None:
+        """Show each port of the host's loopback that `hosts` open at the same address."""
         ports: dict[tuple[str, str], set[int]] = {}
-        for entry in self._router.policy.entries:
+        new = {*hosts} - self._mirrored
+        self._mirrored |= new
+        for entry in map(parse_entry, new):
             for place in _loopback_places(entry):
                 found = {entry.port} if entry.port else await asyncio.to_thread(listening_ports)
                 ports.setdefault(place, set()).update(found)
-        self._mirrors = [_FakeAddress(*place) for place in ports]
-        await asyncio.gather(*map(self._open, self._mirrors, ports.values()))
+        mirrors = [self._mirrors.setdefault(place, _FakeAddress(*place)) for place in ports]
+        await asyncio.gather(*map(self._open, mirrors, ports.values()))
 
-    async def address_for(self, name: str) -> str:
+    async def address_for(self, router: Router, name: str) -> str:
         """Raises `EgressRefused` or `Unreachable`. Each connection is judged again, with its port."""
-        await self._router.plan(name, None, "dns")
+        await router.plan(name, None, "dns")
         fake = self._names.pop(name, None) or self._issue(name)
         self._names[name] = fake
         if len(self._names) > _MOST_NAMES:
             self._names.pop(next(iter(self._names))).close()
-        lasting = {*_WEB_PORTS, *self._named_ports(name)[:_MOST_NAMED_PORTS]}
+        lasting = {*_WEB_PORTS, *self._named_ports(router.policy, name)[:_MOST_NAMED_PORTS]}
         if fake.timer:
             fake.timer.cancel()
         await self._open(fake, lasting.union(_SERVICE_PORTS))
@@ -99,12 +102,12 @@ class FakeAddresses:
         return fake.address
 
     def close(self) -> None:
-        for fake in (*self._names.values(), *self._mirrors):
+        for fake in (*self._names.values(), *self._mirrors.values()):
             fake.close()
         self._names.clear()
 
-    def _named_ports(self, name: str) -> list[int]:
-        policy, mention = self._router.policy, re.compile(rf"{re.escape(name)}:([0-9]{{1,5}})", re.IGNORECASE)
+    def _named_ports(self, policy: Policy, name: str) -> list[int]:
+        mention = re.compile(rf"{re.escape(name)}:([0-9]{{1,5}})", re.IGNORECASE)
         listed = [entry.port for entry in (*policy.entries, *policy.requested) if entry.port and entry.has_name(name)]
         mentioned = [int(port) for text in self._texts() for port in mention.findall(text)]
         return [port for port in dict.fromkeys([*listed, *mentioned]) if 0 < port < 65536]

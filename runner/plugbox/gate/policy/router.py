@@ -18,7 +18,6 @@ from plugbox.gate.policy.rules import Policy, Refusal
 from plugbox.gate.policy.upstream import UpstreamProxy, choose_upstream
 from plugbox.gate.wire import Wire
 from plugbox.log import Log
-from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import Finding
 from plugbox.settings import Network
 from plugbox_bridge.urls import authority
@@ -36,18 +35,25 @@ class Permit:
 
 
 class Router:
-    """Judges each connection of one session, and keeps track of those that are open."""
+    """Judges each connection of one plugin or of the agent, and keeps track of those that are open."""
 
     def __init__(
-        self, network: Network, refusals: Refusals, log: Log, redact: Callable[[str], str], lookup: Lookup | None
+        self,
+        network: Network,
+        policy: Policy,
+        refusals: Refusals,
+        log: Log,
+        redact: Callable[[str], str],
+        lookup: Lookup | None,
     ) -> None:
         self._network, self._refusals, self._log, self._redact = network, refusals, log, redact
-        self.policy = Policy(network)
+        self.policy = policy
         self._resolver = Resolver(lookup)
         self._open: set[Permit] = set()
 
-    def narrow(self, request: NetworkRequest | None) -> None:
-        self.policy = policy = Policy(self._network, request)
+    def enforce(self, policy: Policy) -> None:
+        """Switch to another policy, and end the connections that it forbids."""
+        self.policy = policy
         for permit in list(self._open):
             if permit.link and policy.judge_host(permit.host, permit.port):
                 permit.link.close()
