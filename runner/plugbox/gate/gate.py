@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ from plugbox.plugins.model import Finding, RemoteServer, StdioServer
 from plugbox.sandbox import layout
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.identity import Identity, PluginIdentity
-from plugbox.sandbox.listener import Listener
+from plugbox.sandbox.listener import Datagram, Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
@@ -258,12 +258,10 @@ class Gate:
         with suppress(PlugboxError):  # The program sees its connection close; the log and the report say why.
             await (await self._proxy(sandbox, channel)).connect(channel, host, port, "direct")
 
-    async def _answer_query(
-        self, sandbox: Sandbox, datagram: bytes, sender: Callable[[], Awaitable[Identity | None]] | None = None
-    ) -> bytes | None:
+    async def _answer_query(self, sandbox: Sandbox, datagram: Datagram) -> bytes | None:
         from plugbox.gate.dns.nameserver import answer
 
-        router = self._router(_plugin_of(await sender()) if sender and self.permissions.hosts else None)
+        router = self._router(_plugin_of(await sandbox.peer(datagram)) if self.permissions.hosts else None)
         return await answer(datagram, partial(self._fake_addresses_of(sandbox).address_for, router))
 
 
