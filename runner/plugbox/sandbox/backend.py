@@ -45,6 +45,22 @@ class Workspace(Struct, frozen=True):
     git: bool = False
 
 
+class PluginFolder(Struct, frozen=True):
+    """A folder of the user's that one plugin was configured to have."""
+
+    plugin: str
+    #: Absolute, and with no link in it.
+    path: Path
+    read_only: bool = False
+
+    @property
+    def target(self) -> str:
+        """Where it is mounted. The host's path, and the same path below the plugin's home, are links to this."""
+        from hashlib import sha256
+
+        return f"{layout.plugin_host_folders(self.plugin)}/{sha256(bytes(self.path)).hexdigest()[:16]}"
+
+
 class Install(Struct, frozen=True):
     """One version of what a plugin's server needs, installed once and shared by sessions."""
 
@@ -86,6 +102,8 @@ class Instance(ABC):
     python: str
     #: Limits that the guest sets on itself, by their names in `resource`.
     rlimits: Mapping[str, int] = MappingProxyType({})
+    #: For each plugin, the links to its `PluginFolder`s that belong in its home, with their targets.
+    home_links: Mapping[str, Mapping[str, str]] = MappingProxyType({})
     #: Whether the watchdog must hold the memory limit, by `memory_used`, because no cgroup does.
     needs_memory_watch = False
     #: Whether the storage is known to be on the state folder's disk, where the watchdog sees it grow.
@@ -179,7 +197,11 @@ class Backend(ABC):
 
     @abstractmethod
     async def start(
-        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+        self,
+        storage: str,
+        workspace: Workspace | None = None,
+        installs: Sequence[Install] = (),
+        folders: Sequence[PluginFolder] = (),
     ) -> Instance:
         """Start a guest, making the storage if it is new. Raises `SandboxError` with the cause.
 

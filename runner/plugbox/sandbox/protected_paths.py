@@ -1,16 +1,18 @@
-"""Plans the mounts that share the user's own folder, and keep a sandbox from what the host runs or trusts in it."""
+"""Plans the mounts that share the user's own folders, and keep a sandbox from what the host runs or trusts there."""
 
 import fcntl
 import os
 import stat
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePath
 from typing import Literal, NamedTuple
 
 from plugbox.errors import InvalidInput
+from plugbox.log import log
 from plugbox.sandbox import git, layout
-from plugbox.sandbox.backend import Workspace
+from plugbox.sandbox.backend import PluginFolder, Workspace
 from plugbox.sandbox.wrappers import GIT_FOLDER
 
 Access = Literal["writable", "read-only", "hidden"]
@@ -30,29 +32,31 @@ class Mount(NamedTuple):
     access: Access
 
 
-class SharedWorkspace:
-    """One sandbox's use of the user's folder. Making and releasing it block."""
+class SharedFolders:
+    """One sandbox's use of the user's folders: the workspace, and those of its plugins. Making and releasing block."""
 
-    def __init__(self, workspace: Workspace, home: Path) -> None:
-        """Both folders are resolved paths."""
-        self.root, self._home = workspace.path, home
-        if self.root.is_relative_to(home):
-            raise InvalidInput(f"The workspace {self.root} lies in Plugbox's state folder; name another.")
-        #: Whether programs may set the set-gid bit, which every folder made here has and `chmod` keeps.
-        self.allows_set_gid = not workspace.read_only and bool(self.root.stat().st_mode & stat.S_ISGID)
-        self._git_identity = git.identity(self.root) if workspace.git else {}
-        self._protects_git = not workspace.read_only and not workspace.git
-        with ExitStack() as stack:
-            if self.allows_set_gid:
-                stack.callback(_clear_set_gid, self.root, time.time() - 2)
-            paths: dict[Path, Access] = {self.root: "read-only" if workspace.read_only else "writable"}
-            if self._protects_git:
-                paths |= dict.fromkeys(self._protect_git(stack), "read-only")
-            if home.is_relative_to(self.root):
-                paths[home] = "hidden"
-            #: Each comes after those that it lies in.
-            self.mounts = self._linked_repository(workspace) + self._mounts(paths)
-            self.release = stack.pop_all().close
+    def __init__(self, workspace: Workspace | None, folders: Sequence[PluginFolder], home: Path) -> None:
+        """All paths are resolved."""
+        self._home = home
+        #: Each comes after those that it lies in.
+        self.mounts: list[Mount] = []
+        #: Links to make at the host's paths, with their targets.
+        self.links: dict[PurePath, str] = {}
+        self.home_links: dict[str, dict[str, str]] = {}
+        #: Whether programs may set the set-gid bit, which every subfolder of a set-gid folder has and `chmod` keeps.
+        self.allows_set_gid = False
+        self._git_identity = git.identity(workspace.path) if workspace and workspace.git else {}
+        self._protects_git = bool(workspace and not workspace.read_only and not workspace.git)
+        self._writable: list[Path] = []
+        with ExitStack() as self._stack:
+            # A folder comes before those in it, and of two plugins' mounts of one folder the writable one is linked.
+            for folder in sorted(filter(self._is_usable, folders), key=lambda it: (it.path, it.read_only)):
+                self._add_folder(folder, workspace)
+            if workspace:
+                self._add_workspace(workspace)
+            for root in self._writable if self.allows_set_gid else ():
+                self._stack.callback(_clear_set_gid, root, time.time() - 2)
+            self.release = self._stack.pop_all().close
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         """The variables of the sandbox's programs, with what git needs."""
@@ -60,45 +64,99 @@ class SharedWorkspace:
             return variables | {"PATH": f"{GIT_FOLDER}:{variables.get('PATH', os.defpath)}"}
         return variables | self._git_identity
 
-    def _protect_git(self, stack: ExitStack) -> set[Path]:
-        top = self.root / ".git"
-        if top.is_symlink():
-            raise InvalidInput(f"{top} is a symlink, which cannot be protected; share the folder with `:ro` or `:git`.")
-        _hold_placeholder(top, stack)
-        found = git.find(self.root, self._home)
-        self._check_count(len(found.pointers) + sum(folder.name == ".git" for folder in found.folders))
-        protected = git.trusted_paths(self.root, found)
-        stack.callback(git.disarm, self.root, found, protected, self._home)
+    def _is_usable(self, folder: PluginFolder) -> bool:
+        """One plugin's folder may be on a disk that is unplugged, and that should stop no other plugin."""
+        try:
+            check_folder(folder.path, self._home)
+        except InvalidInput as error:
+            log.warning("folder_not_shared", plugin=folder.plugin, reason=error.message)
+            return False
+        return True
+
+    def _add_folder(self, folder: PluginFolder, workspace: Workspace | None) -> None:
+        places, own = [PurePath(folder.target)], PurePath(layout.plugin_host_folders(folder.plugin))
+        outer = next((it for it in self.mounts if it.target.parent == own and it.base in folder.path.parents), None)
+        if outer:  # Its links lead here too.
+            places.append(outer.target / folder.path.relative_to(outer.base))
+        elif Path.home().resolve() in folder.path.parents:
+            in_home = f"{layout.plugin_home(folder.plugin)}/{folder.path.relative_to(Path.home().resolve())}"
+            self.home_links.setdefault(folder.plugin, {})[in_home] = folder.target
+        self._add(Workspace(folder.path, folder.read_only), places)
+        shown = [*self.links, *([workspace.path] if workspace else [])]
+        if can_show_at_own_path(folder.path) and not any(map(folder.path.is_relative_to, shown)):
+            self.links[folder.path] = folder.target
+
+    def _add_workspace(self, workspace: Workspace) -> None:
+        root = workspace.path
+        if root.is_relative_to(self._home):
+            raise InvalidInput(f"The workspace {root} lies in Plugbox's state folder; name another.")
+        if self._protects_git:
+            _hold_placeholder(root / ".git", self._stack)
+        # Git in a linked work tree or a submodule needs the repository, at the path that `.git` names.
+        linked = git.linked_repository(root)
+        if linked and self._is_free(linked) and not any(_overlap(linked, other) for other in (root, self._home)):
+            self.mounts.append(Mount(linked, PurePath(), linked, "writable" if workspace.git else "read-only"))
+        self._add(workspace, [PurePath(layout.WORKSPACE), *([root] if self._is_free(root) else [])])
+
+    def _is_free(self, path: Path) -> bool:
+        return can_show_at_own_path(path) and not any(map(path.is_relative_to, self.links))
+
+    def _add(self, folder: Workspace, places: list[PurePath]) -> None:
+        """Mount a folder at each of the places, with what must be protected in it."""
+        root = folder.path
+        wanted: dict[Path, Access] = {root: "read-only" if folder.read_only else "writable"}
+        if not folder.read_only:
+            self._writable.append(root)
+            self.allows_set_gid |= bool(root.stat().st_mode & stat.S_ISGID)
+        if not folder.read_only and not folder.git:
+            wanted |= dict.fromkeys(self._protect_git(root), "read-only")
+        if self._home.is_relative_to(root):
+            wanted[self._home] = "hidden"
+        paths = _with_parents(root, wanted)
+        _check_count(root, len(paths))
+        self.mounts += [Mount(root, path, place / path, access) for place in places for path, access in paths.items()]
+
+    def _protect_git(self, root: Path) -> set[Path]:
+        if (top := root / ".git").is_symlink():
+            raise InvalidInput(f"{top} is a symlink, which cannot be protected; share the folder with `:ro`.")
+        found = git.find(root, self._home)
+        _check_count(root, len(found.pointers) + sum(folder.name == ".git" for folder in found.folders))
+        protected = git.trusted_paths(root, found)
+        self._stack.callback(git.disarm, root, found, protected, self._home)
         return protected
 
-    def _mounts(self, wanted: dict[Path, Access]) -> list[Mount]:
-        """The folders above a protected path are mounted too, so that none can be swapped for another."""
-        paths: dict[Path, Access] = {}
-        for path, access in sorted(wanted.items()):
-            parents = [folder for folder in reversed(path.parents) if folder.is_relative_to(self.root)]
-            outer = next((paths[folder] for folder in reversed(parents) if folder in paths), None)
-            if outer not in (access, "hidden"):
-                paths |= {folder: outer for folder in parents if outer and folder not in paths} | {path: access}
-        self._check_count(len(paths))
-        places = [PurePath(layout.WORKSPACE), *([self.root] if can_show_at_own_path(self.root) else [])]
-        relative = {PurePath(path.relative_to(self.root)): access for path, access in paths.items()}
-        return [Mount(self.root, path, place / path, access) for place in places for path, access in relative.items()]
 
-    def _linked_repository(self, workspace: Workspace) -> list[Mount]:
-        """Git in a linked work tree or a submodule needs the repository, at the path that `.git` names."""
-        folder = git.linked_repository(self.root)
-        if not folder or not can_show_at_own_path(folder):
-            return []
-        if any(folder.is_relative_to(other) or other.is_relative_to(folder) for other in (self.root, self._home)):
-            return []
-        return [Mount(folder, PurePath(), folder, "writable" if workspace.git else "read-only")]
+def check_folder(path: Path, home: Path) -> None:
+    """Raise `InvalidInput` unless a plugin can be given this folder. `home` is the state folder."""
+    if not os.path.isdir(path):
+        raise InvalidInput(f"{path} is not a folder.")
+    if os.path.realpath(path) != str(path):  # A sandbox may have put the link there.
+        raise InvalidInput(f"{path} has a symlink in it; name the folder by its real path.")
+    if path.is_relative_to(home.resolve()) or not path.name or path.parts[1] in ("proc", "sys", "dev"):
+        raise InvalidInput(f"{path} belongs to the system or to Plugbox's state, and cannot be shared.")
 
-    def _check_count(self, count: int) -> None:
-        if count > MAX_PATHS:
-            raise InvalidInput(
-                f"The workspace {self.root} holds too many git repositories to protect ({MAX_PATHS} paths at most). "
-                "Name a narrower folder, or share it with `:ro`."
-            )
+
+def _with_parents(root: Path, wanted: dict[Path, Access]) -> dict[PurePath, Access]:
+    """The mounts, relative to `root`. The folders above each are mounted too, so that none can be swapped."""
+    paths: dict[Path, Access] = {}
+    for path, access in sorted(wanted.items()):
+        parents = [folder for folder in reversed(path.parents) if folder.is_relative_to(root)]
+        outer = next((paths[folder] for folder in reversed(parents) if folder in paths), None)
+        if outer not in (access, "hidden"):
+            paths |= {folder: outer for folder in parents if outer and folder not in paths} | {path: access}
+    return {PurePath(path.relative_to(root)): access for path, access in paths.items()}
+
+
+def _check_count(root: Path, count: int) -> None:
+    if count > MAX_PATHS:
+        raise InvalidInput(
+            f"{root} holds too many git repositories to protect ({MAX_PATHS} paths at most). "
+            "Name a narrower folder, or share it with `:ro`."
+        )
+
+
+def _overlap(first: PurePath, second: PurePath) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def can_show_at_own_path(path: PurePath) -> bool:

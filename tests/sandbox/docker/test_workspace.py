@@ -83,7 +83,7 @@ async def test_a_link_planted_during_the_start_is_caught(settings, project, tmp_
 
 def test_a_workspace_with_the_engines_socket_is_refused(tmp_path, home):
     with pytest.raises(InvalidInput, match="engine's socket"):
-        share(Workspace(tmp_path, read_only=True), home, f"{tmp_path}/.docker/run/docker.sock")
+        share(Workspace(tmp_path, read_only=True), [], home, f"{tmp_path}/.docker/run/docker.sock")
 
 
 @pytest.mark.parametrize("option", ["name=rootless", "name=userns"])

@@ -10,7 +10,16 @@ from functools import cached_property
 from pathlib import Path
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import Backend, Check, Install, Instance, SocketInstance, Workspace, out_of_memory
+from plugbox.sandbox.backend import (
+    Backend,
+    Check,
+    Install,
+    Instance,
+    PluginFolder,
+    SocketInstance,
+    Workspace,
+    out_of_memory,
+)
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
 from plugbox.sandbox.bubblewrap.launch import OUTDATED, Launcher
@@ -41,7 +50,11 @@ class Bubblewrap(Backend):
         return self.settings.home / "storage"
 
     async def start(
-        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+        self,
+        storage: str,
+        workspace: Workspace | None = None,
+        installs: Sequence[Install] = (),
+        folders: Sequence[PluginFolder] = (),
     ) -> Instance:
         launch = Launcher(self.settings, self.tools, self.hierarchy)
         done: Future[None] = Future()
@@ -49,7 +62,7 @@ class Bubblewrap(Backend):
 
         def run() -> None:
             try:
-                launch.run(self._storages / storage, workspace)
+                launch.run(self._storages / storage, workspace, folders)
                 done.set_result(None)
             except OSError as error:
                 done.set_exception(SandboxError(f"The sandbox did not start: {error}."))
@@ -123,7 +136,7 @@ class _Instance(SocketInstance):
             # Java looks for a real cgroup mount, and by default takes only a quarter of what it finds.
             self.environment["JAVA_TOOL_OPTIONS"] = f"-XX:MaxRAM={self._limits.memory_bytes} -XX:MaxRAMPercentage=60"
         if launch.shared:
-            self.environment = launch.shared.environment(self.environment)
+            self.environment, self.home_links = launch.shared.environment(self.environment), launch.shared.home_links
         self.needs_memory_watch = "memory" not in backend.hierarchy.parents
         if "pids" not in backend.hierarchy.parents:
             # Since Linux 5.14 this counts within the sandbox's user namespace alone.

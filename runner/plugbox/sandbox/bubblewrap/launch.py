@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from math import ceil
 from pathlib import Path
@@ -12,7 +13,7 @@ import msgspec
 
 from plugbox.errors import SandboxError
 from plugbox.sandbox import layout, seccomp
-from plugbox.sandbox.backend import GUEST_ARGUMENTS, Workspace
+from plugbox.sandbox.backend import GUEST_ARGUMENTS, PluginFolder, Workspace
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Cgroup, Hierarchy
 from plugbox.sandbox.bubblewrap.ownership import claim
@@ -21,7 +22,7 @@ from plugbox.settings import Settings
 from plugbox.state import private_folder
 
 if TYPE_CHECKING:
-    from plugbox.sandbox.protected_paths import SharedWorkspace
+    from plugbox.sandbox.protected_paths import SharedFolders
 
 INSTALL = "install it (`sudo apt-get install bubblewrap`, or `dnf`, `pacman` or `zypper`), or use --sandbox docker"
 OUTDATED = "--workspace needs bubblewrap 0.10, or your distribution's latest update of an older one"
@@ -47,9 +48,9 @@ class Launcher:
         self.guest = 0
         #: The inode of its mount namespace, which tells the guest from a later process with that pid.
         self.namespace = 0
-        self.shared: SharedWorkspace | None = None
+        self.shared: SharedFolders | None = None
 
-    def run(self, storage: Path, workspace: Workspace | None) -> None:
+    def run(self, storage: Path, workspace: Workspace | None, folders: Sequence[PluginFolder]) -> None:
         """Call this on a thread that ends afterwards: its mounts, cgroup and affinity are changed for the child."""
         with ExitStack() as stack, self._guest_end, self._guest_stderr:
             passed: list[int] = []
@@ -69,9 +70,9 @@ class Launcher:
             bwrap = find_bwrap()
             state, work = self._make_storage(storage)
             home = self._settings.home.resolve()
-            tools, shared = self._tools, self._share(workspace, home) if workspace else None
-            if shared:
-                tools = toolchains.with_project_python(tools, shared.root)
+            tools, shared = self._tools, self._share(workspace, folders, home) if workspace or folders else None
+            if workspace:
+                tools = toolchains.with_project_python(tools, workspace.path)
             users_folders = {str(mount.base) for mount in shared.mounts} if shared else set()
             prefix, sources = self._drop_root([bwrap, state, work, *tools.paths], users_folders)
             command = [*prefix, sources.get(bwrap, bwrap), *arguments.ISOLATION]
@@ -79,10 +80,10 @@ class Launcher:
             command += arguments.memory_limit(self._settings.limits.memory_bytes, self.cgroup.name, data)
             command += ["--bind", sources.get(state, state), layout.STATE]
             if shared:
-                from plugbox.sandbox.bubblewrap.workspace import mounts
+                from plugbox.sandbox.bubblewrap.workspace import links, mounts
 
-                command += mounts(shared.mounts, sources, keep)
-            else:
+                command += mounts(shared.mounts, sources, keep) + links(shared.links, tools)
+            if not workspace:
                 command += ["--bind", sources.get(work, work), layout.WORKSPACE]
             rules = seccomp.program(
                 os.uname().machine,
@@ -95,10 +96,10 @@ class Launcher:
             self.cgroup.enter_thread()
             self._spawn(command, passed)
 
-    def _share(self, workspace: Workspace, home: Path) -> "SharedWorkspace":
-        from plugbox.sandbox.protected_paths import SharedWorkspace
+    def _share(self, workspace: Workspace | None, folders: Sequence[PluginFolder], home: Path) -> "SharedFolders":
+        from plugbox.sandbox.protected_paths import SharedFolders
 
-        self.shared = SharedWorkspace(workspace, home)
+        self.shared = SharedFolders(workspace, folders, home)
         return self.shared
 
     def _spawn(self, command: list[str], passed: list[int]) -> None:
@@ -165,7 +166,7 @@ class Launcher:
         return None
 
     def release(self) -> None:
-        """End the sandbox, remove its cgroup, and give the user's folder back."""
+        """End the sandbox, remove its cgroup, and give the user's folders back."""
         if self.process and self.process.poll() is None:
             with suppress(ProcessLookupError):
                 os.kill(self.guest or self.process.pid, 9)

@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 
 from plugbox.errors import SandboxError
+from plugbox.sandbox.bubblewrap.workspace import open_without_links
 
 #: The mount covers this folder for the thread, so it must be one that holds no code and no data.
 _STAGE = "/dev/pts"
@@ -39,9 +40,10 @@ def stage(paths: Sequence[str], users_folders: Collection[str], uid: int) -> dic
                 f"Root may not make a mount namespace here ({error.strerror}); run Plugbox as an ordinary user, "
                 "or use --sandbox docker."
             ) from None
-        sources = {path: os.open(path, os.O_PATH) for path in [*paths, *users_folders]}
-        for fd in sources.values():
-            stack.callback(os.close, fd)
+        sources = {}
+        for path in {*paths, *users_folders}:
+            sources[path] = open_without_links(path) if path in users_folders else os.open(path, os.O_PATH)
+            stack.callback(os.close, sources[path])
         _checked(_libc.mount(b"tmpfs", _STAGE.encode(), b"tmpfs", 0, b"mode=755"))
         staged = {path: f"{_STAGE}/{index}" for index, path in enumerate(sources)}
         for path, fd in sources.items():

@@ -1,4 +1,4 @@
-"""Mounts the user's own project, with its protected paths."""
+"""Mounts the user's own folders, with their protected paths."""
 
 import os
 import stat
@@ -6,15 +6,40 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.protected_paths import Mount
+from plugbox.log import log
+from plugbox.sandbox.bubblewrap.toolchains import Toolchains, inside
+
+if TYPE_CHECKING:
+    from plugbox.sandbox.protected_paths import Mount
 
 #: Keeps a descriptor open for bubblewrap, and returns its number as an argument.
 Keep = Callable[[int], str]
 
 
-def mounts(planned: Sequence[Mount], sources: Mapping[str, str], keep: Keep) -> list[str]:
+def open_without_links(folder: str) -> int:
+    """Open a real path. One shared folder may lie in another, where a sandbox can put a link in its place."""
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    if os.readlink(f"/proc/thread-self/fd/{fd}") != folder:
+        os.close(fd)
+        raise SandboxError(f"The sandbox did not start: {folder} has just become a symlink.")
+    return fd
+
+
+def links(wanted: Mapping[PurePath, str], tools: Toolchains) -> list[str]:
+    """Arguments for the links at the host's paths. A toolchain, which every program needs, keeps its place."""
+    arguments, taken = [], [*tools.paths, *dict(tools.links)]
+    for path, target in wanted.items():
+        if inside(str(path), taken) or any(inside(each, [str(path)]) for each in taken):
+            log.warning("folder_not_at_own_path", folder=str(path), shown_at=target, reason="A toolchain lies there.")
+        else:
+            arguments += ["--symlink", target, str(path)]
+    return arguments
+
+
+def mounts(planned: Sequence["Mount"], sources: Mapping[str, str], keep: Keep) -> list[str]:
     """Arguments for bubblewrap. `sources` maps a folder to where bubblewrap finds it, if that differs.
 
     A sandbox can write here, so each part is opened without following links, and mounted by its descriptor.
@@ -25,7 +50,7 @@ def mounts(planned: Sequence[Mount], sources: Mapping[str, str], keep: Keep) -> 
         if path.name:
             fd = os.open(path.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=opened(base, path.parent))
         else:
-            fd = os.open(sources.get(str(base), base), os.O_PATH | os.O_DIRECTORY)
+            fd = open_without_links(sources.get(str(base), str(base)))
         stack.callback(os.close, fd)
         if stat.S_ISLNK(os.fstat(fd).st_mode):
             raise SandboxError(f"The sandbox did not start: {base / path} has just become a symlink.")

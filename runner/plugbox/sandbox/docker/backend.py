@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from plugbox.errors import EngineRefused, InvalidInput, SandboxError
 from plugbox.log import log
 from plugbox.sandbox import bundle, layout, seccomp
-from plugbox.sandbox.backend import Backend, Check, Install, Instance, Workspace, time_zone
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, PluginFolder, Workspace, time_zone
 from plugbox.sandbox.docker import container, leases, views
 from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import CALLS, Engine
 from plugbox.sandbox.docker.images import Images
 from plugbox.sandbox.docker.instance import Container
-from plugbox.sandbox.docker.workspace import WorkspaceMounts, check_engine, choose_user, share
+from plugbox.sandbox.docker.workspace import HostMounts, check_engine, choose_user, share
 from plugbox.settings import Settings
 from plugbox.tasks import in_spare_thread, uninterrupted
 
@@ -44,29 +44,37 @@ class DockerBackend(Backend):
         await self.engine.client()
 
     async def start(
-        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+        self,
+        storage: str,
+        workspace: Workspace | None = None,
+        installs: Sequence[Install] = (),
+        folders: Sequence[PluginFolder] = (),
     ) -> Instance:
-        if not workspace:
-            return await self._start(storage, None, None, installs)
+        if not workspace and not folders:
+            return await self._start(storage, None, installs)
         async with AsyncExitStack() as stack:
-            folder = await uninterrupted(self._share(workspace, stack))
-            instance = await self._start(storage, workspace, folder, installs)
-            instance.environment = folder.shared.environment(instance.environment)
+            host = await uninterrupted(self._share(workspace, folders, stack))
+            instance = await self._start(storage, host, installs)
+            instance.environment, instance.home_links = (
+                host.shared.environment(instance.environment),
+                host.shared.home_links,
+            )
             instance.after_stop = stack.pop_all()
             return instance
 
-    async def _start(
-        self, storage: str, workspace: Workspace | None, shared: WorkspaceMounts | None, installs: Sequence[Install]
-    ) -> Container:
-        user = choose_user(*self._users, await self._owner(storage), workspace, shared.owner if shared else None)
-        image = await self.images.prepare(user)
+    async def _start(self, storage: str, host: HostMounts | None, installs: Sequence[Install]) -> Container:
+        chosen = await self._owner(storage)
+        for folder, owner in sorted(host.owners if host else (), key=lambda it: it[0].read_only):
+            chosen = choose_user(*self._users, chosen, folder, owner)
+        user = choose_user(*self._users, chosen, None, None)
+        image = await self.images.prepare(user, host.links if host else None)
         rules = seccomp.program(
             image.machine,
-            shares_files=bool(shared),
+            shares_files=bool(host),
             pins_cpus=False,
-            allows_set_gid=bool(shared and shared.shared.allows_set_gid),
+            allows_set_gid=bool(host and host.shared.allows_set_gid),
         )
-        mounts = shared.mounts if shared else []
+        mounts = host.mounts if host else []
         runner = self._runner()
 
         async def launch(shown: views.Views) -> Container:
@@ -87,7 +95,7 @@ class DockerBackend(Backend):
                 log.info("install_not_mounted", cause=error.message)  # As on a rootless engine. They are copied.
                 instance = await launch(views.Views(storage))
         instance.environment = ({"TZ": zone} if (zone := time_zone()) else {}) | image.environment
-        instance.write(bundle.entry(rules, shared.inodes if shared else ()))
+        instance.write(bundle.entry(rules, host.inodes if host else ()))
         return instance
 
     async def toolchain(self) -> str:
@@ -148,15 +156,19 @@ class DockerBackend(Backend):
             raise SandboxError(f"The sandbox did not start: {error}.") from None
         return self._lease.label
 
-    async def _share(self, workspace: Workspace, stack: AsyncExitStack) -> WorkspaceMounts:
-        check_engine(await self.engine.call(lambda client: client.info()), workspace)
+    async def _share(
+        self, workspace: Workspace | None, folders: Sequence[PluginFolder], stack: AsyncExitStack
+    ) -> HostMounts:
+        info = await self.engine.call(lambda client: client.info())
         try:
             self._runner()  # This makes the state folder, which may have to be hidden.
-            folder = await in_spare_thread(share, workspace, self.settings.home, self.engine.socket)
-            stack.push_async_callback(in_spare_thread, folder.shared.release)
-            return folder
+            host = await in_spare_thread(share, workspace, folders, self.settings.home, self.engine.socket)
         except OSError as error:
-            raise InvalidInput(f"The workspace {workspace.path} cannot be shared: {error}.") from None
+            raise InvalidInput(f"A folder cannot be shared: {error}.") from None
+        stack.push_async_callback(in_spare_thread, host.shared.release)
+        for folder, _ in host.owners:
+            check_engine(info, folder)
+        return host
 
     async def _owner(self, storage: str) -> User | None:
         """A storage keeps the user that it was made for."""

@@ -8,7 +8,7 @@ import sys
 OLDEST = (3, 9)
 
 
-def main(wrappers: str, uid: str, gid: str, python: str, home: str, *folders: str) -> None:
+def main(additions: str, uid: str, gid: str, python: str, home: str, *folders: str) -> None:
     if sys.version_info < OLDEST:
         sys.exit("its python3 is older than 3.9")
     import ctypes  # noqa: F401  # The guest needs it, and some builds of Python lack it.
@@ -18,7 +18,12 @@ def main(wrappers: str, uid: str, gid: str, python: str, home: str, *folders: st
         if os.path.lexists(python):
             os.unlink(python)
         os.symlink(os.path.realpath(sys.executable), python)
-    for program, path, text in json.loads(wrappers):
+    wrappers, links = json.loads(additions)
+    for path, target in links.items():
+        if not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.symlink(target, path)
+    for program, path, text in wrappers:
         if shutil.which(program) and not os.path.lexists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "w") as file:

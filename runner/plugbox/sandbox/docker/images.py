@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -44,10 +44,10 @@ class Images:
         self.name = _name(self._source)
         self._making = asyncio.Lock()
 
-    async def prepare(self, user: User) -> Image:
+    async def prepare(self, user: User, links: Mapping[str, str] | None = None) -> Image:
         base = await self._ensure(self._source)
         try:
-            details = await self._ensure(recipes.fitted(base["Id"], user))
+            details = await self._ensure(recipes.fitted(base["Id"], user, links))
         except _Failed as error:
             raise SandboxError(
                 f"The image {self.name} cannot hold a sandbox, which needs `python3`, 3.9 or later: {error.cause}."

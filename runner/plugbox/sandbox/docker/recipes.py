@@ -71,14 +71,15 @@ def agents() -> Recipe:
     return Recipe("agents", {"Dockerfile": _source("images/agents/Dockerfile"), pins: _source(pins)}, sandbox())
 
 
-def fitted(image_id: str, user: User) -> Recipe:
+def fitted(image_id: str, user: User, links: Mapping[str, str] | None = None) -> Recipe:
     """A thin layer on any image. A new volume takes its owner from the image's folder, so no sandbox needs root."""
+    additions = msgspec.json.encode([WRAPPERS, links or {}]).decode()
     command = [
         "python3",
         "-I",
         "-c",
         _FIT,
-        msgspec.json.encode(WRAPPERS).decode(),
+        additions,
         str(user.uid),
         str(user.gid),
         PYTHON,

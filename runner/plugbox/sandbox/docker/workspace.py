@@ -1,6 +1,7 @@
-"""Shares the user's own project with a container."""
+"""Shares the user's own folders with a container."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,32 +9,43 @@ from typing import Any
 from msgspec import Struct
 
 from plugbox.errors import InvalidInput
-from plugbox.sandbox.backend import Workspace
+from plugbox.sandbox.backend import PluginFolder, Workspace
 from plugbox.sandbox.docker.container import User
-from plugbox.sandbox.protected_paths import SharedWorkspace
+from plugbox.sandbox.protected_paths import SharedFolders
+
+#: Images keep this folder from other users, so nothing is shown below it.
+_CLOSED = "/root"
 
 
-class WorkspaceMounts(Struct, frozen=True):
-    """The mounts that show a workspace in a container."""
+class HostMounts(Struct, frozen=True):
+    """The mounts that show the user's folders in a container."""
 
-    shared: SharedWorkspace
-    owner: User
+    shared: SharedFolders
+    #: Each folder with its owner.
+    owners: list[tuple[Workspace, User]]
     mounts: list[dict[str, Any]]
     #: For `entry.check_mounts`. Another sandbox may plant a link between this look and the engine's.
     inodes: list[tuple[str, int | None]]
 
+    @property
+    def links(self) -> dict[str, str]:
+        return {str(path): target for path, target in self.shared.links.items() if not path.is_relative_to(_CLOSED)}
 
-def share(workspace: Workspace, home: Path, socket: str | None) -> WorkspaceMounts:
+
+def share(workspace: Workspace | None, folders: Sequence[PluginFolder], home: Path, socket: str | None) -> HostMounts:
     """This blocks. The caller releases the result's `shared`."""
-    root = workspace.path
-    if socket and Path(socket).resolve().is_relative_to(root):
-        raise InvalidInput(f"The workspace {root} holds the Docker engine's socket; name a folder that does not.")
-    owner, shared = os.stat(root), SharedWorkspace(workspace, home.resolve())
+    owners = []
+    for folder in [*([workspace] if workspace else []), *(Workspace(it.path, it.read_only) for it in folders)]:
+        if socket and Path(socket).resolve().is_relative_to(folder.path):
+            raise InvalidInput(f"{folder.path} holds the Docker engine's socket; name a folder that does not.")
+        with suppress(FileNotFoundError):
+            owners.append((folder, User((status := os.stat(folder.path)).st_uid, status.st_gid)))
+    shared = SharedFolders(workspace, folders, home.resolve())
     mounts: list[dict[str, Any]] = []
     inodes: list[tuple[str, int | None]] = []
     for base, path, target, access in shared.mounts:
-        if target.is_relative_to("/root"):
-            continue  # Images keep that folder closed.
+        if target.is_relative_to(_CLOSED):
+            continue
         if access == "hidden":
             mounts.append({"Type": "tmpfs", "Target": str(target), "ReadOnly": True})
             inodes.append((str(target), None))
@@ -42,7 +54,7 @@ def share(workspace: Workspace, home: Path, socket: str | None) -> WorkspaceMoun
         options = {"ReadOnly": access == "read-only", "BindOptions": {"NonRecursive": True}}
         mounts.append({"Type": "bind", "Source": str(base / path), "Target": str(target), **options})
         inodes.append((str(target), _inode(base / path)))
-    return WorkspaceMounts(shared, User(owner.st_uid, owner.st_gid), mounts, inodes)
+    return HostMounts(shared, owners, mounts, inodes)
 
 
 def _inode(path: Path) -> int:
@@ -67,7 +79,7 @@ def choose_user(
         return stored or (wanted if wanted.uid else usual)
     if not wanted.uid:
         raise InvalidInput(
-            f"The workspace {workspace.path} belongs to root, and a Docker sandbox that could write there would run as "
+            f"The folder {workspace.path} belongs to root, and a Docker sandbox that could write there would run as "
             "the host's root. Share it with `:ro`, give it to an ordinary user, or use --sandbox bubblewrap."
         )
     if stored and stored.uid != wanted.uid:

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from plugbox.errors import InvalidInput, SandboxError, SessionBusy
 from plugbox.log import log
 from plugbox.sandbox import bundle, seccomp
-from plugbox.sandbox.backend import Backend, Check, Install, Instance, Workspace
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, PluginFolder, Workspace
 from plugbox.sandbox.kubernetes import objects, reasons
 from plugbox.sandbox.kubernetes.cluster import CLAIMS, EVENTS, PODS, Cluster, Object, tolerating
 from plugbox.sandbox.kubernetes.heartbeat import Heartbeat
@@ -38,10 +38,17 @@ class KubernetesBackend(Backend):
         self.heartbeat.on_lapse.append(lambda: self._pods.end_all("its worker was silent, and was taken for dead"))
 
     async def start(
-        self, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+        self,
+        storage: str,
+        workspace: Workspace | None = None,
+        installs: Sequence[Install] = (),
+        folders: Sequence[PluginFolder] = (),
     ) -> Instance:
         if workspace:
             raise InvalidInput("A pod cannot see a folder of this machine; leave out --workspace.", param="workspace")
+        if folders:
+            plugin, path = folders[0].plugin, folders[0].path
+            raise InvalidInput(f"A pod cannot see {path}, a folder of plugin `{plugin}`; use another --sandbox.")
         if not self.settings.kubernetes.image:
             raise SandboxError(f"The sandbox did not start: no image is named. {_NO_IMAGE}")
         await self.heartbeat.ensure()
