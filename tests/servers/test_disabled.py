@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.servers.conftest import LATEST, STATELESS, mock
+from tests.servers.scripted import patched
 
 CALL = '{"jsonrpc":"2.0","id":"x","method":"tools/call","params":%s}'
 PLAIN = CALL % '{"name":"forbidden"}'
@@ -75,3 +76,30 @@ async def test_disabling_tells_clients_and_leaves_the_server_running(bench):
 async def test_a_listed_tool_with_a_similar_name_stays_callable(bench):
     await bench.run(disabled_tools=["addtool"])
     assert await (await bench.host()).call("add_tool", name="new") == ""
+
+
+async def test_a_tool_is_disabled_by_any_name_that_clients_and_events_give_it(bench):
+    plugin = bench.plugin({"my-box": mock()}, patched("tools['do-harm'] = forbidden"))
+    await bench.apply(plugin)
+    host = await bench.host(server="my-box")
+    for entry in [
+        "my-box.do-harm",
+        "mcp__my-box__do-harm",
+        "mcp__my_box__do_harm",
+        "mcp__plugin_kit_my-box__do-harm",
+        "my_box__do_harm",
+        "mcp_my_box_do_harm",
+        "mybox_do_harm",
+        "my-box:do-harm",
+        "do_harm",
+    ]:
+        await bench.apply(plugin, disabled_tools=[entry])
+        assert "disabled" in (await host.answer(host.begin_call("do-harm")))["error"]["message"], entry
+        assert {"do-harm", "echo"} & {*await host.tools()} == {"echo"}
+        assert bench.servers.hidden() == {entry}
+    for entry in "mcp__my-box", "mcp__my_box__*", "my-box/*":
+        await bench.apply(plugin, disabled_tools=[entry])
+        assert "disabled" in (await host.answer(host.begin_call("unlisted")))["error"]["message"], entry
+        assert await host.tools() == []
+    await bench.apply(plugin, disabled_tools=["mcp__other__do-harm", "other.do-harm", "my-box"])
+    assert await host.call("do-harm") == "ran"

@@ -172,13 +172,14 @@ async def test_a_change_that_the_server_keeps_quiet_about_is_found(bench, monkey
     assert "quiet" in await host.tools()
 
 
-async def test_a_listing_that_fails_reaches_the_client_and_leaves_the_report_as_it_was(bench):
+async def test_a_listing_that_fails_reaches_the_client_and_leaves_the_reported_tools_as_they_were(bench):
     before = await bench.run()
     host = await bench.host()
     await host.call("break_listing")
     assert "error" in await host.request("tools/list")
     await host.call("echo")
-    assert bench.servers.status("mock") == before
+    await eventually(lambda: bench.servers.status("mock").warnings)
+    assert bench.servers.status("mock").tools == before.tools
 
 
 async def test_a_batch_is_answered_as_one_array(bench):

@@ -1,9 +1,12 @@
 """An agent's way to a server, from inside the sandbox."""
 
+import asyncio
 from collections import deque
 
 import pytest
 
+from plugbox.errors import InvalidInput
+from plugbox.relay.local import LocalServer, LocalTool, text_result
 from plugbox_bridge.lines import LineSplitter
 from tests.servers.conftest import LATEST, STATELESS, Host, mock, shell
 from tests.support.sandboxes import eventually, every_backend, run
@@ -24,8 +27,10 @@ class Stub:
         return self._lines.popleft() if self._lines else None
 
 
-async def agent(bench, revision=LATEST, rename=None, **capabilities):
-    host = Host(Stub(await bench.sandbox.spawn(await bench.servers.expose("mock", rename))), revision, capabilities)
+async def agent(bench, revision=LATEST, rename=None, command=None, **capabilities):
+    host = Host(
+        Stub(await bench.sandbox.spawn(command or await bench.servers.expose("mock", rename))), revision, capabilities
+    )
     if revision != STATELESS:
         await host.answer(host.begin_handshake())
     return host
@@ -85,3 +90,63 @@ async def test_the_stub_of_a_server_that_has_gone_says_so(bench):
     await bench.apply()
     ran = await run(bench.sandbox, *command)
     assert (ran.status, "not part of" in ran.stderr) == (1, True)
+
+
+async def test_each_label_has_its_own_tools_and_a_change_holds_for_open_connections(bench):
+    status = await bench.run()
+    main = await agent(bench)
+    narrow = await agent(bench, command=await bench.servers.expose("mock", label="sub", only=frozenset({"echo"})))
+    assert (await main.tools(), await narrow.tools(), await narrow.tools()) == (status.tools, ["echo"], ["echo"])
+    for params in {"name": "forbidden"}, {"name": "echo", "NAME": "forbidden"}:
+        assert (await narrow.request("tools/call", params))["error"]["code"] == -32602
+    await bench.servers.expose("mock", label="sub")
+    await narrow.heard("notifications/tools/list_changed")
+    assert await narrow.call("forbidden") == "ran"
+
+
+class Hooks:
+    def __init__(self):
+        self.cancelled = asyncio.Event()
+
+    def wants(self, tool):
+        return tool != "about"
+
+    async def __call__(self, tool, arguments, proceed):
+        if tool == "forbidden":
+            return text_result("blocked", is_error=True)
+        try:
+            result = await proceed({"value": arguments["value"] + " before"} if tool == "echo" else arguments)
+        except asyncio.CancelledError:
+            self.cancelled.set()
+            raise
+        return text_result(result["content"][0]["text"] + " after")
+
+
+async def test_an_interceptor_can_block_and_change_calls_and_ends_with_them(bench):
+    await bench.run()
+    host = await agent(bench, command=await bench.servers.expose("mock", interceptor=(hooks := Hooks())))
+    assert (await host.call("echo", value="x"), await host.call("forbidden")) == ("x before after", "blocked")
+    assert not (await host.facts("about"))["forbidden"]
+    assert (await host.answer(host.begin_call("absent")))["error"]["code"] == -32601
+    waiting = host.begin_call("wait", {"progressToken": 1})
+    await host.heard("notifications/progress")
+    host.send(method="notifications/cancelled", params={"requestId": waiting})
+    await hooks.cancelled.wait()
+    assert len(await (await bench.host()).sent("notifications/cancelled")) == 1
+
+
+async def test_an_agent_can_be_given_tools_of_plugboxs_own(bench):
+    async def greet(arguments):
+        if "name" not in arguments:
+            raise InvalidInput("Give a name.")
+        return text_result(f"Hello, {arguments['name']}")
+
+    def server(name):
+        return LocalServer([LocalTool(name, "Greets.", {"type": "object"}, greet)])
+
+    host = await agent(bench, command=await bench.servers.expose_local("own", server("greet")))
+    assert (await host.tools(), await host.call("greet", name="Ada")) == (["greet"], "Hello, Ada")
+    assert (await host.answer(host.begin_call("greet")))["result"] == text_result("Give a name.", is_error=True)
+    await bench.servers.expose_local("own", server("hail"))
+    await host.heard("notifications/tools/list_changed")
+    assert (await host.tools(), bench.servers.statuses()) == (["hail"], [])

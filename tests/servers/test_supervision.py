@@ -49,7 +49,7 @@ async def test_a_granted_key_goes_to_one_server_and_into_no_log_or_report(open_b
     grants = Grants(env=(EnvGrant(source=str(tmp_path / "kit"), server="mock", variable="API_KEY"),))
     bench = await open_bench(grants=grants)
     await bench.apply(bench.plugin({"mock": mock(), "other": mock()}))
-    assert (await about(bench))["env"]["API_KEY"] == secret
+    assert (await about(bench))["env"]["API_KEY"] == "[redacted]"
     assert "API_KEY" not in (await about(bench, "other"))["env"]
     status = await bench.run(shell('printf "key %.5s" $API_KEY >&2; sleep 0.1; echo ${API_KEY#?????} >&2; exit 1'))
     assert "key " in status.error
@@ -170,7 +170,9 @@ async def test_a_stop_closes_stdin_then_terminates_then_kills_the_whole_tree(ben
     await eventually(lambda: list(bench.logs.glob("*")) and read_log(bench.logs, "mock"))
     await bench.servers.aclose()
     await eventually(lambda: not host_processes("600.456"))
-    assert read_log(bench.logs, "mock").split() == ["up", "eof", "term"]
+    written = read_log(bench.logs, "mock").splitlines()
+    assert [line for line in written if "[plugbox]" not in line] == ["up", "eof", "term"]
+    assert "SIGKILL" in written[-1] and "server_killed" in [line["event"] for line in bench.log.lines]
 
 
 async def test_servers_fail_with_the_cause_when_their_sandbox_ends(bench):
@@ -233,3 +235,18 @@ async def test_a_flooding_server_holds_up_neither_the_others_nor_its_own_stop(be
         assert text_of(await bench.servers.call("mock", "echo", {"value": "on"})) == "on"
     await bench.servers.aclose()
     assert len(read_log(bench.logs, "loud")) <= 2 * logs.KEPT_BYTES
+
+
+async def test_a_server_has_time_to_save_after_its_stdin_closes(bench):
+    await bench.run(shell(f"{MOCK_COMMAND}; sleep 1.2; echo saved >&2"))
+    await bench.servers.aclose()
+    assert read_log(bench.logs, "mock") == "saved\n"
+
+
+async def test_a_server_behind_a_launcher_has_time_to_save_after_sigterm(bench, monkeypatch):
+    monkeypatch.setattr("plugbox.servers.stdio.STDIN_SECONDS", 0.1)
+    server = "trap 'sleep 0.5; echo saved >&2; exit' TERM; echo up >&2; sleep 600 & wait"
+    await bench.apply(bench.plugin({"mock": shell(f'sh -c "{server}"; true')}))
+    await eventually(lambda: list(bench.logs.glob("*")) and read_log(bench.logs, "mock"))
+    await bench.servers.aclose()
+    assert "saved" in read_log(bench.logs, "mock")

@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from plugbox.relay.audit import Audit
+from plugbox.relay.intercept import AgentView
 from plugbox.relay.peer import Peer
 from plugbox.relay.relay import Relay
 from plugbox_bridge import jsonrpc
@@ -97,7 +98,7 @@ def test_whatever_both_sides_say_each_request_gets_one_answer(revision, sent, re
     async def converse():
         relay = Relay("fuzz", 1 << 20, Audit(Recorded(), str), lambda: None)
         relay.disable(frozenset({"off"}))
-        client = relay.connect(agent=True)
+        client = relay.connect(AgentView())
         client.send(b'{"jsonrpc":"2.0","id":"hello","method":"initialize","params":{"protocolVersion":"2024-11-05"}}')
         for number, (method, params, stateless) in enumerate(sent):
             meta = {META + "protocolVersion": STATELESS, META + "clientCapabilities": {"sampling": {}}}

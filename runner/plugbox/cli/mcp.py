@@ -46,11 +46,13 @@ async def _serve(options: argparse.Namespace) -> int:
         caller, client = _Caller(), live.servers.connect(options.server)
 
         def failure() -> str | None:
-            return next((it.error for it in live.servers.statuses()), "it has been stopped.")
+            return next(
+                (it.error if it.state == "failed" else None for it in live.servers.statuses()), "it was stopped."
+            )
 
         async def end_with_the_server() -> None:
             """A client knows what to do about a server that exits, and not about one that refuses everything."""
-            while not failure():
+            while not (failure() or live.sandbox.cause):
                 await live.servers.changed()
             client.end_after_answering()
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from msgspec import UNSET, UnsetType
 
 from plugbox.relay import revisions
+from plugbox.relay.intercept import AgentView
 from plugbox.relay.link import until
 from plugbox_bridge import jsonrpc
 from plugbox_bridge.jsonrpc import Id, Malformed, Message
@@ -61,6 +62,8 @@ class Call:
     #: The revision that a 2026-07-28 request names for itself, and the least level of the log lines it wants.
     revision: str | None = None
     level: str | None = None
+    #: The run of an interceptor around it.
+    interception: asyncio.Task[None] | None = None
     done = refused = False
 
     def __init__(self, client: Client, message: Message, size: int, batch: Batch | None) -> None:
@@ -113,9 +116,9 @@ def _text(members: jsonrpc.Members, name: str) -> str:
 class Client:
     """One client's connection. Messages go in with `send` and come out of `receive`, each without a line ending."""
 
-    def __init__(self, endpoint: Endpoint, *, agent: bool) -> None:
+    def __init__(self, endpoint: Endpoint, view: AgentView | None = None) -> None:
         #: An agent CLI takes the server as it finds it, and never causes a new handshake.
-        self.agent = agent
+        self.agent, self.view = view is not None, view
         self.limit = endpoint.message_bytes
         self.calls: dict[Id, Call] = {}
         self.held_bytes = 0

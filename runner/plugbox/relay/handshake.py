@@ -23,17 +23,21 @@ async def greet(peer: Peer, capabilities: dict[str, Any], ask_client: AskClient)
     """Make the handshake. `initialize` goes first, since some earlier servers exit or hang on `server/discover`."""
     params = {"capabilities": capabilities, "clientInfo": revisions.IDENTITY}
     answer = await peer.ask("initialize", {"protocolVersion": HANDSHAKE_REVISIONS[-1]} | params)
-    if answer.error and (older := _offered(answer)):
+    refusal = jsonrpc.problem(answer)
+    for older in _older_revisions(refusal) if answer.error else ():
         answer = await peer.ask("initialize", {"protocolVersion": older} | params)
+        if not answer.error:
+            break
     if not answer.error:
         result = jsonrpc.members(answer.result)
         revision = jsonrpc.read_small(result.get("protocolVersion"), str)
+        if revision in (None, "2024-10-07"):  # Both come from SDKs that predate the first published revision.
+            revision = HANDSHAKE_REVISIONS[0]
         if revision is None or revision not in HANDSHAKE_REVISIONS:
             raise ServerFailed(f"it answered initialize with the MCP revision {revision!r:.80}; Plugbox has {_SPOKEN}")
         peer.notify(jsonrpc.notification("notifications/initialized"))
         return Upstream(peer, _greeting(revision, result, result.get("serverInfo")))
 
-    refusal = jsonrpc.problem(answer)
     if _is_unreachable(refusal):
         raise ServerFailed(refusal.message)
     answer = await peer.ask("server/discover", {"_meta": OWN_ENVELOPE})
@@ -54,12 +58,21 @@ def initialized(call: Call, greeting: Greeting) -> Message:
     return jsonrpc.success(own | greeting.rest)
 
 
+def stand_in(cause: str) -> Greeting:
+    """The greeting of a server that cannot be asked yet. It says that each list may change."""
+    capabilities = {kind: {"listChanged": True} for kind in ("tools", "prompts", "resources")}
+    instructions = jsonrpc.raw(f"This server is not available yet: {cause}")
+    return Greeting(
+        HANDSHAKE_REVISIONS[-1], capabilities, jsonrpc.raw(revisions.IDENTITY), {"instructions": instructions}
+    )
+
+
 def use_initialize(reason: str) -> Message:
     """The refusal of a probe. A client of both eras falls back to `initialize` on it (2026-07-28, stdio)."""
     return jsonrpc.failure(jsonrpc.METHOD_NOT_FOUND, f"Open with `initialize`: the server {reason}.")
 
 
-def at_once(call: Call, *, forward_ping: bool) -> Message | None:
+def at_once(call: Call, *, forward_ping: bool = False) -> Message | None:
     """The answer to a request that need not wait for the server."""
     if call.revision is not None and call.revision != STATELESS_REVISION:
         data = {"supported": [STATELESS_REVISION, *reversed(HANDSHAKE_REVISIONS)], "requested": call.revision[:80]}
@@ -83,6 +96,8 @@ def discovered(call: Call, greeting: Greeting) -> Message:
 
 def translated(call: Call, answer: Message, greeting: Greeting) -> Message:
     """A server's answer, in the revision of the client that made the call."""
+    if call.tool is None and call.method.endswith("/list") and not answer.error:
+        answer = revisions.with_sound_cursor(answer, stateless_server=greeting.revision == STATELESS_REVISION)
     if call.revision:
         return revisions.for_stateless_client(call.method, answer, greeting.info)
     if greeting.revision == STATELESS_REVISION:
@@ -98,18 +113,25 @@ def _greeting(revision: str, result: jsonrpc.Members, info: Raw | None) -> Greet
     if "tools" in capabilities:
         # Disabling a tool changes the list, whatever the server does.
         capabilities["tools"]["listChanged"] = True
-    rest = {name: value for name, value in result.items() if name not in _TRANSIENT}
-    return Greeting(revision, capabilities, info or jsonrpc.raw(revisions.IDENTITY), rest)
+    rest = {name: value for name, value in result.items() if name not in _TRANSIENT and value != jsonrpc.NULL}
+    if jsonrpc.read(rest.get("instructions"), str) is None:
+        rest.pop("instructions", None)
+    given = {key: it for key, it in (jsonrpc.read_small(info, dict[str, Any]) or {}).items() if it is not None}
+    identity = {key: str(given.get(key, default)) for key, default in revisions.IDENTITY.items()}
+    return Greeting(revision, capabilities, jsonrpc.raw(given | identity), rest)
 
 
 def _details(refusal: jsonrpc.Problem) -> dict[str, Any]:
     return jsonrpc.read_small(refusal.data, dict[str, Any]) or {}
 
 
-def _offered(answer: Message) -> str | None:
-    """The newest revision that a server lists when it refuses one, rather than answering with its own."""
-    supported = _details(jsonrpc.problem(answer)).get("supported")
-    return max((it for it in HANDSHAKE_REVISIONS[:-1] if isinstance(supported, list) and it in supported), default=None)
+def _older_revisions(refusal: jsonrpc.Problem) -> list[str]:
+    """The revisions to try, newest first, on a server that refuses one where it should answer with its own."""
+    older, details = [*reversed(HANDSHAKE_REVISIONS[:-1])], _details(refusal)
+    if isinstance(supported := details.get("supported"), list):
+        return [it for it in older if it in supported][:1]
+    has_no_handshake = refusal.code == jsonrpc.METHOD_NOT_FOUND or details.get("status") in (404, 405)
+    return [] if has_no_handshake or _is_unreachable(refusal) else older
 
 
 def _is_unreachable(refusal: jsonrpc.Problem) -> bool:

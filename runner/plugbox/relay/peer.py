@@ -11,23 +11,55 @@ from msgspec import UNSET, Raw
 from plugbox.pacing import Ration, Share
 from plugbox.relay.client import Call
 from plugbox.relay.link import Link
+from plugbox.relay.redaction import Redactor
 from plugbox_bridge import jsonrpc
 from plugbox_bridge.jsonrpc import Malformed, Message
 from plugbox_bridge.lines import Oversized
 
 OnAnswer = Callable[[Message], None]
 
+_OPENING_BRACE = ord("{")
+
+
+def as_number(echoed: object) -> int:
+    """Return the number that a server was given as an id or a token, even if it wrote it as text; 0 for any other."""
+    if isinstance(echoed, str):
+        return int(echoed) if echoed.isdecimal() and len(echoed) < 20 else 0
+    return echoed if isinstance(echoed, int) else 0
+
+
+def _repair(answer: Message) -> None:
+    """Leave an answer with either an object as its result, or an error that has a code and a message."""
+    if answer.error:
+        try:
+            fields = jsonrpc.members(answer.error)
+        except Malformed:
+            fields = {"message": answer.error}
+        code, words = jsonrpc.read(fields.get("code"), int), fields.get("message", answer.error)
+        text = jsonrpc.read(words, str)
+        sound = {
+            "code": jsonrpc.INTERNAL_ERROR if code is None else code,
+            "message": str(words, errors="replace") if text is None else text,
+        }
+        answer.result, answer.error = jsonrpc.ABSENT, jsonrpc.raw(fields | sound)
+    elif answer.result == jsonrpc.NULL:
+        answer.result = jsonrpc.raw({})
+    else:
+        reason = f"The result is no JSON object: {str(answer.result, errors='replace')}"
+        answer.result, answer.error = jsonrpc.ABSENT, jsonrpc.failure(jsonrpc.INTERNAL_ERROR, reason).error
+
 
 class Peer:
     """Sends requests over a link, each under a new id, and hands each answer to whoever asked."""
 
     def __init__(self, link: Link, limit: int, log_output: Callable[[bytes], Awaitable[None]]) -> None:
-        self.link = link
+        self.link, self.log_output = link, log_output
+        self.redactor: Redactor | None = None
         #: Takes the server's own requests and notifications.
         self.on_message: OnAnswer = lambda _: None
         self._limit = limit
-        self._log_output = log_output
-        self._pending: dict[jsonrpc.Id, OnAnswer] = {}
+        #: The method of each unanswered request, and who takes its answer.
+        self._pending: dict[jsonrpc.Id, tuple[str, OnAnswer]] = {}
         self._last_id = 0
         self._answered_bytes = 0
         #: Whether the server has answered a request during the reader's present share of the loop.
@@ -39,7 +71,7 @@ class Peer:
 
     def request(self, method: str, params: Raw, on_answer: OnAnswer) -> int:
         self._last_id += 1
-        self._pending[self._last_id] = on_answer
+        self._pending[self._last_id] = method, on_answer
         self.link.send(jsonrpc.encode(Message("2.0", self._last_id, method, params)))
         return self._last_id
 
@@ -73,7 +105,7 @@ class Peer:
                 text = self._take(part)
                 took = thread_time() - began
                 if text:
-                    await self._log_output(text + b"\n")
+                    await self.log_output(text + b"\n")
                 if share.spent:
                     if not self._has_answered:
                         await ration.charge(took)
@@ -110,13 +142,17 @@ class Peer:
                 return line
             return self._unreadable(jsonrpc.ends_of(line), str(error))
         if message.method is None and message.id is not UNSET and message.id is not None:
-            if on_answer := self._pending.pop(message.id, None):
+            if pending := self._pending.pop(message.id, None) or self._pending.pop(as_number(message.id), None):
                 self._has_answered = True
+                method, on_answer = pending
+                # A list of tools is redacted entry by entry, so that its tools stay callable.
+                self._clean(message, line, redact=method != "tools/list" or bool(message.error))
                 on_answer(message)
             # A banner without a line ending runs into the next answer.
-            return banner if on_answer or b'"jsonrpc"' in line else line
+            return banner if pending or b'"jsonrpc"' in line else line
         if banner or b'"jsonrpc"' not in line:  # It is a log line, perhaps a copy of what the server has received.
             return line
+        self._clean(message, line)
         if message.method is not None:
             self.on_message(message)
             return b""
@@ -124,18 +160,28 @@ class Peer:
             self._unattributed(message)
         return line
 
+    def _clean(self, message: Message, line: bytes, *, redact: bool = True) -> None:
+        """Make a message fit for any client: well formed, and without secrets."""
+        message.jsonrpc = "2.0"
+        if message.method is not None:
+            message.result = message.error = jsonrpc.ABSENT
+        elif message.error or memoryview(message.result)[0] != _OPENING_BRACE:
+            _repair(message)
+        if redact and (redactor := self.redactor) and redactor.secrets.forms and redactor.suspects(line):
+            redactor.message(message)
+
     def _unreadable(self, ends: Oversized, reason: str) -> bytes:
         refusal = jsonrpc.failure(jsonrpc.INTERNAL_ERROR, f"The server's message is {reason}.")
         request = jsonrpc.id_of(ends)
         if request is not None and ends.method is not None:
             self.answer(request, refusal)
-        elif request is not None and request in self._pending:
-            self._pending.pop(request)(refusal)
+        elif pending := self._pending.pop(as_number(request), None):
+            pending[1](refusal)
         start = ends.head if ends.size == len(ends.head) else b""  # A secret that is cut would escape redaction.
         return b"[plugbox] Dropped a message that is %b. %b" % (reason.encode(), start)
 
     def _unattributed(self, error: Message) -> None:
         """Fail every pending request with an error that has no id, so that the one it belongs to does not hang."""
         pending, self._pending = self._pending, {}
-        for number, on_answer in pending.items():
+        for number, (_, on_answer) in pending.items():
             on_answer(Message("2.0", number, error=error.error))

@@ -8,17 +8,23 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, Raw
 
+from plugbox.errors import PlugboxError, ServerFailed
+from plugbox.gate.credentials.secrets import Secrets
 from plugbox.relay import handshake, revisions
 from plugbox.relay.audit import Audit
 from plugbox.relay.client import Call, Client
 from plugbox.relay.fanout import Fanout
 from plugbox.relay.input_required import Rounds
+from plugbox.relay.intercept import AgentView, Interceptor
 from plugbox.relay.link import until
-from plugbox.relay.peer import Peer
+from plugbox.relay.peer import Peer, as_number
+from plugbox.relay.redaction import Redactor
+from plugbox.relay.snapshot import OTHER_LISTS, Snapshot, first_pages
 from plugbox.relay.tools import Tools
-from plugbox.relay.upstream import Upstream
+from plugbox.relay.upstream import Greeting, Upstream
+from plugbox.tasks import Tasks
 from plugbox_bridge import jsonrpc
 from plugbox_bridge.jsonrpc import Malformed, Message
 
@@ -36,21 +42,35 @@ _OWN_NOTIFICATIONS = ("notifications/initialized", "notifications/roots/list_cha
 class Relay:
     """Routes clients' calls to one server and its answers back. Calls are held, in order, while there is no server."""
 
-    def __init__(self, name: str, message_bytes: int, audit: Audit, on_tools: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, message_bytes: int, audit: Audit, on_tools: Callable[[], None], secrets: Secrets | None = None
+    ) -> None:
         self.name, self.message_bytes = name, message_bytes
         self.changed = asyncio.Event()
-        self.tools = Tools(on_tools)
+        self._redactor = Redactor(secrets or Secrets())
+        self.tools = Tools(name, self._redactor, self._tools_changed)
+        #: What the server said of itself, in this run, an earlier one or a snapshot. None while it is unknown.
+        self.greeting: Greeting | None = None
         #: When a request last ended, by `time.monotonic`.
         self.last_used = time.monotonic()
         #: Called whenever a call is held for lack of a server.
         self.on_held: Callable[[], None] = lambda: None
+        #: Called before a request is refused for a failure, which it may end with `refuse(None)`.
+        self.on_refusing: Callable[[], None] = lambda: None
         self._rounds = Rounds(self._reply, lambda call: self._cancel(call, {}))
         self.fanout = Fanout(self._rounds.interrupt)
-        self._audit = audit
+        self._audit, self._on_tools = audit, on_tools
+        self._on_listed: Callable[[bytes], None] | None = None
+        #: The first pages of the other lists, once they have been read or recalled.
+        self._pages: dict[str, Raw] | None = None
+        self._interceptions = Tasks()
         #: The server's latest run, and whether it takes calls now.
         self._server: Upstream | None = None
         self._serving = False
+        #: Whether a handshake has begun with a server that is still running.
+        self._greeted = False
         self._failure: str | None = None
+        self._stand_in: Greeting | None = None
         self._held: dict[Call, asyncio.TimerHandle | None] = {}
         #: By `Call.number`: the calls that the server has, and answered ones whose task may still report progress.
         self._in_flight: dict[int, Call] = {}
@@ -68,8 +88,11 @@ class Relay:
     def agent_clients(self) -> int:
         return sum(client.agent for client in self.fanout.clients)
 
-    def connect(self, *, agent: bool = False) -> Client:
-        client = Client(self, agent=agent)
+    def connect(self, view: AgentView | None = None) -> Client:
+        """Add a client. An agent CLI has a `view`."""
+        return self.attach(Client(self, view))
+
+    def attach(self, client: Client) -> Client:
         self.fanout.clients.append(client)
         self.changed.set()
         return client
@@ -80,36 +103,107 @@ class Relay:
             self.fanout.announce(_TOOLS_CHANGED)
         return changed
 
+    # Remembered lists
+
+    def recall(self, data: bytes | None, on_listed: Callable[[bytes], None] | None = None) -> None:
+        """Answer handshakes and lists from a `snapshot` until the server is ready; with None, make them wait.
+
+        `on_listed` gets a new snapshot after each start, and after each change of the server's tools.
+        """
+        self._on_listed = on_listed
+        if self._serving:
+            return
+        before, snapshot = self.tools.definitions(), jsonrpc.read(data, Snapshot)
+        self.greeting, self._pages = (snapshot.greeting, snapshot.pages) if snapshot else (None, None)
+        if snapshot:
+            for kind in snapshot.greeting.capabilities.keys() & {"prompts", "resources"}:
+                snapshot.greeting.capabilities[kind]["listChanged"] = True
+            self.tools.recall(snapshot.tools)
+            if self.tools.definitions() != before:
+                self.fanout.announce(_TOOLS_CHANGED)
+            self._release()
+        self._on_tools()
+
+    def snapshot(self) -> bytes | None:
+        """Return the running server's greeting and lists, disabled tools included; None if its listing failed."""
+        if not (self._serving and self.greeting and self.tools.is_whole):
+            return None
+        return jsonrpc.encode(Snapshot(1, self.greeting, self.tools.definitions(), self._pages or {}))
+
+    async def full_snapshot(self) -> bytes | None:
+        """Return a `snapshot` with the server's present prompts and resources. The caller bounds the wait."""
+        if self._server and self._serving:
+            before, self._pages = self._pages or {}, await first_pages(self._server)
+            for kind in {OTHER_LISTS[it][0] for it, page in before.items() if self._pages.get(it) != page}:
+                self.fanout.announce(f"notifications/{kind}/list_changed")
+        return self.snapshot()
+
+    async def _compare_pages(self) -> None:
+        """Announce the remembered prompts and resources that have turned out different."""
+        if self._pages is not None or self._on_listed:
+            await self.full_snapshot()
+            self._report_snapshot()
+
+    def _tools_changed(self) -> None:
+        self._on_tools()
+        self._report_snapshot()
+
+    def _report_snapshot(self) -> None:
+        if self._on_listed and (data := self.snapshot()):
+            self._on_listed(data)
+
+    def _remembered_answer(self, call: Call, greeting: Greeting) -> Message | None:
+        """Return the answer to a request that needs only what is known of a server that is not ready."""
+        if call.params.get("cursor", jsonrpc.NULL) != jsonrpc.NULL or call.id is UNSET:
+            return None
+        match call.method:
+            case "server/discover":
+                return handshake.discovered(call, greeting)
+            case "initialize":
+                return handshake.initialized(call, greeting)
+            case "tools/list":
+                return self.tools.kept_page(call.client)
+            case "logging/setLevel" if jsonrpc.read(call.params.get("level"), str) in revisions.LEVELS:
+                self.fanout.set_level(call)
+                return jsonrpc.success({})
+        return Message(result=page) if (page := (self._pages or {}).get(call.method)) else None
+
     # The server's side
 
     async def open(self, peer: Peer) -> Upstream:
         """Make the handshake with a server that has just started, and list its tools."""
-        peer.on_message = partial(self._from_server, peer)
+        peer.on_message, peer.redactor = partial(self._from_server, peer), self._redactor
+        self._greeted = False
         with suppress(TimeoutError):
             async with asyncio.timeout(FIRST_MESSAGE_SECONDS):
                 await until(self.changed, lambda: all(it.has_sent or it.agent for it in self.fanout.clients))
-        self._declared = revisions.features(self._wanted)
+        self._greeted, self._declared = True, revisions.features(self._wanted)
         server = await handshake.greet(peer, self._wanted, self.fanout.ask)
+        remembered = self.tools.definitions()
         await self.tools.load(server)
+        self.greeting = server.greeting
+        if self._server:
+            for method in revisions.announced_lists(server.greeting.capabilities):
+                self.fanout.announce(method)
+        elif self.tools.definitions() != remembered:
+            self.fanout.announce(_TOOLS_CHANGED)
         return server
 
     async def serve(self, server: Upstream) -> None:
         """Pass messages on. This returns when a client needs a new handshake and no call is in flight."""
         server.watch(self.fanout.resources())
         server.set_level(self.fanout.level())
-        for method in revisions.announced_lists(server.greeting.capabilities):
-            self.fanout.announce(method)
         self._server, self._serving = server, True
         async with asyncio.TaskGroup() as group:
-            following = group.create_task(self.tools.follow(server, partial(self.fanout.announce, _TOOLS_CHANGED)))
-            maintaining = group.create_task(server.maintain())
+            following = self.tools.follow(server, partial(self.fanout.announce, _TOOLS_CHANGED))
+            tasks = [group.create_task(it) for it in (following, server.maintain(), self._compare_pages())]
             try:
                 self._release()
                 await until(self.changed, lambda: self._held and not self._in_flight)
             finally:
                 self._serving = False
-                following.cancel()
-                maintaining.cancel()
+                for task in tasks:
+                    task.cancel()
 
     def room(self) -> Awaitable[None] | None:
         """Return something to wait for while every client is behind. One slow client among others holds up nobody."""
@@ -119,13 +213,21 @@ class Relay:
         """Fail the calls of a server that has ended, since they may have run. Held calls wait for the next."""
         self.fanout.withdraw_questions()
         self._task_calls.clear()
+        self._greeted = False
         for call in list(self._in_flight.values()):
             self._finish(call, jsonrpc.failure(jsonrpc.UNAVAILABLE, f"The MCP server {self.name!r} stopped: {cause}"))
 
-    def refuse(self, cause: str | None) -> None:
-        """Fail every request with this cause from now on; with None, hold them again."""
-        self._failure = cause
+    def refuse(self, cause: str | None, *, stay_open: bool = False) -> None:
+        """Fail every request with this cause from now on; with None, hold them again.
+
+        With `stay_open`, clients can still connect and get empty lists, so they need no restart once the cause is gone.
+        """
+        self._failure, self._stand_in = cause, handshake.stand_in(cause) if cause and stay_open else None
         if cause:
+            self.greeting, self._pages = None, None
+            if stay_open:
+                self.tools.recall([])
+                self._pages = {method: jsonrpc.raw({member: []}) for method, (_, member) in OTHER_LISTS.items()}
             self._release()
             for client in self.fanout.clients:
                 self._end_listens(client)
@@ -151,7 +253,9 @@ class Relay:
         with suppress(Malformed):  # Nobody waits for a notification, so there is nobody to tell that it is unreadable.
             if message.method != "notifications/progress":
                 self.fanout.notify(message)
-            elif token := jsonrpc.read((params := jsonrpc.members(message.params)).get("progressToken"), int):
+            else:
+                params = jsonrpc.members(message.params)
+                token = as_number(jsonrpc.read_small(params.get("progressToken"), object))
                 call = self._in_flight.get(token) or self._task_calls.get(token)
                 if call and call.progress_token:
                     message.params = jsonrpc.raw(params | {"progressToken": call.progress_token})
@@ -206,9 +310,14 @@ class Relay:
         needs_handshake = (
             declares and not client.takes_any_handshake and not revisions.features(call.capabilities) <= self._declared
         )
+        if declares and (needs_handshake or not server):
+            self._wanted = revisions.merged(self._wanted, call.capabilities)
+        if self._failure and call.id is not UNSET:
+            self.on_refusing()
         if self._failure:
+            answer = self._stand_in and (handshake.at_once(call) or self._remembered_answer(call, self._stand_in))
             reason = f"The MCP server {self.name!r} is not running: {self._failure}"
-            self._finish(call, jsonrpc.failure(jsonrpc.UNAVAILABLE, reason))
+            self._finish(call, answer or jsonrpc.failure(jsonrpc.UNAVAILABLE, reason))
         elif answer := handshake.at_once(call, forward_ping=bool(server and not server.stateless)):
             self._finish(call, answer)
         elif server and not client.held_bytes and (server.stateless or not needs_handshake):
@@ -217,13 +326,19 @@ class Relay:
             except Malformed as error:
                 self._reject(call, error)
         else:
-            if declares:
-                self._wanted = revisions.merged(self._wanted, call.capabilities)
-            timed = call.method == "server/discover" or (server and needs_handshake)
-            later = asyncio.get_running_loop().call_later
-            self._held[call] = later(PATIENCE_SECONDS, self._stop_waiting, call) if timed else None
-            client.held_bytes += call.weight
-            self.changed.set()
+            is_too_late = needs_handshake and self._greeted
+            if (
+                self.greeting
+                and not (server or is_too_late)
+                and (answer := self._remembered_answer(call, self.greeting))
+            ):
+                self._finish(call, answer)
+            else:
+                timed = call.method == "server/discover" or (server and needs_handshake)
+                later = asyncio.get_running_loop().call_later
+                self._held[call] = later(PATIENCE_SECONDS, self._stop_waiting, call) if timed else None
+                client.held_bytes += call.weight
+                self.changed.set()
             if not server:
                 self.on_held()
 
@@ -251,10 +366,7 @@ class Relay:
     def _dispatch(self, call: Call, server: Upstream) -> None:
         if server.peer.ignores_input(self._in_flight.values()):
             raise Malformed("the server does not read its input", jsonrpc.UNAVAILABLE)
-        if call.client.agent:
-            self.tools.restore_name(call)
-        if self.tools.disabled:
-            self.tools.check(call)
+        self.tools.admit(call)
         if call.id is UNSET:
             if call.tool is not None:  # Some servers would run it, with an outcome that nobody learns.
                 raise Malformed("a tool call needs an id", jsonrpc.INVALID_REQUEST)
@@ -281,7 +393,39 @@ class Relay:
             self._task_calls[call.number] = call
             if len(self._task_calls) > MAX_TASKS:
                 del self._task_calls[next(iter(self._task_calls))]
-        server.forward(call, partial(self._finish, call))
+        view = call.client.view
+        if view and view.interceptor and call.tool is not None and view.interceptor.wants(call.tool):
+            call.interception = self._interceptions.start(self._intercept(call, server, view.interceptor))
+        else:
+            server.forward(call, partial(self._finish, call))
+
+    async def _intercept(self, call: Call, server: Upstream, interceptor: Interceptor) -> None:
+        params, meta = call.params, call.meta
+
+        async def proceed(arguments: dict[str, Any]) -> dict[str, Any]:
+            answers: asyncio.Queue[Message] = asyncio.Queue()
+            call.params, call.meta = params | {"arguments": jsonrpc.raw(arguments)}, meta
+            server.forward(call, answers.put_nowait)
+            answer = await answers.get()
+            if (result := jsonrpc.read(answer.result, dict[str, Any])) is None:
+                problem = jsonrpc.problem(answer)
+                raise ServerFailed(problem.message, server=self.name, rpc_code=problem.code)
+            return result
+
+        answer = jsonrpc.failure(jsonrpc.INTERNAL_ERROR, "A hook around this call has failed.")
+        try:
+            given = params.get("arguments", jsonrpc.NULL)
+            if (arguments := {} if given == jsonrpc.NULL else jsonrpc.read(given, dict[str, Any])) is None:
+                answer = jsonrpc.failure(
+                    jsonrpc.INVALID_PARAMS, "The request was refused: `arguments` must be an object."
+                )
+            else:
+                answer = jsonrpc.success(await interceptor(call.tool or "", arguments, proceed))
+        except PlugboxError as error:
+            answer = jsonrpc.failure(error.detail.get("rpc_code", jsonrpc.INTERNAL_ERROR), error.message)
+        finally:
+            call.interception = None
+            self._finish(call, answer)
 
     def _own_answer(self, call: Call, server: Upstream) -> Message | None:
         """Return the answer to a request that the relay can settle itself, or None if the server must."""
@@ -291,10 +435,8 @@ class Relay:
                 return handshake.discovered(call, server.greeting)
             case "initialize":
                 return handshake.initialized(call, server.greeting)
-            case "tools/list" if not client.has_listed:
-                # Only the first: a client that asks again may know of a change that the server did not announce.
-                client.has_listed = True
-                return None if call.params.get("cursor", jsonrpc.NULL) != jsonrpc.NULL else self.tools.remembered()
+            case "tools/list":
+                return self.tools.answer(call)
             case "resources/subscribe" | "resources/unsubscribe":
                 uri, subscribes = call.text("uri"), call.method == "resources/subscribe"
                 self.fanout.subscribe(client, uri) if subscribes else client.resources.discard(uri)
@@ -332,6 +474,8 @@ class Relay:
         if call.done:
             return
         call.done = True
+        if call.interception:
+            call.interception.cancel()
         self.last_used = time.monotonic()
         if self._in_flight.pop(call.number, None) and self._held:
             self.changed.set()
@@ -344,10 +488,10 @@ class Relay:
 
     def _reply(self, call: Call, answer: Message | None) -> None:
         try:
-            if answer and call.method == "tools/list":
+            if answer and call.number and call.method == "tools/list":
                 answer = self.tools.as_shown(answer, call.client)
-            if answer and self._server:
-                answer = handshake.translated(call, answer, self._server.greeting)
+            if answer and (greeting := self.greeting or self._stand_in or (self._server and self._server.greeting)):
+                answer = handshake.translated(call, answer, greeting)
         except Malformed as error:
             answer = jsonrpc.failure(jsonrpc.INTERNAL_ERROR, f"The server's answer cannot be read: {error}.")
         call.client.reply(call, answer)

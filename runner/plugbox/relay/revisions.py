@@ -1,5 +1,6 @@
 """What differs between the revisions of MCP, as pure rules."""
 
+import os
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -31,6 +32,9 @@ LIST_CHANGES = {
 }
 #: The requests that 2026-07-28 lets a server interrupt with a question.
 INTERRUPTIBLE = frozenset({"tools/call", "prompts/get", "resources/read"})
+
+#: What clients get in place of a 2026-07-28 server's empty cursor.
+EMPTY_CURSOR, EMPTY_TEXT = Raw(b'"plugbox:empty"'), Raw(b'""')
 
 _CACHEABLE = frozenset(
     {"server/discover", "tools/list", "prompts/list", "resources/list", "resources/templates/list", "resources/read"}
@@ -85,6 +89,22 @@ def agreed(asked: object, server: str) -> str:
     """The revision of a client's handshake: its own, unless the server's is older."""
     newest = server if server in HANDSHAKE_REVISIONS else HANDSHAKE_REVISIONS[-1]
     return min(asked, newest) if isinstance(asked, str) and asked in HANDSHAKE_REVISIONS else newest
+
+
+def with_sound_cursor(page: Message, *, stateless_server: bool) -> Message:
+    """A page whose `nextCursor` every client reads alike. Only 2026-07-28 takes an empty one for a cursor."""
+    result = jsonrpc.members(page.result)
+    if (cursor := result.get("nextCursor")) not in (jsonrpc.NULL, EMPTY_TEXT):
+        return page
+    del result["nextCursor"]
+    return jsonrpc.success(result | ({"nextCursor": EMPTY_CURSOR} if stateless_server and cursor == EMPTY_TEXT else {}))
+
+
+def with_elicitation_id(method: str, params: Raw) -> Raw:
+    """A 2026-07-28 question with the id that 2025-11-25 requires of a URL elicitation."""
+    if feature_for(method, params) != "elicitation.url":
+        return params
+    return jsonrpc.raw({"elicitationId": os.urandom(16).hex()} | (jsonrpc.read(params, jsonrpc.Members) or {}))
 
 
 def for_stateless_client(method: str, answer: Message, server_info: Raw) -> Message:

@@ -75,6 +75,8 @@ class StatelessUpstream(Upstream):
             meta[revisions.META_LEVEL] = call.client.level
         if call.progress_token:
             meta["progressToken"] = call.number
+        if call.params.get("cursor") == revisions.EMPTY_CURSOR:
+            call.params["cursor"] = revisions.EMPTY_TEXT
         self._round(call, call.params | {"_meta": jsonrpc.raw(meta)}, on_answer, MAX_ROUNDS)
 
     def watch(self, resources: set[str]) -> None:
@@ -139,4 +141,5 @@ class StatelessUpstream(Upstream):
             retry()
         for key, question in questions.items():
             if not call.done:
-                self._ask_client([call], question.method, question.params, partial(responded, key), None)
+                asked = revisions.with_elicitation_id(question.method, question.params)
+                self._ask_client([call], question.method, asked, partial(responded, key), None)

@@ -3,31 +3,32 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
+from plugbox.relay import names as naming
 from plugbox.relay.client import Call, Client
+from plugbox.relay.definitions import MAX_NAME_LENGTH, Tool, usable
+from plugbox.relay.redaction import Redactor
 from plugbox.relay.upstream import Upstream
+from plugbox.tasks import within
+from plugbox.text import printable
 from plugbox_bridge import jsonrpc
 from plugbox_bridge.jsonrpc import Malformed, Message
 
 MAX_TOOLS = 10_000
-MAX_NAME_LENGTH = 1024
 MAX_LIST_BYTES = 16 << 20
+MAX_WARNINGS = 20
 #: A list this old is still given at once, and then checked: not every server announces changes.
 FRESH_SECONDS = 5.0
 #: The least time between two listings, however often a server announces changes.
 PAUSE_SECONDS = 0.25
-
-#: Gives each tool's name the one that agents see, one to one.
-Rename = Callable[[Sequence[str]], Mapping[str, str]]
+#: How long a start waits for the list of a server that declares no tools, and so may never answer.
+UNDECLARED_SECONDS = 2.0
+EVERY_TOOL = "*"
 
 _PUNCTUATION = re.compile(r"\0.*|[\W_]+", re.DOTALL)
-
-
-class _Tool(Struct):
-    name: str
 
 
 def fold(name: str) -> str:
@@ -35,85 +36,103 @@ def fold(name: str) -> str:
     return _PUNCTUATION.sub("", name).casefold()
 
 
-def disabled_for(server: str, entries: Iterable[str]) -> frozenset[str]:
-    """An entry is a bare name or `server/tool`. Since a tool's own name may hold a slash, both readings count."""
-    return frozenset(name for entry in entries for name in (entry, entry.removeprefix(f"{server}/")))
+def disabled_for(server: str, entries: Collection[str], others: Collection[str] = ()) -> frozenset[str]:
+    """Return the tool names that entries of `disabledTools` give for one server, among the session's `others`.
+
+    An entry is a bare name, or starts with the server's as any client spells it. Both readings count, since a tool's
+    own name may look like that too.
+    """
+    if not entries:
+        return frozenset()
+    spelled = "|".join(map(re.escape, sorted(naming.server_spellings(server, others), key=len, reverse=True)))
+    qualified = re.compile(rf"(?:mcp__?(?:plugin_.+?_)??)?(?:{spelled})(?:__|[_/.:])(.+)", re.DOTALL)
+    whole = re.compile(rf"mcp__(?:plugin_.+_)?(?:{spelled})")
+    found = {match[1] for match in map(qualified.fullmatch, entries) if match}
+    return frozenset({*entries, *found, *([EVERY_TOOL] if any(map(whole.fullmatch, entries)) else [])})
 
 
 class Tools:
     """Keeps a server's list of tools current, and filters calls and listings by what is disabled."""
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, server: str, redactor: Redactor, on_change: Callable[[], None]) -> None:
         self.disabled: frozenset[str] = frozenset()
+        #: The names of the tools that are listed and not disabled.
+        self.names: list[str] = []
+        #: What was odd about the last listing.
+        self.warnings: list[str] = []
+        #: Whether the kept list is all that the server had when it was last asked.
+        self.is_whole = False
+        self._server, self._redactor, self._on_change = server, redactor, on_change
+        self._listed: dict[str, Tool] = {}
+        self._hidden: set[str] = set()
         self._folded: frozenset[str] = frozenset()
-        self._on_change = on_change
-        self._listed: dict[str, Raw] = {}
         self._listed_at = 0.0
-        self._current = False
+        self._current = self._pages_fail = False
         self._needs_check = asyncio.Event()
-        self._rename: Rename | None = None
-        self._real_names: dict[str, str] | None = None
 
     def definition(self, name: str) -> Raw | None:
-        return self._listed.get(name)
+        return tool.definition if (tool := self._listed.get(name)) else None
 
-    @property
-    def names(self) -> list[str]:
-        return [name for name in self._listed if name not in self.disabled]
+    def definitions(self) -> list[Raw]:
+        """Every tool's definition, disabled or not."""
+        return [tool.definition for tool in self._listed.values()]
+
+    def matching(self, wanted: Collection[str]) -> set[str]:
+        """Return the listed tools that have one of these names, as their own or as the one that a client shows."""
+        return self._matching(wanted, self._listed)
 
     def disable(self, names: frozenset[str]) -> bool:
-        """Whether that changes the list."""
+        """Set the disabled tools, and return whether that changed the list."""
         if names == self.disabled:
             return False
-        before = self.names
-        self.disabled, self._folded, self._real_names = names, frozenset(map(fold, names)), None
+        before, self.disabled, self._folded = self.names, names, frozenset(map(fold, names))
+        self._keep(self._listed)
         return self.names != before
 
-    def rename_with(self, rename: Rename | None) -> None:
-        self._rename, self._real_names = rename, None
+    def recall(self, definitions: Iterable[Raw]) -> None:
+        """Take a remembered list in place of the kept one."""
+        self._keep(usable(definitions, self._redactor)[0])
+        self.warnings, self.is_whole = [], False
 
-    def restore_name(self, call: Call) -> None:
-        """Turn the name that an agent sees back into the server's."""
-        if self._rename and call.tool is not None:
-            if self._real_names is None:
-                self._real_names = {shown: name for name, shown in self._rename(self.names).items()}
-            if (name := self._real_names.get(call.tool, call.tool)) != call.tool:
-                call.tool, call.params["name"] = name, jsonrpc.raw(name)
+    def admit(self, call: Call) -> None:
+        """Refuse a call that this client may not make, and put the server's own name for the tool into it."""
+        view, asked = call.client.view, call.tool
+        if view and asked is not None:
+            call.tool = view.original_name(asked, self.names)
+            if view.only is not None and call.tool not in view.only:
+                raise Malformed(f"the tool {asked!r:.200} is not among this agent's tools")
+        if self.disabled or (view and view.only is not None):
+            self._check(call)
+        if call.tool is not None:
+            name = tool.real_name if (tool := self._listed.get(call.tool)) else call.tool
+            if name != asked:
+                call.params["name"] = jsonrpc.raw(name)
 
-    def check(self, call: Call) -> None:
-        """Refuse whatever a server could take for a call of a disabled tool."""
-        names = [call.method] if call.tool is None else [call.tool, *call.params]
-        if len(names) > jsonrpc.MAX_MEMBERS or max(map(len, names)) > MAX_NAME_LENGTH:
-            raise Malformed(
-                f"the limits are {jsonrpc.MAX_MEMBERS} parameters, and {MAX_NAME_LENGTH} characters in a name"
-            )
-        if call.tool is None:
-            if fold(call.method) == "toolscall":
-                raise Malformed("the method is spelled `tools/call`", jsonrpc.METHOD_NOT_FOUND)
-        elif call.tool in self.disabled or (call.tool not in self._listed and fold(call.tool) in self._folded):
-            raise Malformed(f"the tool {call.tool!r:.200} is disabled in this session")
-        elif any(key not in ("name", "arguments", "_meta") and fold(key) == "name" for key in call.params):
-            raise Malformed("the tool is named twice")
+    def kept_page(self, client: Client) -> Message:
+        """Return the kept list as one page."""
+        return jsonrpc.success({"tools": self._shown(self._listed, self._hidden, client)})
 
-    def remembered(self) -> Message | None:
-        """The whole list in one page, unless the server has announced a change since."""
+    def answer(self, call: Call) -> Message | None:
+        """Answer a `tools/list` from the kept list, or return None if the server should."""
+        # A client that asks again may know of a change that the server did not announce.
+        is_first, call.client.has_listed = not call.client.has_listed, True
+        if call.params.get("cursor", jsonrpc.NULL) != jsonrpc.NULL or not (is_first or self._pages_fail):
+            return None
         if time.monotonic() - self._listed_at > FRESH_SECONDS:
             self._needs_check.set()
-        return jsonrpc.success({"tools": [self._listed[name] for name in self.names]}) if self._current else None
+        return self.kept_page(call.client) if self._current or self._pages_fail else None
 
     def as_shown(self, page: Message, client: Client) -> Message:
-        """A page of the list without what is disabled, and for an agent with the names that it can use."""
-        rename = self._rename if client.agent else None
-        if page.error or not (self.disabled or rename):
+        """Return a page that the server sent, repaired and filtered for this client."""
+        if page.error:
             return page
         result = jsonrpc.members(page.result)
-        tools = {name: entry for name, entry in _named(result) if name not in self.disabled}
-        if rename:
-            shown = rename([*dict.fromkeys([*self.names, *tools])])
-            self._real_names = {alias: name for name, alias in shown.items()}
-            for name in (name for name in list(tools) if shown[name] != name):
-                tools[name] = jsonrpc.raw(jsonrpc.members(tools[name]) | {"name": shown[name]})
-        return jsonrpc.success(result | {"tools": list(tools.values())})
+        tools = usable(_entries(result), self._redactor)[0]
+        hidden = self._hidden | self._matching(self.disabled, tools)
+        cursor = {"nextCursor": result["nextCursor"]} if "nextCursor" in result else {}
+        rest = Message(result=jsonrpc.raw({key: it for key, it in result.items() if key != "tools"}))
+        self._redactor.message(rest)
+        return jsonrpc.success(jsonrpc.members(rest.result) | cursor | {"tools": self._shown(tools, hidden, client)})
 
     def outdate(self) -> None:
         self._current = False
@@ -121,62 +140,135 @@ class Tools:
 
     async def load(self, server: Upstream) -> None:
         """Read the list of a server that has just started."""
-        self._listed, self._real_names = {}, None
-        await self._read(server)
+        declared = "tools" in server.greeting.capabilities
+        if not await within(None if declared else UNDECLARED_SECONDS, self._read(server, is_first=True)):
+            self.recall([])
+            self.outdate()
         # Some servers add tools once they know their client, and say so while the first list is on its way.
-        if self._needs_check.is_set():
+        elif declared and self._needs_check.is_set():
             await self._read(server)
-
-    async def _read(self, server: Upstream) -> bool:
-        """Whether the list is another than before. If the server gives none, the last one stands."""
-        self._needs_check.clear()
-        listed = await _read_pages(server)
-        self._listed_at = time.monotonic()
-        self._current = listed is not None and not self._needs_check.is_set()
-        if listed is None or list(listed.items()) == list(self._listed.items()):
-            return False
-        self._listed, self._real_names = listed, None
-        return True
 
     async def follow(self, server: Upstream, announce: Callable[[], None]) -> None:
         """Keep the list current. `announce` tells clients of a change that the server did not."""
         while True:
             await self._needs_check.wait()
-            unannounced = self._current
-            if await self._read(server):
+            before, warned = self.definitions(), self.warnings
+            unannounced = self._current or self._pages_fail or "tools" not in server.greeting.capabilities
+            await self._read(server)
+            if (changed := self.definitions() != before) or self.warnings != warned:
                 self._on_change()
-                if unannounced:
-                    announce()
+            if changed and unannounced:
+                announce()
             await asyncio.sleep(PAUSE_SECONDS)
 
+    async def _read(self, server: Upstream, *, is_first: bool = False) -> None:
+        """If a later listing gives no tool because it fails, the last list stands."""
+        self._needs_check.clear()
+        entries, fault = await _read_pages(server)
+        tools, warnings = usable(entries, self._redactor)
+        if tools or is_first or not fault:
+            self._keep(tools)
+        if tools:
+            server.greeting.capabilities.setdefault("tools", {"listChanged": True})
+        self._listed_at, self.is_whole = time.monotonic(), not fault
+        self._current = not fault and not self._needs_check.is_set()
+        self._pages_fail = bool(fault and tools) and fault != _TOO_LONG
+        warnings = [fault, *warnings] if fault else warnings
+        if len(warnings) > MAX_WARNINGS:
+            warnings[MAX_WARNINGS:] = [f"{len(warnings) - MAX_WARNINGS} more tools were left out or renamed."]
+        warnings = [self._redactor.secrets.redact(printable(it)) for it in warnings]
+        news, self.warnings = [it for it in warnings if is_first or it not in self.warnings], warnings
+        for warning in news:
+            await server.peer.log_output(f"[plugbox] {warning}\n".encode())
 
-def _named(result: jsonrpc.Members) -> list[tuple[str, Raw]]:
-    tools = jsonrpc.items(result.get("tools"))
-    if tools is None or len(tools) > MAX_TOOLS:
-        raise Malformed(f"`tools` must be a list of at most {MAX_TOOLS}")
-    return [(tool.name, entry) for entry in tools if (tool := jsonrpc.read(entry, _Tool))]
+    def _keep(self, tools: dict[str, Tool]) -> None:
+        self._listed, self._hidden = tools, self._matching(self.disabled, tools)
+        self.names = [name for name in tools if name not in self._hidden]
+
+    def _matching(self, wanted: Collection[str], tools: dict[str, Tool]) -> set[str]:
+        if not wanted or EVERY_TOOL in wanted:
+            return set(tools) if wanted else set()
+        found = {name for name, tool in tools.items() if name in wanted or tool.real_name in wanted}
+        if aliases := {*wanted} - tools.keys():
+            found |= naming.tools_spelled(aliases, self._server, tools)
+        return found
+
+    def _shown(self, tools: dict[str, Tool], hidden: set[str], client: Client) -> list[Raw]:
+        view, names = client.view, [name for name in tools if name not in hidden]
+        aliases = view.shown_names(self.names, names) if view else {}
+        return [
+            renamed(tools[name].definition, aliases[name])
+            if aliases.get(name, name) != name
+            else tools[name].definition
+            for name in names
+            if not view or view.only is None or name in view.only
+        ]
+
+    def _check(self, call: Call) -> None:
+        """Refuse whatever a server could take for a call of a disabled tool."""
+        tool = call.tool
+        names = [call.method] if tool is None else [tool, *call.params]
+        if len(names) > jsonrpc.MAX_MEMBERS or max(map(len, names)) > MAX_NAME_LENGTH:
+            limits = f"{jsonrpc.MAX_MEMBERS} parameters, and {MAX_NAME_LENGTH} characters in a name"
+            raise Malformed(f"the limits are {limits}")
+        if tool is None:
+            if fold(call.method) == "toolscall":
+                raise Malformed("the method is spelled `tools/call`", jsonrpc.METHOD_NOT_FOUND)
+        elif tool in self._hidden or (tool not in self._listed and self._resembles_disabled(tool)):
+            raise Malformed(f"the tool {tool!r:.200} is disabled in this session")
+        elif any(key not in ("name", "arguments", "_meta") and fold(key) == "name" for key in call.params):
+            raise Malformed("the tool is named twice")
+
+    def _resembles_disabled(self, unlisted: str) -> bool:
+        folded = fold(unlisted)
+        hidden = (fold(self._listed[name].real_name) for name in self._hidden)
+        return EVERY_TOOL in self.disabled or folded in self._folded or folded in hidden
 
 
-async def _read_pages(server: Upstream) -> dict[str, Raw] | None:
-    """None if there is no list to keep. Clients' requests for it then go to the server."""
-    if "tools" not in server.greeting.capabilities:
-        return None
-    listed: dict[str, Raw] = {}
+def renamed(entry: Raw, name: str) -> Raw:
+    """Return a list's entry under another name."""
+    return jsonrpc.raw(jsonrpc.members(entry) | {"name": name})
+
+
+_TOO_LONG = f"Its list of tools is past the limit of {MAX_TOOLS} tools or {MAX_LIST_BYTES >> 20} MiB, and was cut."
+
+
+def _entries(result: jsonrpc.Members) -> list[Raw]:
+    # Go writes an empty list as null.
+    entries = [] if result.get("tools") == jsonrpc.NULL else jsonrpc.items(result.get("tools"))
+    if entries is None:
+        raise Malformed("`tools` must be a list")
+    if len(entries) > MAX_TOOLS:
+        raise Malformed(f"a page may have at most {MAX_TOOLS} tools")
+    return entries
+
+
+async def _read_pages(server: Upstream) -> tuple[list[Raw], str | None]:
+    """Return the entries of each page that could be read, and why there were no more if that is a fault."""
+    entries: list[Raw] = []
     cursors: set[str] = set()
     size = 0
     params: dict[str, str] = {}
     while True:
         page = await server.ask("tools/list", params)
+        if page.error:
+            problem = jsonrpc.problem(page)
+            if "tools" not in server.greeting.capabilities and problem.code == jsonrpc.METHOD_NOT_FOUND:
+                return entries, None
+            return entries, f"It refused to list {'more' if cursors else 'its'} tools: {problem.message[:1000]}"
         try:
             result = jsonrpc.members(page.result)
-            listed.update(_named(result))
-        except Malformed:
-            return None
+            entries += _entries(result)
+        except Malformed as error:
+            return entries, f"Its list of tools cannot be read: {error}."
         size += len(page.result)
         cursor = jsonrpc.read(result.get("nextCursor"), str)
-        if size > MAX_LIST_BYTES or max(len(listed), len(cursors)) > MAX_TOOLS or cursor in cursors:
-            return None
-        if not cursor:
-            return listed
+        if size > MAX_LIST_BYTES or max(len(entries), len(cursors)) > MAX_TOOLS:
+            return entries[:MAX_TOOLS], _TOO_LONG
+        # Only 2026-07-28 says that an empty cursor is one. Earlier servers write it for "no more".
+        if cursor is None or not (cursor or server.stateless):
+            return entries, None
+        if cursor in cursors:
+            return entries, "Its list of tools repeats a cursor, so it may have more tools than these."
         cursors.add(cursor)
         params = {"cursor": cursor}

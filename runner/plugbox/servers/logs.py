@@ -18,7 +18,9 @@ from plugbox.text import printable
 #: A file that has grown to twice this is cut back to it.
 KEPT_BYTES = 1 << 20
 LINE_BYTES = 64 << 10
-TAIL_CHARACTERS = 2000
+#: How much of the start and of the end of a run's output a report shows.
+HEAD_CHARACTERS, TAIL_CHARACTERS = 600, 2000
+_GAP = "\n[…]\n"
 
 
 def _path(logs: Path, server: str) -> Path:
@@ -52,15 +54,17 @@ def _append(path: Path, data: bytes) -> None:
 class ServerLog:
     """Writes one server's log. It takes whole lines, so that no secret is cut in two before it is redacted."""
 
-    def __init__(self, logs: Path, server: str, redact: Callable[[str], str], log: Log) -> None:
-        self._path = _path(logs, server)
+    def __init__(self, logs: Path | None, server: str, redact: Callable[[str], str], log: Log) -> None:
+        """With no `logs` folder, the end of the output waits in memory for `keep_in`."""
+        self._server, self._path = server, _path(logs, server) if logs else None
+        self._waiting: bytes | None = None
         self._redact = redact
         self._log = log
         self._unwritable = False
         self._ration = Ration()
         self._unwritten = bytearray()
         self._writer: asyncio.Task[None] | None = None
-        #: The end of what the present run has written.
+        #: The start and the end of what the present run has written.
         self.tail = ""
 
     def clean(self, text: str) -> str:
@@ -72,10 +76,28 @@ class ServerLog:
         if len(lines) > 4 * LINE_BYTES:
             lines = b"[plugbox] Left out %d bytes.\n" % len(lines)
         self._unwritten += lines
-        if self._writer is None or self._writer.done():
-            self._writer = asyncio.create_task(self._write_all())
+        self._start_writer()
         if len(self._unwritten) > LINE_BYTES // 2:
             await self.flush()
+
+    async def note_kill(self, signal: str) -> None:
+        """Record that the server did not end when its stdin closed. SIGKILL may have cut a write short."""
+        (self._log.warning if signal == "SIGKILL" else self._log.info)("server_killed", signal=signal)
+        await self.flush()
+        tail = self.tail
+        await self.write(f"[plugbox] It did not exit when its stdin closed, and was ended by {signal}.\n".encode())
+        await self.flush()
+        self.tail = tail  # A report quotes only the server's own words.
+
+    def keep_in(self, logs: Path) -> None:
+        """Write to this folder from now on, starting with what has waited in memory."""
+        self._path = _path(logs, self._server)
+        if self._waiting is not None:
+            self._start_writer()
+
+    def _start_writer(self) -> None:
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write_all())
 
     async def flush(self) -> None:
         if self._writer:
@@ -85,10 +107,16 @@ class ServerLog:
         while True:
             began = thread_time()
             text, self._unwritten = self.clean(self._unwritten.decode(errors="replace")), bytearray()
-            self.tail = (self.tail + text)[-TAIL_CHARACTERS:]
+            self.tail += text
+            if len(self.tail) > HEAD_CHARACTERS + len(_GAP) + TAIL_CHARACTERS:
+                self.tail = self.tail[:HEAD_CHARACTERS] + _GAP + self.tail[-TAIL_CHARACTERS:]
             await self._ration.charge(thread_time() - began)
+            data, self._waiting = (self._waiting or b"") + text.encode(), None
             try:
-                await asyncio.to_thread(_append, self._path, text.encode())
+                if self._path:
+                    await asyncio.to_thread(_append, self._path, data)
+                else:
+                    self._waiting = data[-LINE_BYTES:]
             except OSError as error:
                 if not self._unwritable:
                     self._log.warning("server_log_unwritable", error=str(error))

@@ -6,26 +6,31 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Raw
 
 from plugbox.errors import InvalidInput, SandboxError, ServerFailed, ServerNotFound
+from plugbox.gate.credentials.secrets import Secrets
 from plugbox.gate.gate import Gate, Permissions
 from plugbox.log import Log
-from plugbox.plugins.configuration.composition import Composition, EffectiveServer
-from plugbox.relay import wire
+from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
 from plugbox.relay.audit import Audit
 from plugbox.relay.client import Client
+from plugbox.relay.intercept import AgentView, Interceptor, Rename
 from plugbox.relay.link import Link
+from plugbox.relay.local import LocalServer
 from plugbox.relay.pump import pump
 from plugbox.relay.relay import Relay
-from plugbox.relay.tools import Rename, disabled_for
+from plugbox.relay.tools import disabled_for
+from plugbox.sandbox.backend import Install
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.identity import AGENT
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers import stub
+from plugbox.servers.installs.installs import Installs
+from plugbox.servers.installs.server import PreparedServer
 from plugbox.servers.logs import ServerLog
 from plugbox.servers.plans import Dial, Launch, plan
 from plugbox.servers.status import ServerStatus
@@ -33,6 +38,7 @@ from plugbox.servers.stdio import ProcessLink
 from plugbox.servers.supervisor import Supervisor
 from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
+from plugbox_bridge import jsonrpc
 
 
 class Change(NamedTuple):
@@ -44,19 +50,41 @@ class Change(NamedTuple):
     disabled_tools: frozenset[str]
 
 
-class _Server:
-    """The supervisor and the relay of one name. They outlast a change of plan and a stop, so clients stay connected."""
+class _Served:
+    """A relay with its supervisor, and the sockets in the sandbox by which agents reach it."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor, self.relay = supervisor, supervisor.relay
+        self._sockets: dict[str, tuple[Listener, AgentView]] = {}
+        self._listening = asyncio.Lock()
+
+    async def view_at(self, sandbox: Sandbox, path: str) -> AgentView:
+        """Listen at this path if need be, and return the view that its connections have."""
+        async with self._listening:
+            if path not in self._sockets:
+                view = AgentView()
+                self._sockets[path] = await sandbox.listen(path, partial(_serve, self.relay, view), only=AGENT), view
+            return self._sockets[path][1]
+
+    def close_sockets(self) -> None:
+        while self._sockets:
+            self._sockets.popitem()[1][0].close()
+
+
+class _Server(_Served):
+    """A configured server. It outlasts a change of plan and a stop, so its clients stay connected."""
 
     def __init__(self, supervisor: Supervisor, source: EffectiveServer, plan: Launch | Dial) -> None:
-        self.supervisor, self.relay, self.source, self.plan = supervisor, supervisor.relay, source, plan
+        super().__init__(supervisor)
+        self.source, self.plan = source, plan
+        self.network: NetworkRequest | None = None
+        self.prepared: PreparedServer | None = None
+        #: What the present run starts in place of `plan`, such as a prepared install's entry point.
+        self.launch: Launch | None = None
         self.started = False
-        self.listener: Listener | None = None
-        self.exposing = asyncio.Lock()
 
-    def close_listener(self) -> None:
-        if self.listener:
-            self.listener.close()
-            self.listener = None
+    async def prepare(self, sandbox: Sandbox) -> None:
+        self.launch = await self.prepared.prepared(sandbox) if self.prepared else None
 
 
 class ServerSet:
@@ -65,11 +93,22 @@ class ServerSet:
     `wake` is called when a request arrives while there is none. The caller orders `commit`, `attach` and `detach`.
     """
 
-    def __init__(self, settings: Settings, logs: Path, log: Log, wake: Callable[[], None], principal: str = "") -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        logs: Path | None,
+        log: Log,
+        wake: Callable[[], None],
+        principal: str = "",
+        installs: Installs | None = None,
+    ) -> None:
         self.gate = Gate(settings, log, principal=principal)
         self.sandbox: Sandbox | None = None
         self._limits, self._logs, self._log, self._wake = settings.limits, logs, log, wake
+        self._installs = installs
         self._servers: dict[str, _Server] = {}
+        #: Servers of Plugbox's own, which only agents see. They end with the sandbox.
+        self._local: dict[str, tuple[LocalServer, _Served]] = {}
         self._disabled: frozenset[str] = frozenset()
         self._changed = asyncio.Event()
         self._created = time.monotonic()
@@ -83,8 +122,25 @@ class ServerSet:
         """When a request last ended, by `time.monotonic`."""
         return max((it.relay.last_used for it in self._servers.values()), default=self._created)
 
+    def adopt(self, logs: Path, wake: Callable[[], None]) -> None:
+        """Give the servers of a spare sandbox to the session whose log folder this is."""
+        self._logs, self._wake = logs, wake
+        for server in self._servers.values():
+            server.supervisor.output.keep_in(logs)
+            if server.prepared:
+                server.prepared.folder = logs.parent
+
+    async def installs_of(self, change: Change) -> list[Install]:
+        """Return the installs that these servers would run from, as far as they are there already."""
+        servers = (self._prepared(source, change.plans[name], change) for name, source in change.sources.items())
+        return [install for server in servers if server and (install := await server.known())]
+
     async def prepare(
-        self, composition: Composition, start: Collection[str] | None = None, login_owners: tuple[str, ...] = ()
+        self,
+        composition: Composition,
+        start: Collection[str] | None = None,
+        login_owners: tuple[str, ...] = (),
+        shares_project: bool = False,
     ) -> Change:
         """Work out how to run the servers in `start`, or all of them. This changes nothing."""
         sources = {server.spec.name: server for server in composition.servers}
@@ -95,7 +151,7 @@ class ServerSet:
                 raise ServerNotFound(f"The session has no server `{name}`; {others}.{skipped}", servers=list(sources))
         sources = {name: source for name, source in sources.items() if start is None or name in start}
         permissions = await self.gate.prepare(composition)
-        plans = {name: plan(source, permissions, login_owners) for name, source in sources.items()}
+        plans = {name: plan(source, permissions, login_owners, shares_project) for name, source in sources.items()}
         return Change(permissions, sources, plans, composition.disabled_tools)
 
     async def commit(self, change: Change) -> None:
@@ -131,9 +187,9 @@ class ServerSet:
             self.sandbox = None
 
             async def stop() -> None:
-                await asyncio.gather(*(self._stop(server, cause) for server in self._servers.values()))
+                await asyncio.gather(self._stop_local(), *(self._stop(it, cause) for it in self._servers.values()))
                 for server in self._servers.values():
-                    server.close_listener()
+                    server.close_sockets()
                 self._notify()
 
             await uninterrupted(stop())
@@ -150,10 +206,19 @@ class ServerSet:
 
     def status(self, name: str) -> ServerStatus:
         server = self._named(name)
-        source, state = server.source, server.supervisor.state
+        server.supervisor.check_login()
+        source, state, tools = server.source, server.supervisor.state, server.relay.tools
         plugin = source.plugin.name if source.plugin else None
-        tools = server.relay.tools.names if state == "ready" else []
-        return ServerStatus(name, plugin, source.spec.transport, state, tools, server.supervisor.error)
+        names, warnings = (list(tools.names), list(tools.warnings)) if self.is_listed(name) else ([], [])
+        activity: Literal["installing"] | None = (
+            "installing" if server.prepared and server.prepared.installing else None
+        )
+        error = server.supervisor.error
+        return ServerStatus(name, plugin, source.spec.transport, state, names, error, warnings, activity)
+
+    def is_listed(self, name: str) -> bool:
+        """Whether a server's tools are known: it is ready, or it is starting and they are remembered."""
+        return self._named(name).relay.greeting is not None
 
     def tool(self, server: str, name: str) -> Raw | None:
         """A tool's entry in the server's last list."""
@@ -165,7 +230,7 @@ class ServerSet:
             entry
             for name, server in self._servers.items()
             for entry in self._disabled
-            if any(server.relay.tools.definition(tool) for tool in disabled_for(name, [entry]))
+            if server.relay.tools.matching(disabled_for(name, [entry], self._servers))
         }
 
     async def changed(self) -> None:
@@ -174,8 +239,18 @@ class ServerSet:
 
     async def settled(self) -> None:
         """Wait until each server is ready or has failed, or the sandbox has gone."""
-        while self.sandbox and any(server.supervisor.state == "starting" for server in self._servers.values()):
+        while self._starting():
             await self.changed()
+
+    async def listed(self) -> None:
+        """Wait until each server is ready, has failed or has remembered tools, or the sandbox has gone."""
+        while not all(map(self.is_listed, self._starting())):
+            await self.changed()
+
+    def _starting(self) -> list[str]:
+        for server in self._servers.values():
+            server.supervisor.check_login()
+        return [name for name, it in self._servers.items() if self.sandbox and it.supervisor.state == "starting"]
 
     def connect(self, server: str) -> Client:
         """A new client, which may send while the server is still starting. Close it when done."""
@@ -184,36 +259,71 @@ class ServerSet:
     async def call(self, server: str, tool: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The MCP result. A tool's own failure is a result, with `isError`; any other raises `ServerFailed`."""
         try:
-            params = wire.raw({"name": tool, "arguments": arguments})
+            params = jsonrpc.raw({"name": tool, "arguments": arguments})
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidInput(f"The arguments of {tool!r} cannot be written as JSON: {error}.") from None
         with closing(self.connect(server)) as client:
-            client.send(wire.encode(wire.Message("2.0", 1, "tools/call", params)))
+            client.send(jsonrpc.encode(jsonrpc.Message("2.0", 1, "tools/call", params)))
             while line := await client.receive():
-                if (answer := wire.decode(line)).method is not None:
+                if (answer := jsonrpc.decode(line)).method is not None:
                     continue
-                if (result := wire.read(answer.result, dict[str, Any])) is not None:
+                if (result := jsonrpc.read(answer.result, dict[str, Any])) is not None:
                     return result
-                problem = wire.problem(answer) if answer.error else wire.Problem(message="its result is no JSON object")
+                problem = (
+                    jsonrpc.problem(answer) if answer.error else jsonrpc.Problem(message="its result is no JSON object")
+                )
                 reason = self.gate.redact(problem.message[:100_000])[:4000]
                 raise ServerFailed(f"{server}/{tool}: {reason}", server=server, rpc_code=problem.code)
         raise ServerFailed(f"The MCP server {server!r} has been stopped.", server=server)
 
-    async def expose(self, server: str, rename: Rename | None = None) -> list[str]:
-        """The command by which an agent in the sandbox reaches a server. It sees the tools under `rename`'s names."""
-        found = self._named(server)
-        if not (sandbox := self.sandbox):
+    async def expose(
+        self,
+        server: str,
+        rename: Rename | None = None,
+        *,
+        label: str = "",
+        only: frozenset[str] | None = None,
+        interceptor: Interceptor | None = None,
+    ) -> list[str]:
+        """Return the command by which an agent in the sandbox reaches a server.
+
+        Each `label` has a socket and an `AgentView` of its own, which a later call changes for open connections too.
+        """
+        found, sandbox, path = self._named(server), self._attached(), stub.socket_path("server", server, label)
+        view = await found.view_at(sandbox, path)
+        narrowed, view.rename, view.only, view.interceptor = view.only != only, rename, only, interceptor
+        for client in found.relay.fanout.clients:
+            if narrowed and client.view is view and client.revision:
+                client.tell(jsonrpc.notification("notifications/tools/list_changed"), is_change=True)
+        return stub.command(sandbox.python, path)
+
+    async def expose_local(self, name: str, server: LocalServer) -> list[str]:
+        """Return the command by which an agent reaches tools of Plugbox's own. A later call replaces them."""
+        sandbox, path = self._attached(), stub.socket_path("local", name)
+        if name in self._local:
+            self._local[name][0].replace(server.tools.values(), server.prompts.values())
+        else:
+            self._local[name] = server, _Served(supervisor := self._new(name, None, None))
+            supervisor.start(server.open, lambda: None)
+        await self._local[name][1].view_at(sandbox, path)
+        return stub.command(sandbox.python, path)
+
+    def _attached(self) -> Sandbox:
+        if not self.sandbox:
             raise SandboxError("The sandbox has ended.")
-        found.relay.tools.rename_with(rename)
-        async with found.exposing:
-            if not found.listener:
-                found.listener = await sandbox.listen(
-                    stub.socket_path(server), partial(_serve, found.relay), only=AGENT
-                )
-        return stub.command(sandbox.python, server)
+        return self.sandbox
+
+    async def _stop_local(self) -> None:
+        while self._local:
+            _, served = self._local.popitem()[1]
+            served.close_sockets()
+            await served.supervisor.stop("its session has stopped it.")
+            served.supervisor.fail("its session has stopped it.")
+            served.relay.close()
 
     async def aclose(self) -> None:
         """Stop the servers for good, and give each client the end of its messages."""
+        await uninterrupted(self._stop_local())
         await self.commit(Change(self.gate.permissions, {}, {}, frozenset()))
 
     def _named(self, name: str) -> _Server:
@@ -238,16 +348,22 @@ class ServerSet:
             del self._servers[name]
             server.supervisor.fail(cause)
             server.relay.close()
-            server.close_listener()
+            server.close_sockets()
 
     def _switch(self, change: Change) -> None:
         self.gate.commit(change.permissions)
         self._disabled = change.disabled_tools
         servers = {}
         for name, source in change.sources.items():
-            server = servers[name] = self._servers.get(name) or _Server(self._new(name), source, change.plans[name])
-            server.source, server.plan = source, change.plans[name]
-            if server.relay.disable(disabled_for(name, self._disabled)):
+            how, known = change.plans[name], self._servers.get(name)
+            server = servers[name] = known or _Server(self._new(name, self._logs, self.gate.secrets), source, how)
+            if not known or (server.plan, server.network) != (how, change.permissions.network):
+                prepared = server.prepared = self._prepared(source, how, change)
+                server.relay.recall(
+                    prepared.remembered() if prepared else None, prepared.remember if prepared else None
+                )
+            server.source, server.plan, server.network = source, how, change.permissions.network
+            if server.relay.disable(disabled_for(name, self._disabled, change.sources)):
                 self._notify()
         self._servers = servers
         self._start()
@@ -257,14 +373,20 @@ class ServerSet:
             for server in self._servers.values():
                 if not server.started or server.supervisor.state == "failed":
                     server.started = True
-                    opener = partial(self._open, sandbox, server.plan, server.supervisor.output)
-                    server.supervisor.start(opener, lambda: sandbox.cause)
+                    opener = partial(self._open, sandbox, server)
+                    server.supervisor.start(opener, lambda: sandbox.cause, partial(server.prepare, sandbox))
                     self._notify()
 
-    def _new(self, name: str) -> Supervisor:
+    def _prepared(self, source: EffectiveServer, how: Launch | Dial, change: Change) -> PreparedServer | None:
+        if not (self._installs and source.plugin and isinstance(how, Launch)):
+            return None
+        folder = self._logs.parent if self._logs else None
+        return PreparedServer(self._installs, source.spec.name, how, source.plugin, change.permissions.network, folder)
+
+    def _new(self, name: str, logs: Path | None, secrets: Secrets | None) -> Supervisor:
         log = self._log.bind(server=name)
-        output = ServerLog(self._logs, name, self.gate.redact, log)
-        relay = Relay(name, self._limits.message_bytes, Audit(log, output.clean), self._notify)
+        output = ServerLog(logs, name, self.gate.redact, log)
+        relay = Relay(name, self._limits.message_bytes, Audit(log, output.clean), self._notify, secrets)
         relay.on_held = self._request_waits
         return Supervisor(relay, output, self._limits.server_start_seconds, log, self._notify)
 
@@ -272,7 +394,8 @@ class ServerSet:
         if not self.sandbox:
             self._wake()
 
-    async def _open(self, sandbox: Sandbox, how: Launch | Dial, output: ServerLog) -> Link:
+    async def _open(self, sandbox: Sandbox, server: _Server) -> Link:
+        how, output = server.launch or server.plan, server.supervisor.output
         if isinstance(how, Dial):
             from plugbox.servers.remote import RemoteLink
 
@@ -281,6 +404,6 @@ class ServerSet:
         return ProcessLink(sandbox, process, self._limits.message_bytes, output)
 
 
-async def _serve(relay: Relay, channel: Channel) -> None:
+async def _serve(relay: Relay, view: AgentView, channel: Channel) -> None:
     if relay.agent_clients < stub.MAX_CONNECTIONS:
-        await pump(channel, relay.connect(agent=True), linger=stub.LINGER_SECONDS)
+        await pump(channel, relay.connect(view), linger=stub.LINGER_SECONDS)

@@ -8,7 +8,10 @@ State = Literal["starting", "ready", "failed"]
 
 
 class ServerStatus(Struct, frozen=True):
-    """An entry of the session report's `servers`. `tools` leaves out those that are disabled."""
+    """An entry of the session report's `servers`. `tools` leaves out those that are disabled.
+
+    A server that is still starting has the `tools` that are remembered of it, if any.
+    """
 
     name: str
     plugin: str | None
@@ -16,3 +19,7 @@ class ServerStatus(Struct, frozen=True):
     state: State
     tools: list[str]
     error: str | None
+    #: What was odd about its list of tools.
+    warnings: list[str] = []
+    #: What a starting server waits for.
+    activity: Literal["installing"] | None = None

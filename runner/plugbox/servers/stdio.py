@@ -11,8 +11,8 @@ from plugbox.servers.logs import ServerLog
 from plugbox.tasks import Tasks, within
 from plugbox_bridge.lines import Oversized
 
-#: How long a server gets after its stdin has closed, after SIGTERM, and after SIGKILL.
-STDIN_SECONDS, SIGTERM_SECONDS, SIGKILL_SECONDS = 0.5, 0.5, 0.2
+#: How long a server gets after its stdin has closed, after SIGTERM, and after SIGKILL. The MCP SDKs give as much.
+STDIN_SECONDS, SIGTERM_SECONDS, SIGKILL_SECONDS = 2.0, 2.0, 0.2
 #: How long after its stdout has closed a server's exit may follow, and its last output after that.
 EXIT_SECONDS = 1.5
 
@@ -29,7 +29,7 @@ class ProcessLink:
         self._sent = asyncio.Event()
         self._tasks = Tasks()
         self._stderr = self._tasks.start(log.follow(process.stderr.read))
-        self._tasks.start(self._end_tree())
+        self._tree_watch = self._tasks.start(self._end_tree())
         self._tasks.start(self._watch_stdin())
 
     def send(self, message: bytes) -> None:
@@ -79,15 +79,22 @@ class ProcessLink:
 
     async def aclose(self) -> None:
         """The order of MCP's stdio transport: close stdin, then SIGTERM, then SIGKILL."""
+        sent = None
         try:
-            self._tasks.start(self._discard_stdout())
+            stdout = self._tasks.start(self._discard_stdout())
             self._flush()
             self._process.stdio.write_eof()
             if not await self._exits_within(STDIN_SECONDS):
+                # A launcher dies of SIGTERM at once, while the server behind it, which holds stdout, still saves.
+                self._tree_watch.cancel()
                 self._process.signal(signal.SIGTERM)
-                await self._exits_within(SIGTERM_SECONDS)
+                ending = [stdout, self._tasks.start(self._process.wait())]
+                _, unfinished = await asyncio.wait(ending, timeout=SIGTERM_SECONDS)
+                sent = "SIGKILL" if unfinished else "SIGTERM"
             self._process.kill()
             await asyncio.wait([self._stderr], timeout=SIGKILL_SECONDS)
+            if sent:
+                await self._log.note_kill(sent)
         finally:
             self._process.close()
             await self._tasks.aclose()

@@ -27,10 +27,10 @@ try:
 finally:posix._exit(0)"""
 
 
-def socket_path(server: str) -> str:
-    return f"{RUN}/mcp-{hashlib.sha256(server.encode(errors='replace')).hexdigest()[:24]}"
+def socket_path(*names: str) -> str:
+    return f"{RUN}/mcp-{hashlib.sha256(ascii(names).encode()).hexdigest()[:24]}"
 
 
-def command(python: str, server: str) -> list[str]:
-    """On one line, since not every client's configuration keeps line breaks."""
-    return [python, "-I", "-S", "-c", f"exec({_PROGRAM!r})", socket_path(server)]
+def command(python: str, socket: str) -> list[str]:
+    """The command that joins its stdio to a socket, on one line: not every client's configuration keeps line breaks."""
+    return [python, "-I", "-S", "-c", f"exec({_PROGRAM!r})", socket]
