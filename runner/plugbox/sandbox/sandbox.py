@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 
 from plugbox.errors import JobFailed, Refused, SandboxError, SpawnFailed
 from plugbox.sandbox import bundle, confinement, layout
-from plugbox.sandbox.backend import Backend, Install, Instance, Workspace, out_of_memory
+from plugbox.sandbox.backend import Backend, Install, Instance, PluginFolder, Workspace, out_of_memory
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.connection import Connection
 from plugbox.sandbox.guest.wire import NEEDS_HANDING_OUT, NEEDS_RECOVERY, OPERATOR
-from plugbox.sandbox.identity import AgentIdentity, Identity
+from plugbox.sandbox.identity import AgentIdentity, Identity, PluginIdentity
 from plugbox.sandbox.listener import (
     ConnectionHandler,
     Datagram,
@@ -73,16 +73,28 @@ class Sandbox:
 
     @classmethod
     async def launch(
-        cls, backend: Backend, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+        cls,
+        backend: Backend,
+        storage: str,
+        workspace: Workspace | None = None,
+        installs: Sequence[Install] = (),
+        folders: Sequence[PluginFolder] = (),
     ) -> Self:
         """Begin a start that `ready` completes. The guest boots meanwhile."""
-        return cls(await backend.start(storage, workspace, installs), storage, backend.settings.limits, workspace)
+        return cls(
+            await backend.start(storage, workspace, installs, folders), storage, backend.settings.limits, workspace
+        )
 
     @classmethod
     async def start(
-        cls, backend: Backend, storage: str, workspace: Workspace | None = None, installs: Sequence[Install] = ()
+        cls,
+        backend: Backend,
+        storage: str,
+        workspace: Workspace | None = None,
+        installs: Sequence[Install] = (),
+        folders: Sequence[PluginFolder] = (),
     ) -> Self:
-        return await (await cls.launch(backend, storage, workspace, installs)).ready()
+        return await (await cls.launch(backend, storage, workspace, installs, folders)).ready()
 
     async def ready(self) -> Self:
         """Wait until the guest takes requests. If it never does, the sandbox is closed."""
@@ -197,6 +209,10 @@ class Sandbox:
     ) -> Process:
         """Start a program as `identity`, without a shell. With `within`, `cwd` must lie in that folder, and is made."""
         await self._admit(identity)
+        if isinstance(identity, PluginIdentity) and (links := self.instance.home_links.get(identity.name)):
+            from plugbox.sandbox.guest import trees
+
+            await self.ask(trees.link, dict(links), identity=identity)
         try:
             async with self.snapshot_lock:  # A program that was frozen half started would never be answered for.
                 await self._hide_processes(identity)

@@ -7,6 +7,8 @@ import errno
 import os
 import struct
 
+from plugbox.sandbox.layout import HOST_FOLDERS
+
 libc = ctypes.CDLL(None, use_errno=True)
 
 #: Everything whose path starts so is closed unless it is granted. Other folders are shared, or are read-only mounts.
@@ -41,6 +43,10 @@ def restrict(version: int, writable: list[str], readable: list[str], sockets: st
     shared = [it.path for it in os.scandir("/") if it.is_dir(follow_symlinks=False) and not it.path.startswith(PRIVATE)]
     rights = dict.fromkeys(shared, everything & ~connect) | dict.fromkeys([*readable, "/proc"], _READ)
     rights |= dict.fromkeys(writable, everything)
+    # A host's path can link to only one plugin's mount of a folder. A rule on the folder itself holds in any mount.
+    for parent in (it for it in writable if it.startswith(HOST_FOLDERS) and os.path.isdir(it)):
+        for it in os.scandir(parent):
+            rights[it.path] = _READ if os.statvfs(it.path).f_flag & os.ST_RDONLY else everything
     for path, allowed in (rights | {sockets: _READ | connect}).items():
         try:
             folder = os.open(path, _PLACE)

@@ -74,6 +74,16 @@ def delete(source: BufferedReader, sink: BufferedWriter, paths: list[str], remak
         os.makedirs(folder)
 
 
+def link(source: BufferedReader, sink: BufferedWriter, links: dict[str, str]) -> None:
+    """A job: make each path a symlink to its target. A file or folder that is in the way is renamed."""
+    for path, target in links.items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.symlink(target, draft := f"{path}.{os.urandom(4).hex()}")
+        if os.path.lexists(path) and not os.path.islink(path):
+            os.rename(path, f"{draft}.earlier")
+        os.rename(draft, path)
+
+
 def usage(source: BufferedReader, sink: BufferedWriter, paths: list[str]) -> None:
     """A job: print the bytes that the trees take on disk, with their deleted files that are still open."""
     devices = {os.stat(path).st_dev for path in paths}
