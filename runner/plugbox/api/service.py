@@ -29,7 +29,6 @@ class Service:
         metrics.gauge("sandboxes_limit", "The setting max_sessions.", lambda: self.settings.max_sessions)
         metrics.gauge("turns_running", "Turns in progress.", lambda: worker.turns.running)
         metrics.gauge("log_lines_dropped", "Log lines that nobody read in time.", dropped_lines)
-        metrics.gauge("log_lines_dropped", "Log lines that nobody read in time.", dropped_lines)
         metrics.gauge("mcp_connections", "Clients of the MCP route.", lambda: len(self.mcp))
 
 
