@@ -66,10 +66,12 @@ async def test_a_download_that_one_plugin_names_is_copied_for_no_other(runner, p
     assert await seen_by(session, "b", look) == ["1", "3", "links=2"]
 
 
-async def test_a_copy_that_was_cut_off_is_made_again(runner, plugins):
-    session = await old_session(runner)
-    await shell(session, f"mkdir -p {layout.plugin_home('a')}/python; echo ru > {layout.plugin_home('a')}/python/bin")
-    assert await seen_by(await runner.open("old", plugins), "a", "cat ~/python/bin") == ["runs"]
+async def test_a_copy_that_was_cut_off_goes_on(runner, plugins):
+    session, home = await old_session(runner), layout.plugin_home("a")
+    cut_off = f"mkdir -p {home}/python; echo ru > {home}/python/bin; cp -a ~/.config {home}; chmod 700 {home}/.config/a"
+    await shell(session, f"{cut_off}; ln {home}/.config/a/token {layout.DATA}/a/same-file")
+    look = "cat ~/python/bin; stat -c %h ~/.config/a/token; stat -c %a ~/.config/a"
+    assert await seen_by(await runner.open("old", plugins), "a", look) == ["runs", "2", "500"]
 
 
 async def test_a_plugin_that_has_not_run_yet_keeps_its_claim_through_a_checkpoint(runner, plugins):

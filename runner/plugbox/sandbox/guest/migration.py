@@ -124,9 +124,12 @@ def _copy(origin: str, target: str, left_out: list[str]) -> None:
     for folder, name, path, status in walk_top_down(
         os.open(origin, FOLDER), lambda path, _: path in left_out, unlock=True
     ):
-        remove(copy := f"{target}/{path}")
+        if _is_copied(copy := f"{target}/{path}", status):  # A server's start limit may have cut a long copy off.
+            continue
+        if os.path.islink(copy) or not os.path.isdir(copy) or not os.access(copy, os.W_OK):
+            remove(copy)
         if stat.S_ISDIR(status.st_mode):
-            os.mkdir(copy)
+            os.makedirs(copy, exist_ok=True)
             folders.append((copy, status))
         elif stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(name, dir_fd=folder), copy)
@@ -140,6 +143,13 @@ def _copy(origin: str, target: str, left_out: list[str]) -> None:
             _keep_status(copy, status)
     for copy, status in reversed(folders):
         _keep_status(copy, status)
+
+
+def _is_copied(copy: str, original: os.stat_result) -> bool:
+    """A file gets its time last."""
+    return (
+        stat.S_ISREG(original.st_mode) and os.path.isfile(copy) and os.lstat(copy).st_mtime_ns == original.st_mtime_ns
+    )
 
 
 def _keep_status(path: str, status: os.stat_result) -> None:
