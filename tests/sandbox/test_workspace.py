@@ -112,6 +112,14 @@ async def test_hooks_and_settings_outside_the_git_folder_are_protected(share, pr
     assert not runs_planted_code(project)
 
 
+async def test_plugbox_runs_no_git_that_the_sandbox_wrote(share, project, plant, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{project}/bin:{os.environ['PATH']}")
+    await plant(await share(project), "hook bin; mv bin/pre-commit bin/git")
+    assert (project / "bin/git").exists()
+    await share(project)
+    assert not (tmp_path / "ran").exists()
+
+
 async def test_a_folder_without_git_gets_none(share, project, plant, runs_planted_code):
     folder = project / "src"
     first, second = await share(folder), await share(folder)
@@ -131,6 +139,8 @@ async def test_a_folder_without_git_gets_none(share, project, plant, runs_plante
         "repository node_modules/x; echo 'gitdir: ../node_modules/x' > src/.git",
         "repository node_modules/x; ln -s ../node_modules/x src/.git",
         "repository common; rm common/HEAD; skeleton src/.git; echo ../../common > src/.git/commondir",
+        "repository node_modules/x; ln -s ../node_modules/x src/.git; mkdir a; ln -s 1 a/.git; "
+        "python3 -c 'import os; [os.symlink(str(n + 1), f\"a/{n}\") for n in range(2000)]'",
         "repository src; printf 'bare = false\\nworktree = .\\n' >> src/config",
     ],
 )
@@ -201,12 +211,11 @@ async def test_a_planted_virtual_environment_shows_no_file_of_the_host(share, pr
 async def test_a_set_gid_workspace_works_and_is_left_no_set_id_program(share, project):
     project.chmod(0o2775)
     sandbox = await share(project)
-    work = "mkdir d; chmod 755 d; cp -a d e; git init -q --shared r; cp /bin/true d/program; chmod g+s d/program"
+    work = "mkdir d; chmod 755 d; cp -a d e; git init -q --shared r; cp /bin/true d/program; chmod 2111 d/program"
     assert await run(sandbox, "sh", "-ec", work) == (0, "", "")
-    assert (await run(sandbox, "chmod", "u+s", "d/program")).status == 1
+    assert (await run(sandbox, "sh", "-c", "chmod 111 d; chmod u+s d/program")).status == 1
     await sandbox.aclose()
-    marked = {path.name for path in project.glob("[de]*/**/*") if path.stat().st_mode & stat.S_ISGID}
-    assert not marked and (project / "e").stat().st_mode & stat.S_ISGID
+    assert [(project / name).stat().st_mode & stat.S_ISGID for name in ("d/program", "e")] == [0, stat.S_ISGID]
 
 
 async def test_openat2_works_and_makes_no_set_id_program(share, project):

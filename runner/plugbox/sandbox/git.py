@@ -46,10 +46,10 @@ class Repositories(NamedTuple):
 
 
 def find(root: Path, home: Path, *, unlock: bool = False) -> Repositories:
-    """Search all but the state folder. With `unlock`, a folder that may be entered but not listed is made readable."""
+    """Search all but the state folder."""
     found, pending, hidden = Repositories(set(), {}), [str(root)], str(home)
     while pending:
-        entries = _list(folder := pending.pop(), unlock)
+        entries = list_folder(folder := pending.pop(), unlock=unlock)
         names = {entry.name.lower() for entry in entries}  # The file system may ignore case.
         if ("commondir" in names or {"objects", "refs"} <= names) and os.path.lexists(f"{folder}/HEAD"):
             found.folders.add(Path(folder))
@@ -60,11 +60,13 @@ def find(root: Path, home: Path, *, unlock: bool = False) -> Repositories:
                 if entry.name not in _SKIPPED and entry.path != hidden:
                     pending.append(entry.path)
             elif entry.name.lower() == ".git":
-                found.pointers[Path(entry.path)] = os.readlink(entry) if entry.is_symlink() else None
+                with suppress(OSError):
+                    found.pointers[Path(entry.path)] = os.readlink(entry) if entry.is_symlink() else None
     return found
 
 
-def _list(folder: str, unlock: bool) -> list[os.DirEntry[str]]:
+def list_folder(folder: str, *, unlock: bool = False) -> list[os.DirEntry[str]]:
+    """Empty if it cannot be read. With `unlock`, a folder that may be entered but not listed is made readable."""
     with suppress(OSError):
         if unlock and not os.access(folder, os.R_OK) and os.access(folder, os.X_OK):
             os.chmod(folder, stat.S_IMODE(os.lstat(folder).st_mode) | stat.S_IRUSR)
@@ -77,29 +79,29 @@ def trusted_paths(root: Path, found: Repositories) -> set[Path]:
     paths = found.folders | {pointer for pointer, link in found.pointers.items() if link is None}
     trees = {root} | {path.parent for path in (*found.folders, *found.pointers) if path.name == ".git"}
     for tree in trees:
-        paths |= {path for path in map(_real, _used_by(tree)) if path != tree and os.path.exists(path)}
+        paths |= {path for path in map(_real, _used_by(root, tree)) if path != tree and os.path.exists(path)}
     return {path for path in paths if path.is_relative_to(root)}
 
 
-def _used_by(tree: Path) -> Iterator[Path]:
+def _used_by(root: Path, tree: Path) -> Iterator[Path]:
     """What git uses in a work tree, that may lie outside its `.git`."""
     hooks = tree / ".git/hooks"
     yield from (tree / ".git", tree / ".git/config")
-    for name, value in _settings(tree):
+    for name, value in _settings(root, tree):
         if name == "core.hookspath":
             hooks = tree / os.path.expanduser(value)
         elif name.startswith("include") and name.endswith(".path"):
             yield tree / ".git" / os.path.expanduser(value)
-    yield from (hooks, *(Path(entry.path) for entry in _list(str(hooks), False) if entry.is_symlink()))
+    yield from (hooks, *(Path(entry.path) for entry in list_folder(str(hooks)) if entry.is_symlink()))
     # `git status` enters each submodule's folder, so one that is not checked out must not get a `.git`.
-    for entry in re.findall(rb"(?:^|\0)160000 \w+ \d\t([^\0]+)", _ask(tree, "ls-files", "--stage", "-z")):
+    for entry in re.findall(rb"(?:^|\0)160000 \w+ \d\t([^\0]+)", _ask(root, tree, "ls-files", "--stage", "-z")):
         if not os.path.lexists((submodule := tree / os.fsdecode(entry)) / ".git"):
             yield submodule
 
 
 def identity(root: Path) -> dict[str, str]:
     """The variables with which git in a sandbox commits under the name that it has on the host."""
-    settings = dict(_settings(root))
+    settings = dict(_settings(root, root))
     return {
         f"GIT_{role}_{field.upper()}": value
         for role in ("AUTHOR", "COMMITTER")
@@ -135,7 +137,9 @@ def disarm(root: Path, before: Repositories, protected: set[Path], home: Path) -
 def _disarm_repository(folder: Path, fd: int, *, is_work_tree: bool) -> None:
     config, is_whole = _harmless_config(fd)
     hooks = folder / "hooks"
-    has_hooks = hooks.is_symlink() or any(not entry.name.endswith(".sample") for entry in _list(str(hooks), True))
+    has_hooks = os.path.islink(hooks) or any(
+        not entry.name.endswith(".sample") for entry in list_folder(str(hooks), unlock=True)
+    )
     risky = {"config": not is_whole, "hooks": has_hooks, "commondir": not is_work_tree}
     risky |= {"config.worktree": True, "rebase-merge": True}
     if names := [name for name, is_risky in risky.items() if is_risky and os.path.lexists(folder / name)]:
@@ -193,13 +197,14 @@ def _harmless_config(folder: int) -> tuple[bytes, bool]:
 
 def _target(pointer: Path) -> Path | None:
     """The folder that a `.git` file or link names, unless the way there has a link, which could be changed."""
-    named = os.readlink(pointer) if pointer.is_symlink() else _read(pointer).removeprefix("gitdir: ")
+    named = os.readlink(pointer) if os.path.islink(pointer) else _read(pointer).removeprefix("gitdir: ")
     path = Path(os.path.normpath(pointer.parent / named))
     return path if named and _real(pointer.parent / named) == path and os.path.isdir(path) else None
 
 
 def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+    # The kernel gives up on a long chain of links, where `realpath` would run out of stack.
+    return Path(os.path.realpath(path) if os.path.exists(path) else os.path.normpath(path))
 
 
 def _read(path: Path) -> str:
@@ -209,19 +214,22 @@ def _read(path: Path) -> str:
     return ""
 
 
-def _settings(tree: Path) -> list[tuple[str, str]]:
-    entries = os.fsdecode(_ask(tree, "config", "--list", "-z")).split("\0")
+def _settings(root: Path, tree: Path) -> list[tuple[str, str]]:
+    entries = os.fsdecode(_ask(root, tree, "config", "--list", "-z")).split("\0")
     return [(name, value) for name, _, value in (entry.partition("\n") for entry in entries)]
 
 
-def _ask(tree: Path, *arguments: str) -> bytes:
+def _ask(root: Path, tree: Path, *arguments: str) -> bytes:
     """What the host's git prints, if there is one. These settings keep it from running any other program."""
     options = ["-c", "core.fsmonitor=", "-c", "safe.directory=*", "-C", str(tree)]
     variables = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
+    # An active virtual environment puts a folder on PATH that a sandbox can write.
+    search = [it for it in os.get_exec_path() if os.path.isabs(it) and not _real(Path(it)).is_relative_to(root)]
     try:
         return subprocess.run(
             ["git", *options, *arguments],
-            env=variables | {"GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1"},
+            env=variables
+            | {"PATH": ":".join(search) or os.defpath, "GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=20,

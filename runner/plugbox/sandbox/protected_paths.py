@@ -193,11 +193,16 @@ def _hold_placeholder(path: Path, stack: ExitStack) -> None:
 
 def _clear_set_gid(root: Path, since: float) -> None:
     """Take the bit from each file that has changed since then, so that no set-gid program is left."""
-    from plugbox.sandbox.guest.walk import FILE, FOLDER, walk_top_down
-
-    with ExitStack() as stack, suppress(OSError):
-        stack.callback(os.close, top := os.open(root, FOLDER))
-        for folder, name, _, status in walk_top_down(top, unlock=True):
-            if stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_ISGID and status.st_ctime >= since:
-                with suppress(OSError), open(os.open(name, FILE, dir_fd=folder), "rb") as file:
-                    os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode) & ~stat.S_ISGID)
+    pending = [str(root)]
+    while pending:
+        for entry in git.list_folder(pending.pop(), unlock=True):
+            try:
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_ISDIR(status.st_mode):
+                    pending.append(entry.path)
+                elif status.st_mode & stat.S_ISGID and status.st_ctime >= since and not entry.is_symlink():
+                    os.chmod(entry.path, stat.S_IMODE(status.st_mode) & ~stat.S_ISGID, follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            except (OSError, NotImplementedError) as error:
+                log.warning("set_gid_not_checked", path=entry.path[:500], reason=str(error)[:100])
