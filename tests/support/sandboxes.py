@@ -96,9 +96,9 @@ async def start_sandbox(settings):
     """Starts sandboxes, by default on new storage, and removes all of them afterwards."""
     started = []
 
-    async def start(storage=None, workspace=None, **limits):
+    async def start(storage=None, workspace=None, folders=(), **limits):
         backend = open_backend(with_limits(settings, **limits))
-        sandbox = await Sandbox.start(backend, storage or new_storage(), workspace)
+        sandbox = await Sandbox.start(backend, storage or new_storage(), workspace, folders=folders)
         started.append((backend, sandbox))
         return sandbox
 
