@@ -45,7 +45,7 @@ def test_npx_installs_a_real_server_once(cli, make_plugin, index):
         assert bool(downloads(index)) is is_first
 
 
-def test_uvx_installs_a_real_server_once_for_each_session(cli, make_plugin, index):
+def test_uvx_installs_a_real_server_once(cli, make_plugin, index):
     serve_python(index, index.url, next(tool("servers/python").glob("lib/*/site-packages")))
     plugin = make_plugin("time", {"time": {"command": "uvx", "args": ["mcp-server-time", "--local-timezone=UTC"]}})
     for is_first in (True, False):
@@ -53,9 +53,6 @@ def test_uvx_installs_a_real_server_once_for_each_session(cli, make_plugin, inde
         result = cli.json("call", "-p", plugin, "time", "get_current_time", '{"timezone": "UTC"}')
         assert json.loads(text_of(result))["timezone"] == "UTC"
         assert bool(downloads(index)) is is_first
-    listing = ("sh", "-c", 'ls "$XDG_CACHE_HOME"')
-    assert "uv" in cli("exec", "--", *listing).stdout
-    assert cli("exec", "--session", "another", "--", *listing).stdout == ""
 
 
 def test_pip_uses_the_operators_index(cli, index):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from plugbox import Configuration, Network, NetworkRequest, Runner, compose, load
 from plugbox.errors import InvalidInput, PlugboxError, PluginConflict, SessionBusy
+from plugbox.plugins.model import Preferences, SharedFolder
 from plugbox.sessions.bindings import Bindings
 from tests.gate.servers import Web
 from tests.sessions.archives import shell
@@ -118,3 +119,18 @@ def test_without_landlock_only_plugins_that_were_configured_together_share_a_ses
         Bindings().after(only_a).check_together(only_b, "s")
     Bindings().after(only_a).check_together(both, "s")
     Bindings().after(both).check_together(only_b, "s")
+
+
+async def test_a_plugins_folders_are_mounted_whenever_its_plan_becomes_known(runner, make_plugin, tmp_path):
+    (tmp_path / "kube").mkdir()
+    (tmp_path / "kube/config").write_text("mine")
+    plain = load(make_plugin("own"))
+    shared = replace(plain, preferences=Preferences(folders=(SharedFolder(str(tmp_path / "kube"), True),)))
+
+    async def reads(configuration):
+        session = await runner.open("s", configuration)
+        return (await session.exec(["cat", f"{tmp_path}/kube/config"], plugin="own")).stdout == b"mine"
+
+    assert await reads(lambda: Configuration(plugins=[shared]))
+    assert not await reads(Configuration(plugins=[plain]))
+    assert await reads(Configuration(plugins=[shared]))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from plugbox.errors import InvalidInput
-from plugbox.sandbox.backend import Workspace
+from plugbox.sandbox.backend import PluginFolder, Workspace
 
 if TYPE_CHECKING:
     from plugbox.plugins.configuration.composition import Composition, Configuration
@@ -27,6 +28,14 @@ class Plan(Struct, frozen=True):
     start: frozenset[str] | None = None
     #: Whose stored logins the remote servers may use. The first match wins.
     login_owners: tuple[str, ...] = ()
+
+    @property
+    def folders(self) -> list[PluginFolder]:
+        """The host's folders that the user has configured for single plugins."""
+        plugins = self.composition.plugins
+        return [
+            PluginFolder(it.name, Path(own.path), own.read_only) for it in plugins for own in it.preferences.folders
+        ]
 
 
 def composed(configuration: Configuration | Composition) -> Composition:

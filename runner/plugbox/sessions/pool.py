@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from plugbox.errors import PlugboxError, SandboxError
 from plugbox.locks import FileLock
-from plugbox.log import log
+from plugbox.log import Log, log
 from plugbox.sandbox.backend import Backend, new_storage
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
@@ -22,6 +22,7 @@ from plugbox.state import private_folder
 from plugbox.tasks import Tasks, uninterrupted, within
 
 if TYPE_CHECKING:
+    from plugbox.servers.installs.installs import Installs
     from plugbox.sessions.live import Live
 
 #: A refill takes the CPU from the session that is starting, so it waits for that one's servers, and a moment more.
@@ -52,8 +53,8 @@ class Demand:
 class Spare:
     """A running sandbox that no session has used. One that was made for a demand also has its servers running."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox, self.log = sandbox, log.bind()
+    def __init__(self, sandbox: Sandbox, log: Log) -> None:
+        self.sandbox, self.log = sandbox, log
         self.key: object = None
         self.live: Live | None = None
 
@@ -68,8 +69,8 @@ class Spare:
 class Pool:
     """Keeps `size` spares. They mirror the plans of the latest new sessions, and the rest are empty."""
 
-    def __init__(self, backend: Backend, size: int, watchdog: Watchdog) -> None:
-        self._backend, self.size, self._watchdog = backend, size, watchdog
+    def __init__(self, backend: Backend, size: int, watchdog: Watchdog, installs: Callable[[], Installs]) -> None:
+        self._backend, self.size, self._watchdog, self._installs = backend, size, watchdog, installs
         # A locked file stands for each storage that no session owns, so that a dead runner's can be found.
         self._marks = backend.settings.home / "pool" / backend.settings.sandbox
         self._locks: dict[str, FileLock] = {}
@@ -80,10 +81,11 @@ class Pool:
         self._expiry: asyncio.TimerHandle | None = None
         self._tasks = Tasks()
 
-    def take(self, demand: Demand) -> Spare | None:
+    def take(self, demand: Demand, *, or_empty: bool) -> Spare | None:
         """Hand over a spare that was made for this demand, or else an empty one."""
         running = [spare for spare in self._spares if spare.sandbox.cause is None]
-        found = next((spare for key in (demand.key, None) for spare in running if spare.key == key), None)
+        keys = (demand.key, None) if or_empty else (demand.key,)
+        found = next((spare for key in keys for spare in running if spare.key == key), None)
         if found:
             self._spares.remove(found)
             self._unmark(found.sandbox.storage)
@@ -96,6 +98,8 @@ class Pool:
             await within(_SETTLE_SECONDS, settled())
             await asyncio.sleep(_REFILL_DELAY)
 
+        if demand.composition.plugins or demand.composition.skills:
+            self._demands.append(demand)
         self.refill(pause)
 
     def refill(self, pause: Callable[[], Awaitable[None]] | None = None) -> asyncio.Task[None]:
@@ -163,32 +167,32 @@ class Pool:
         return True
 
     async def _add(self, demand: Demand | None) -> None:
-        storage, spare = new_storage(), None
+        from plugbox.servers.set import ServerSet
+        from plugbox.sessions.live import Live
+
+        storage, spare, own_log, backend = new_storage(), None, log.bind(), self._backend
         if not (lock := FileLock.take(private_folder(self._marks) / storage)):
             return
         self._locks[storage] = lock
         try:
-            spare = Spare(await Sandbox.start(self._backend, storage))
-            if demand:
-                await self._prepare(spare, demand)
+            if not demand:
+                self._spares.append(Spare(await Sandbox.start(backend, storage), own_log))
+                return
+            servers = ServerSet(backend.settings, None, own_log, lambda: None, demand.principal, self._installs())
+            await servers.commit(change := await servers.prepare(demand.composition))
+            installs = [] if backend.mounts_late else await servers.installs_of(change)
+            spare = Spare(await Sandbox.start(backend, storage, None, installs), own_log)
+            spare.key, spare.live = demand.key, Live(spare.sandbox, servers, new_storage=True)
+            self._watchdog.watch(spare.sandbox)
+            await servers.gate.attach(spare.sandbox)
+            await spare.live.write_packages(demand.composition)
+            servers.attach(spare.sandbox)
         except BaseException:
             if demand and demand in self._demands:
                 self._demands.remove(demand)
             await uninterrupted(self._discard(storage, spare))
             raise
         self._spares.append(spare)
-
-    async def _prepare(self, spare: Spare, demand: Demand) -> None:
-        from plugbox.servers.set import ServerSet
-        from plugbox.sessions.live import Live
-
-        servers = ServerSet(self._backend.settings, None, spare.log, lambda: None, demand.principal)  # type: ignore[arg-type, unused-ignore]
-        spare.key, spare.live = demand.key, Live(spare.sandbox, servers, new_storage=True)
-        self._watchdog.watch(spare.sandbox)
-        await servers.gate.attach(spare.sandbox)
-        await spare.live.write_packages(demand.composition)
-        await servers.apply(demand.composition)
-        servers.attach(spare.sandbox)
 
     async def _discard(self, storage: str, spare: Spare | None = None) -> None:
         if spare:

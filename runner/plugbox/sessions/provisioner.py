@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from plugbox.errors import DamagedRecord, PlugboxError, SandboxError, SessionNotFound
 from plugbox.log import log
-from plugbox.sandbox.backend import Backend, Workspace, new_storage, open_backend
+from plugbox.sandbox.backend import Backend, Install, PluginFolder, Workspace, new_storage, open_backend
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.lock import SessionLock
@@ -19,6 +19,14 @@ from plugbox.sessions.records import FORMAT, Record, Registry, new_record
 
 if TYPE_CHECKING:
     from plugbox.servers.installs.installs import Installs
+
+
+class Mounts(NamedTuple):
+    """What a sandbox must be given at its start."""
+
+    workspace: Workspace | None
+    folders: list[PluginFolder]
+    installs: list[Install]
 
 
 class Lease(NamedTuple):
@@ -38,7 +46,9 @@ class Provisioner:
         self.backend, self.registry, self.exclusive = backend, registry, exclusive
         self.settings = settings = backend.settings
         self._watchdog = Watchdog(settings)
-        self.pool = Pool(self.backend, settings.pool_size or 0, self._watchdog)
+        self.pool = Pool(self.backend, settings.pool_size or 0, self._watchdog, lambda: self.installs)
+        #: Whether a sandbox is best launched before its plan is known, since that decides nothing of its start.
+        self.starts_without_plan = backend.mounts_late and not self.pool.size
 
     @cached_property
     def installs(self) -> Installs:
@@ -47,7 +57,7 @@ class Provisioner:
 
         return Installs(self.backend)
 
-    async def lease(self, session_id: str, workspace: Workspace | None, demand: Demand | None) -> Lease:
+    async def lease(self, session_id: str, mounts: Mounts, demand: Demand | None) -> Lease:
         """Launch the session's sandbox, making the session if it is new. With a `demand`, a new one may get a spare."""
         name, spare = self.settings.sandbox, None
         lock = None
@@ -56,12 +66,18 @@ class Provisioner:
             async with SessionLock.begin(self.registry, session_id, exclusive=self.exclusive) as lock:
                 record = found = await self.registry.find(session_id)
                 if not record:
-                    spare = self.pool.take(demand) if demand else None
+                    spare = self.pool.take(demand, or_empty=not mounts.installs) if demand else None
                     record = new_record(session_id, spare.sandbox.storage if spare else new_storage(), name)
                 elif name not in record.backends or record.format != FORMAT:
                     record = replace(record, format=FORMAT, backends=tuple(dict.fromkeys((*record.backends, name))))
                 await (self.registry.touch(session_id) if record is found else self.registry.save(record))
-            sandbox = spare.sandbox if spare else await Sandbox.launch(self.backend, record.storage, workspace)
+            sandbox = (
+                spare.sandbox
+                if spare
+                else await Sandbox.launch(
+                    self.backend, record.storage, mounts.workspace, mounts.installs, mounts.folders
+                )
+            )
         except BaseException:
             if spare:
                 self._watchdog.forget(spare.sandbox)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import signal
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
@@ -19,7 +19,7 @@ from plugbox.sessions.activity import ActivityLog
 from plugbox.sessions.capacity import Capacity
 from plugbox.sessions.plan import Plan, composed
 from plugbox.sessions.pool import Demand
-from plugbox.sessions.provisioner import Lease, Provisioner
+from plugbox.sessions.provisioner import Lease, Mounts, Provisioner
 from plugbox.sessions.records import LOGS, principal_of
 from plugbox.state import private_folder
 from plugbox.tasks import Tasks, in_spare_thread, uninterrupted, within
@@ -27,7 +27,7 @@ from plugbox.tasks import Tasks, in_spare_thread, uninterrupted, within
 # Importing these takes as long as a sandbox's start, so they load once that has been launched.
 if TYPE_CHECKING:
     from plugbox.plugins.configuration.composition import Composition
-    from plugbox.servers.set import ServerSet
+    from plugbox.servers.set import Change, ServerSet
     from plugbox.sessions.commands import Completed
     from plugbox.sessions.data.checkpoints import Restored
     from plugbox.sessions.data.compression import Checkpoint
@@ -88,7 +88,9 @@ class Session:
         """The MCP servers, and their gate. Clients stay connected while the sandbox is stopped."""
         from plugbox.servers.set import ServerSet
 
-        return ServerSet(self.settings, self.folder / LOGS, self.log, self._wake, self.principal)
+        return ServerSet(
+            self.settings, self.folder / LOGS, self.log, self._wake, self.principal, self._provisioner.installs
+        )
 
     @property
     def running(self) -> bool:
@@ -137,26 +139,27 @@ class Session:
         """Replace the whole plan, and start its servers. If this fails, the earlier plan stays in force."""
         if isinstance(login_owners, str):
             raise InvalidInput("Give `login_owners` as a list of names.", param="login_owners")
-        wanted = configuration if callable(configuration) else composed(configuration)
         names = None if start is None else frozenset(start)
 
-        async def resolve() -> Plan:
-            composition = await in_spare_thread(lambda: composed(wanted())) if callable(wanted) else wanted
-            return Plan(
-                composition, workspace, names, self.login_owners if login_owners is None else tuple(login_owners)
-            )
+        def make_plan() -> Plan:
+            composition = composed(configuration() if callable(configuration) else configuration)
+            owners = self.login_owners if login_owners is None else tuple(login_owners)
+            return Plan(composition, workspace, names, owners)
 
+        plan = None if callable(configuration) else make_plan()
         with self.in_use():
             async with self._lock:
                 self._check_not_retired()
-                if self.live and self.workspace != workspace:
+                if not (plan or self.live) and self._provisioner.starts_without_plan:
+                    await self._start(workspace, make_plan)
+                    return
+                plan = plan or await in_spare_thread(make_plan)
+                if self.live and self.plan and (self.workspace, self.plan.folders) != (workspace, plan.folders):
                     if self._users > 1 or self.servers.busy:
-                        raise SessionBusy(f"Session `{self.id}` is in use with another workspace.")
+                        raise SessionBusy(f"Session `{self.id}` is in use with another workspace, or other folders.")
                     await self._stop()
-                if live := await self._still_running():
-                    await self._apply(await resolve(), live)
-                else:
-                    await self._start(workspace, resolve)
+                live = await self._still_running()
+                await (self._apply(plan, live) if live else self._start(workspace, plan))
 
     def recall(self, composition: Composition | None) -> None:
         """Give a stopped session the configuration that its caller has stored for it. This starts nothing."""
@@ -338,9 +341,9 @@ class Session:
 
     async def _running(self) -> Live:
         self._check_not_retired()
-        return await self._still_running() or await self._start(self.workspace, self._present_plan)
+        return await self._still_running() or await self._start(self.workspace, self._present_plan())
 
-    async def _present_plan(self) -> Plan:
+    def _present_plan(self) -> Plan:
         """Without a plan the session runs no server, and its network stays as narrow as it last was."""
         from plugbox.plugins.configuration.composition import Composition
         from plugbox.sessions.bindings import Bindings
@@ -349,44 +352,53 @@ class Session:
             Composition(network=Bindings.read(self.folder).network), login_owners=self.login_owners
         )
 
-    async def _start(self, workspace: Workspace | None, resolve: Callable[[], Awaitable[Plan]]) -> Live:
-        """Start a sandbox, or take a spare. Unless the plan decides which, it is resolved meanwhile."""
-        pool = self._provisioner.pool
-        plan = await resolve() if pool.size and not workspace else None
-        demand = Demand(plan, self.principal) if plan else None
+    async def _start(self, workspace: Workspace | None, wanted: Plan | Callable[[], Plan]) -> Live:
+        """Start a sandbox, or take a spare. A function makes the plan on a thread, while the sandbox starts."""
+        provisioner, plan = self._provisioner, None if callable(wanted) else wanted
         await self._capacity.admit(self)
         try:
             self._check_not_retired()
-            self._lease = lease = await self._provisioner.lease(self.id, workspace, demand)
+            installs = []
+            if plan and not provisioner.backend.mounts_late:
+                installs = await self.servers.installs_of(await self._prepare(plan))
+            mounts = Mounts(workspace, plan.folders if plan else [], installs)
+            shares = mounts.workspace or mounts.folders
+            demand = Demand(plan, self.principal) if plan and provisioner.pool.size and not shares else None
+            self._lease = lease = await provisioner.lease(self.id, mounts, demand)
             if lease.spare and (live := lease.spare.live):
                 self.live, self.servers, live.session_lock = live, live.servers, lease.lock
-                self.servers.adopt(self.folder / LOGS, self._wake)  # type: ignore[attr-defined, unused-ignore]
+                self.servers.adopt(self.folder / LOGS, self._wake)
                 lease.spare.log.parent = self.log
             self._check_not_retired()  # `retire` had no sandbox to end until now.
-            if not (live := self.live):
-                from plugbox.sessions.live import Live
+            from plugbox.sessions.live import Live
 
-                self.live = live = Live(lease.sandbox, self.servers, new_storage=lease.new)
-                live.session_lock = lease.lock
-                plan = plan or await resolve()
+            live = self.live = self.live or Live(lease.sandbox, self.servers, new_storage=lease.new)
+            live.session_lock = lease.lock
+            plan = await in_spare_thread(wanted) if callable(wanted) else wanted
+            if plan.folders != mounts.folders:  # They can be mounted only at a start.
+                await self._stop(unused=True)
+                return await self._start(workspace, plan)
+            if not self.servers.sandbox:
                 await live.sandbox.ready()
                 await live.gate.attach(live.sandbox)
-            assert plan
             await self._apply(plan, live)
         except BaseException as error:
             await self._stop(unused=isinstance(error, PlugboxError) and not self.servers.sandbox)
             raise
         if demand and lease.new:
-            pool.expect(demand, self.servers.settled)
+            provisioner.pool.expect(demand, self.servers.settled)
         self._failure = None
         self._watching = self._tasks.start(self._watch(live))
         self.log.info("session_started", new=lease.new, spare=bool(lease.spare))
         return live
 
+    async def _prepare(self, plan: Plan) -> Change:
+        return await self.servers.prepare(plan.composition, plan.start, plan.login_owners, bool(plan.workspace))
+
     async def _apply(self, plan: Plan, live: Live) -> None:
         """Do all that can fail first, and then switch the network, the servers and the plan in one step."""
         self._activity.plugins |= {it.spec.name: it.plugin.name for it in plan.composition.servers if it.plugin}
-        change = await self.servers.prepare(plan.composition, plan.start, plan.login_owners)
+        change = await self._prepare(plan)
         await live.write_packages(plan.composition)
         if self._plans is not None or not live.sandbox.landlock:
             await self._bind(plan.composition, live)
