@@ -1,3 +1,8 @@
+import json
+import shlex
+import tempfile
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
@@ -37,6 +42,28 @@ for line in sys.stdin:
 
 def stdio(label, *tools, delay=0):
     return {"command": "python3", "args": ["${PLUGIN_ROOT}/server.py", label, str(delay), *tools]}
+
+
+def server(name, *tools):
+    """The files of a server in Claude Code's layout."""
+    entry = {"command": "python3", "args": ["${CLAUDE_PLUGIN_ROOT}/server.py", name, "0", *tools]}
+    return {"server.py": SERVER, ".mcp.json": json.dumps({"mcpServers": {name: entry}})}
+
+
+def hooks(**events):
+    """Each event has scripts, or handlers whose `matcher` goes with them."""
+
+    def group(handler):
+        handler = {"command": handler} if isinstance(handler, str) else dict(handler)
+        return {"matcher": handler.pop("matcher", ""), "hooks": [{"type": "command", **handler}]}
+
+    listed = {event: each if isinstance(each, list) else [each] for event, each in events.items()}
+    return {"hooks/hooks.json": json.dumps({"hooks": {event: [*map(group, listed[event])] for event in listed}})}
+
+
+def says(**output):
+    """A hook's script that prints JSON."""
+    return f"printf %s {shlex.quote(json.dumps(output))}"
 
 
 def skill(name, description):
@@ -80,6 +107,22 @@ async def runner(settings, clients_on_path, model, remote):
 def plugin(make_plugin):
     def make(name, servers=None, files=None, folder=None):
         return load(make_plugin(name, servers, {"server.py": SERVER} | (files or {}), folder))
+
+    return make
+
+
+@pytest.fixture
+def kit(tmp_path):
+    """Makes a configuration of plugins in Claude Code's layout, from each one's files."""
+
+    def make(files, **others):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        for name, own in {"kit": files, **others}.items():
+            for path, text in ({".claude-plugin/plugin.json": json.dumps({"name": name})} | own).items():
+                (file := folder / name / path).parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(text)
+                file.chmod(0o755 if text.startswith("#!") else 0o644)
+        return Configuration(plugins=[load(folder / name) for name in ("kit", *others)])
 
     return make
 

@@ -46,6 +46,11 @@ def tokens(requests):
     return Usage(INPUT_TOKENS * requests, OUTPUT_TOKENS * requests, CACHED_TOKENS * requests)
 
 
+def has_image(request):
+    """As base64: a PNG, or the JPEG or WebP that some clients make of it."""
+    return bool(re.search("iVBORw0KGgo|/9j/|UklGR", request.text))
+
+
 def reference(request):
     return re.search(r"\((/\S+)/SKILL.md\)", request.text)[1] + "/references/data.md"
 
@@ -337,9 +342,9 @@ async def test_an_image_reaches_the_model_as_an_image(turn, agent, model):
     await turn()
     events = await turn(files={"in/a dot.png": base64.b64decode(PNG)}, images=["in/a dot.png"])
     if catalogue.find(agent).takes_images:
-        assert (PNG[:16] in model.requests[0].text, events.of(Notice)) == (True, [])
+        assert (has_image(model.requests[0]), events.of(Notice)) == (True, [])
         await turn()
-        assert PNG[:16] in model.requests[0].text
+        assert has_image(model.requests[0])
     else:
         assert "cannot be given images" in events.one(Notice).message
         assert "/workspace/in/a dot.png" in model.requests[0].text

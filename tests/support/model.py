@@ -66,6 +66,13 @@ class Code:
 
 
 @dataclass
+class Patch:
+    """A call of Codex's `apply_patch`, which it offers to the models that it knows."""
+
+    source: str
+
+
+@dataclass
 class Shell:
     command: str
 
@@ -176,8 +183,9 @@ def _responses(step, tool, number, model):
         output.append(empty | whole | {"status": "completed"})
         yield {"type": "response.output_item.done", "item": output[-1], **place}
 
-    if isinstance(step, Code):
-        call = {"type": "custom_tool_call", "id": f"ctc_{number}", "call_id": f"call_{number}", "name": "exec"}
+    if isinstance(step, Code | Patch):
+        name = "exec" if isinstance(step, Code) else "apply_patch"
+        call = {"type": "custom_tool_call", "id": f"ctc_{number}", "call_id": f"call_{number}", "name": name}
         yield from item(call | {"input": ""}, [], {"input": step.source})
     elif tool:
         call = {"type": "function_call", "id": f"fc_{number}", "call_id": f"call_{number}", "name": tool.name}

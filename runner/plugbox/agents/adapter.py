@@ -1,13 +1,15 @@
 """The interface of an adapter: it describes how to launch its client, and turns the client's output into events."""
 
+import shlex
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
 from plugbox.agents.events import Event, ToolCall
 from plugbox.agents.model import Api
+from plugbox.agents.verdicts import Verdict
 from plugbox.sandbox import layout
 
 #: For a client's own timer on an MCP call. The turn's time budget is the real limit.
@@ -62,6 +64,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     instructions: str = ""
     #: Those of the adapter's `blockable` tools that the model must not get.
     blocked: frozenset[str] = frozenset()
+    #: For an adapter with `hook_events`: the command to run at each of these events, as a hook of Claude Code's kind
+    #: for the client's own tools. It asks the worker, which runs the plugins' hooks.
+    hook_command: tuple[str, ...] = ()
+    hook_events: tuple[str, ...] = ()
     #: The conversation to continue. Without `resume`, a new UUID, for a client that lets its caller pick the id.
     conversation: str
     resume: bool = False
@@ -73,6 +79,11 @@ class Setup(Struct, frozen=True, kw_only=True):
     def mcp_servers(self, **more: object) -> dict[str, dict[str, object]]:
         """The servers as most clients spell them, each with the keys in `more`."""
         return {each.name: {"command": each.argv[0], "args": each.argv[1:], **more} for each in self.servers}
+
+    def hooks(self, tools: Iterable[str]) -> dict[str, object]:
+        """The hooks on `tools` as Claude Code and Codex spell them. If the command fails, the call is blocked."""
+        handler = {"type": "command", "command": f"{shlex.join(self.hook_command)} || exit 2", "timeout": TOOL_SECONDS}
+        return {event: [{"matcher": "|".join(sorted(tools)), "hooks": [handler]}] for event in self.hook_events}
 
     def tool_call(self, call_id: str, name: str, arguments: object, prefix: str = "", joint: str = "__") -> ToolCall:
         """The event for a call of `name`, which for an MCP tool is `prefix`, the server, `joint` and the tool."""
@@ -151,6 +162,10 @@ class Adapter(ABC):
     blockable: ClassVar[frozenset[str]] = frozenset()
     #: Its own tools that `launch` cannot take away, even though an MCP tool of the same name is hidden.
     unblockable: ClassVar[frozenset[str]] = frozenset()
+    #: Those of Claude Code's file tools whose work it does through its shell.
+    lacks: ClassVar[frozenset[str]] = frozenset()
+    #: The events of its own tools at which `launch` can have `Setup.hook_command` run.
+    hook_events: ClassVar[tuple[str, ...]] = ()
     #: Server names that mean something else to the client.
     reserved: ClassVar[frozenset[str]] = frozenset()
     #: Folders from which the client would run plugins that the configuration does not have, unless told not to.
@@ -167,6 +182,22 @@ class Adapter(ABC):
     takes_images: ClassVar[bool] = False
     #: Whether the client can take another prompt after a completed turn. It is then kept until the setup changes.
     stays: ClassVar[bool] = False
+
+    def standard_calls(self, tool: str, arguments: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+        """The calls of Claude Code's tools that a call amounts to, as the client gave it to the hook command."""
+        return [(tool, arguments)]
+
+    def hook_reply(self, event: str, verdict: Verdict) -> dict[str, Any]:
+        """What the hook command prints for the client."""
+        context, specific = verdict.context, dict[str, Any](hookEventName=event)
+        if event != "PreToolUse":
+            context = f"{verdict.blocked}\n\n{context}".strip()
+            specific |= {} if verdict.output is None else {"updatedToolOutput": verdict.output}
+        elif verdict.blocked:
+            specific |= {"permissionDecision": "deny", "permissionDecisionReason": verdict.blocked}
+        elif verdict.arguments is not None:
+            specific |= {"permissionDecision": "allow", "updatedInput": verdict.arguments}
+        return {"hookSpecificOutput": specific | ({"additionalContext": context} if context else {})}
 
     @abstractmethod
     def launch(self, setup: Setup) -> Launch:

@@ -94,10 +94,21 @@ class Notice(Struct, frozen=True, tag="notice"):
     message: str
 
 
+class SubagentEvent(Struct, frozen=True, tag="subagent"):
+    """What one of a plugin's agents does with a task. Its text is no part of the turn's answer."""
+
+    #: As `PLUGIN:NAME`.
+    agent: str
+    #: Counts the turn's tasks from 1. Several can run at once.
+    task: int
+    event: Text | Retracted | Reasoning | ToolCall | ToolResult | Notice
+
+
 class Failure(Struct, frozen=True):
     """Why a turn failed."""
 
-    #: `provider_error` if the model's provider failed, `harness_error` if the client did, or a `PlugboxError`'s code.
+    #: `provider_error` if the model's provider failed, `harness_error` if the client did, `blocked_by_hook`, or a
+    #: `PlugboxError`'s code.
     code: str
     message: str
 
@@ -126,5 +137,6 @@ Event = (
     | ToolResult
     | Usage
     | Notice
+    | SubagentEvent
     | Finished
 )

@@ -35,11 +35,12 @@ _REASONS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", metavar="PROMPT", help="what to ask; - reads it from stdin")
+    add("prompt", metavar="PROMPT", help="what to ask, or /COMMAND ARGUMENTS; - reads it from stdin")
     add("--agent", required=True, metavar="NAME", help=f"the client: {', '.join(BUILT_IN)}")
     add("--model", metavar="NAME", help="the provider's name for the model")
     add("--base-url", metavar="URL", help="where the model is (default: OPENAI_BASE_URL or ANTHROPIC_BASE_URL)")
     add("--api", choices=get_args(Api), help="the model's wire API (default: by the agent and the model)")
+    add("--as", dest="run_as", metavar="NAME", help="run with the prompt and tool limits of this agent of a plugin")
     add("--system-prompt", metavar="TEXT", help="added to the agent's own")
     add("--file", type=Path, action="append", default=[], help="copy this file into the workspace first; repeatable")
     add("--overwrite", action="store_true", help="let --file replace a file in the folder of --workspace")
@@ -61,6 +62,7 @@ def run(options: argparse.Namespace) -> int:
         agent=options.agent,
         model=Model(options.model, options.api),
         operator_base_url=options.base_url,
+        run_as=options.run_as,
         system_prompt=options.system_prompt,
         files=_files(options),
         images=[path.name for path in options.image],
@@ -174,6 +176,8 @@ def _remark(event: events.Event) -> str | None:
     match event:
         case events.ToolCall(name=name, server=server, arguments=arguments):
             return _brief(f"> {f'{server}/' if server else ''}{name} {msgspec.json.encode(arguments).decode()}")
+        case events.SubagentEvent(agent=agent, event=inner) if remark := _remark(inner):
+            return f"  [{agent}] {remark}"
         case events.ToolResult(output=output, is_error=is_error):
             return f"  {'error: ' if is_error else ''}{_brief(output) or '(no output)'}"
         case events.ServerStatus(state="starting") if sys.stderr.isatty():

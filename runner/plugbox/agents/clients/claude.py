@@ -25,13 +25,15 @@ class Claude(Adapter):
     install = "npm install -g @anthropic-ai/claude-code@2.1.358"
     apis = ("anthropic",)
     blockable = _OWN | {"WebSearch", "WebFetch", "Agent", "Task", "Skill"}
+    hook_events = ("PreToolUse", "PostToolUse", "PostToolUseFailure")
     reserved = frozenset({"ide", "workspace"})
     stays = overheard = takes_images = True
 
     def launch(self, setup: Setup) -> Launch:
         folder = setup.scratch
         # By default it deletes a conversation after 30 days.
-        settings = {"disableAllHooks": True, "autoMemoryEnabled": False, "cleanupPeriodDays": 36500}
+        settings = {"autoMemoryEnabled": False, "cleanupPeriodDays": 36500}
+        hooks = {"hooks": setup.hooks(_OWN), "disableAllHooks": not setup.hook_events}
         return Launch(
             argv=(
                 *(setup.program, "--print", "--input-format=stream-json", "--output-format=stream-json", "--verbose"),
@@ -54,7 +56,7 @@ class Claude(Adapter):
                 **dict.fromkeys(("MCP_TOOL_TIMEOUT", "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT"), str(TOOL_SECONDS * 1000)),
             },
             files={
-                f"{folder}/settings.json": json.dumps(settings),
+                f"{folder}/settings.json": json.dumps(settings | hooks),
                 f"{folder}/mcp.json": json.dumps({"mcpServers": setup.mcp_servers(alwaysLoad=True)}),
                 f"{folder}/instructions.md": setup.instructions,
                 # Without the workspace's settings, it would not read these either.

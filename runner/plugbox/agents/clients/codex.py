@@ -1,14 +1,20 @@
 """OpenAI's Codex, through its app server. Unlike `codex exec`, that streams text and takes further prompts."""
 
+import json
+import posixpath
+import re
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import tomli_w
+from msgspec.structs import replace
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Launch, Setup
 from plugbox.agents.content import content_text
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolCall, ToolResult
 from plugbox.agents.rpc import ask, messages, request
+from plugbox.agents.verdicts import Verdict
+from plugbox.sandbox import layout
 
 _KEY = "PLUGBOX_MODEL_KEY"
 _SHELL = frozenset({"shell", "exec_command", "write_stdin"})
@@ -20,7 +26,7 @@ _FEATURES_OFF = (
     # A snapshot runs a login shell at each start, and writes the environment to disk.
     "shell_snapshot",
     # These would go on working after the turn, or for ever.
-    *("goals", "hooks", "unbounded_connection_retries"),
+    *("goals", "unbounded_connection_retries"),
 )
 
 
@@ -35,6 +41,8 @@ class Codex(Adapter):
     apis = ("responses",)
     blockable = _SHELL | {"view_image", "web_search"}
     unblockable = frozenset({"apply_patch", "list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource"})
+    lacks = frozenset({"Read", "Glob", "Grep", "Write"})
+    hook_events = ("PreToolUse", "PostToolUse")
     reserved = frozenset({"codex", "codex_apps"})
     stays = overheard = takes_images = True
 
@@ -57,7 +65,9 @@ class Codex(Adapter):
             "skills": {"bundled": {"enabled": False}},
             "tools": {"experimental_request_user_input": {"enabled": False}},
             "features": dict.fromkeys(_FEATURES_OFF, False)
-            | {"shell_tool": not setup.blocked & _SHELL, "view_image": "view_image" not in setup.blocked},
+            | {"shell_tool": not setup.blocked & _SHELL, "view_image": "view_image" not in setup.blocked}
+            | {"hooks": bool(setup.hook_events)},
+            "hooks": setup.hooks(("Bash", "apply_patch")),
             "mcp_optional_startup_grace_ms": 0,  # Wait for every server.
             # With a deferred tool, a model that Codex knows has to search for it.
             "mcp_servers": setup.mcp_servers(tool_timeout_sec=TOOL_SECONDS, omit_tools_from=["deferred"]),
@@ -73,13 +83,27 @@ class Codex(Adapter):
             links={f"{setup.scratch}/sessions": f"{setup.state}/sessions"},
         )
 
+    def standard_calls(self, tool: str, arguments: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+        """A patch is a `Write` or an `Edit` of each of its files, also where the shell is given it."""
+        edits = list(_edits(str(arguments.get("command"))))
+        return edits if tool == "apply_patch" and edits else [(tool, arguments), *edits]
+
+    def hook_reply(self, event: str, verdict: Verdict) -> dict[str, Any]:
+        if verdict.output is None or event == "PreToolUse":
+            return super().hook_reply(event, verdict)
+        # The reason of a block replaces the tool's output.
+        output = verdict.output if isinstance(verdict.output, str) else json.dumps(verdict.output)
+        return super().hook_reply(event, replace(verdict, output=None)) | {"decision": "block", "reason": output or "-"}
+
     async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         thread = setup.conversation
         if not client.warm:
             await ask(client, "initialize", {"clientInfo": {"name": "plugbox", "version": "1"}})
             client.send({"method": "initialized"})
-            resume = {"threadId": thread, "excludeTurns": True, "model": setup.model.name}
-            match await (ask(client, "thread/resume", resume) if setup.resume else ask(client, "thread/start", {})):
+            # It loads no hook of the workspace, which it does not trust. So this frees only those of `launch`.
+            new = {"config": {"bypass_hook_trust": True}} if setup.hook_events else {}
+            resume = {"threadId": thread, "excludeTurns": True, "model": setup.model.name, **new}
+            match await (ask(client, "thread/resume", resume) if setup.resume else ask(client, "thread/start", new)):
                 case {"result": {"thread": {"id": str(thread)}}}:
                     pass
                 case {"error": {"message": str(message)}}:
@@ -101,6 +125,17 @@ class Codex(Adapter):
                 case {"method": str(method), "params": dict(params)} if params.get("threadId") == thread:
                     for event in turn.events(method, params):
                         yield event
+
+
+def _edits(patch: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    _, *sections = re.split(r"(?m)^[ \t]*\*\*\* (Add File|Update File|Delete File|Move to): (.*)\n", patch)
+    for action, name, body in zip(sections[::3], sections[1::3], sections[2::3], strict=True):
+        path = posixpath.normpath(posixpath.join(layout.WORKSPACE, name.strip()))
+        old, new = ("\n".join(re.findall(f"(?m)^[{mark} ](.*)", body)) for mark in "-+")
+        if action == "Add File":
+            yield "Write", {"file_path": path, "content": f"{new}\n"}
+        else:
+            yield "Edit", {"file_path": path, "old_string": old, "new_string": new}
 
 
 class _TurnReader:

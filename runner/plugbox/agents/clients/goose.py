@@ -33,6 +33,7 @@ class Goose(Adapter):
     install = "npm install -g @aaif/goose-binary-linux-$(node -p process.arch)@1.52.0"
     apis = ("chat", "responses", "anthropic")
     blockable = _DEVELOPER
+    lacks = frozenset({"Read", "Glob", "Grep"})
     overheard = True
     autoloaded = (f"{layout.WORKSPACE}/.agents/plugins",)
     # Every file that Goose would take instructions from is expanded as a template.

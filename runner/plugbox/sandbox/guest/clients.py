@@ -1,4 +1,4 @@
-"""Jobs that find an agent client in the sandbox, and write its configuration."""
+"""Jobs that find an agent client in the sandbox, write its configuration, and match its hooks."""
 
 from __future__ import annotations
 
@@ -42,6 +42,13 @@ def inspect(
         sink.writelines(os.fsencode(f"\0{folder}/{name}") for name in sorted(os.listdir(folder)))
 
 
+def search(source: BufferedReader, sink: BufferedWriter, pattern: str, names: list[str]) -> None:
+    """Print 1 or 0 for each name: whether `pattern` is found in it. A stranger's pattern could stall the worker."""
+    import re
+
+    sink.write(b"".join(b"1" if re.search(pattern, name) else b"0" for name in names))
+
+
 def stage(
     source: BufferedReader,
     sink: BufferedWriter,
@@ -56,13 +63,13 @@ def stage(
 
     Print something if a file of `conversation` in the folder `state` was damaged.
     """
+    for folder in clear:
+        remove(folder)
+        os.makedirs(folder)
     for folder, _, names in os.walk(state):
         for name in names:
             if _mend(f"{folder}/{name}", conversation):
                 sink.write(b"!")
-    for folder in clear:
-        remove(folder)
-        os.makedirs(folder)
     for path in (*files, *links):
         os.makedirs(os.path.dirname(path), exist_ok=True)
     for path, text in files.items():

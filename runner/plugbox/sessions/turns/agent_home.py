@@ -31,13 +31,15 @@ class LastTurn(Struct, frozen=True):
     stamp: str
     #: Whether the conversation has images.
     vision: bool = False
+    #: What hooks know the conversation by. They run before a client that picks its own id has done so.
+    hook_id: str = ""
 
 
 class AgentHome:
     """One agent's program, folders and records in a running sandbox."""
 
     def __init__(self, sandbox: Sandbox, agent: str, adapter: Adapter, identity: AgentIdentity) -> None:
-        self._sandbox, self._agent, self._adapter, self._identity = sandbox, agent, adapter, identity
+        self._sandbox, self._agent, self._adapter, self.identity = sandbox, agent, adapter, identity
         self.state, self.scratch, self.cache = (
             f"{folder}/{agent}" for folder in (f"{layout.HOME}/.plugbox", layout.AGENT_TEMP, layout.CACHE)
         )
@@ -60,7 +62,7 @@ class AgentHome:
             path,
             self._record_file,
             folders,
-            identity=self._identity,
+            identity=self.identity,
         )
         self.program, _, rest = answer.decode(errors="replace").partition("\0")
         if not self.program:
@@ -83,11 +85,16 @@ class AgentHome:
 
     async def stage(self, launch: Launch, setup: Setup) -> bool:
         """Write a launch's files. Returns whether the saved conversation was damaged."""
-        arguments = [setup.scratch], launch.files, launch.links, launch.sql, setup.state, setup.conversation
-        return bool(await self._sandbox.ask(clients.stage, *arguments, identity=self._identity))
+        # Any other state folder is a sub-agent's, whose last conversation ended with its task.
+        clear = [setup.scratch] if setup.state == self.state or setup.resume else [setup.scratch, setup.state]
+        arguments = clear, launch.files, launch.links, launch.sql, setup.state, setup.conversation
+        return bool(await self._sandbox.ask(clients.stage, *arguments, identity=self.identity))
+
+    async def write(self, files: dict[str, str]) -> None:
+        await self._sandbox.ask(clients.stage, [], files, {}, {}, identity=self.identity)
 
     async def spawn(self, launch: Launch, env: dict[str, str]) -> ClientProcess:
-        process = await self._sandbox.spawn(launch.argv, env=env | launch.env, cwd=launch.cwd, identity=self._identity)
+        process = await self._sandbox.spawn(launch.argv, env=env | launch.env, cwd=launch.cwd, identity=self.identity)
         return ClientProcess(process, self._sandbox.limits.message_bytes)
 
     async def missing_runtime(self) -> str | None:
@@ -101,7 +108,6 @@ class AgentHome:
             return None
         return f"The agent `{self._agent}` needs `{program}` {least} or later, and the sandbox has {version or 'none'}."
 
-    async def remember(self, setup: Setup) -> None:
-        self.record = LastTurn(1, setup.conversation, os.urandom(8).hex(), setup.vision)
-        files = {self._record_file: msgspec.json.encode(self.record).decode()}
-        await self._sandbox.ask(clients.stage, [], files, {}, {}, identity=self._identity)
+    async def remember(self, setup: Setup, hook_id: str) -> None:
+        self.record = LastTurn(1, setup.conversation, os.urandom(8).hex(), setup.vision, hook_id)
+        await self.write({self._record_file: msgspec.json.encode(self.record).decode()})

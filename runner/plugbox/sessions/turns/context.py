@@ -9,6 +9,9 @@ from plugbox.agents.adapter import Adapter, Endpoint
 from plugbox.agents.model import ResolvedModel
 from plugbox.gate.model.route import CredentialRoute, Watcher
 from plugbox.plugins.configuration.composition import Composition
+from plugbox.plugins.formats.placeholders import Places
+from plugbox.plugins.model import Plugin
+from plugbox.sandbox import layout
 from plugbox.sessions.data.files import Files
 from plugbox.sessions.interface import SessionInterface
 from plugbox.sessions.live import Live
@@ -34,6 +37,13 @@ class TurnContext(Struct, frozen=True, kw_only=True):
     model: ResolvedModel
     #: More variables for the client.
     env: dict[str, str]
+
+    def places(self, plugin: Plugin) -> Places:
+        root = layout.plugin_root(plugin.name, plugin.package.digest)
+        return Places(root=root, data=layout.plugin_data(plugin.name), project=layout.WORKSPACE)
+
+    def plugin(self, name: str) -> Plugin:
+        return next(plugin for plugin in self.composition.plugins if plugin.name == name)
 
     def model_route(
         self, watcher: Watcher, reuse: CredentialRoute | None = None

@@ -13,7 +13,6 @@ from plugbox.errors import UnsupportedBase
 from plugbox.sessions.turns.agent_home import CONVERSATION_ID
 from plugbox.sessions.turns.context import TurnContext
 from plugbox.sessions.turns.progress import TurnProgress
-from plugbox.sessions.turns.servers import TurnServers
 from plugbox.sessions.turns.watcher import ModelWatcher
 from plugbox.tasks import uninterrupted
 
@@ -27,11 +26,11 @@ class Dialogue:
         setup: Setup,
         progress: TurnProgress,
         watcher: ModelWatcher,
-        servers: TurnServers,
+        as_configured: Callable[[ToolCall], ToolCall],
         on_open: Callable[[Setup], Awaitable[None]] | None = None,
     ) -> None:
         """`on_open` is called once the conversation has its id, with the setup that would continue it."""
-        self._context, self._progress, self._watcher, self._servers = context, progress, watcher, servers
+        self._context, self.progress, self._watcher, self._as_configured = context, progress, watcher, as_configured
         self._on_open, self._opened = on_open, False
         #: How the client is started for the next prompt.
         self.setup = setup
@@ -44,6 +43,8 @@ class Dialogue:
             raise ConversationLost
         if images and not self._context.adapter.takes_images:
             prompt, images = "\n".join([prompt, "\nAttached images:", *(image.path for image in images)]), ()
+        if self.progress.transcript:
+            self.progress.transcript.prompted(prompt)
         damaged = False if self.client else await self._start()
         client = self.client
         assert client
@@ -71,7 +72,7 @@ class Dialogue:
         context = self._context
         launch = context.adapter.launch(self.setup)
         if damaged := await context.home.stage(launch, self.setup):
-            await self._progress.emit(Notice("A saved conversation was damaged. What cannot be read is left out."))
+            await self.progress.emit(Notice("A saved conversation was damaged. What cannot be read is left out."))
         self.client = await context.home.spawn(launch, context.env)
         return damaged
 
@@ -89,11 +90,11 @@ class Dialogue:
                             await self._on_open(self.setup)
                     case Usage():
                         if not adapter.overheard:
-                            self._progress.count(event)
+                            self.progress.count(event)
                     case ToolCall():
-                        await self._progress.emit(self._servers.as_configured(event))
+                        await self.progress.emit(self._as_configured(event))
                     case _:
-                        await self._progress.emit(event)
+                        await self.progress.emit(event)
         return None
 
     async def _explain_exit(self, client: ClientProcess) -> Finished:

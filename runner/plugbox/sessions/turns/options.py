@@ -28,6 +28,8 @@ class TurnOptions(TypedDict, total=False):
     operator_base_url: str | None
     #: Replaces the session's configuration, once the turn is reported.
     configuration: "Configurable | None"
+    #: One of a plugin's agents, as `NAME` or `PLUGIN:NAME`, with whose prompt and tool limits the turn runs.
+    run_as: str | None
     #: Added to the client's own, for this turn.
     system_prompt: str | None
     #: Written into the workspace first, by relative path.

@@ -1,4 +1,4 @@
-"""What one turn leaves in a running sandbox for the next: the model's address, and a client that keeps running."""
+"""What one turn leaves in a running sandbox for the next: the model's address, a client, and cached work."""
 
 from msgspec import Struct
 
@@ -6,6 +6,7 @@ from plugbox.agents.adapter import Setup
 from plugbox.agents.process import ClientProcess
 from plugbox.gate.model.route import CredentialRoute
 from plugbox.plugins.configuration.composition import Composition
+from plugbox.plugins.model import Hook, Skill
 from plugbox.sessions.live import Live
 from plugbox.sessions.turns.agent_home import LastTurn
 from plugbox.tasks import uninterrupted
@@ -26,6 +27,12 @@ class AgentSlot:
     def __init__(self) -> None:
         #: Closed. The next turn's route takes over its address and placeholder, which a kept client has.
         self.route: CredentialRoute | None = None
+        #: The conversation whose SessionStart hooks have run in this sandbox, and those hooks.
+        self.started: tuple[str, tuple[Hook, ...]] | None = None
+        #: Whether a hook's regular expression is found in each of some names.
+        self.matches: dict[tuple[str, tuple[str, ...]], bytes] = {}
+        #: The composition that was last used, and the file of each skill that the model is told of.
+        self.skills: tuple[Composition, dict[str, Skill]] | None = None
         self._client: ClientProcess | None = None
         self._inputs: ClientInputs | None = None
 

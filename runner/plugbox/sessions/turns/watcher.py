@@ -20,8 +20,9 @@ _PERMANENT = (401, 402, 403, 404)
 class ModelWatcher:
     """Enforces the step budget, and records how each request ended."""
 
-    def __init__(self, budget: int, progress: TurnProgress) -> None:
-        self._budget, self._progress = budget, progress
+    def __init__(self, budget: int, progress: TurnProgress, parent: "ModelWatcher | None" = None) -> None:
+        """Each request also counts against the budget of `parent`."""
+        self.budget, self._progress, self._parent = budget, progress, parent
         #: The client that makes the requests.
         self.client: ClientProcess | None = None
         #: The good answers so far, and the tool calls in them.
@@ -42,19 +43,28 @@ class ModelWatcher:
                 self._progress.end(last.outcome, _GRACE_SECONDS)
             else:
                 self._progress.next_answer(retry=last.outcome.status == "failed")
-        if self._taken >= self._budget:
+        return None if self._take_step() else "The turn has ended."
+
+    def _take_step(self) -> bool:
+        if self._taken >= self.budget:
             self._progress.end(Finished("incomplete", "max_steps"), _GRACE_SECONDS)
-        if self._progress.outcome:
-            return "The turn has ended."
+        if self._progress.outcome or (self._parent and not self._parent._take_step()):
+            return False
         self._taken += 1
-        return None
+        return True
+
+    def count_tokens(self) -> None:
+        """Add the tokens of all answers to the turn's."""
+        for answer in self.answers:
+            self._progress.count(answer.usage)
 
     def answered(self, status: int | None, error: str) -> Callable[[bytes], None] | None:
         if status and status < 300 and not error:
             self._failure = None
             self.answers.append(ModelAnswer(self.calls.append))
             return self.answers[-1].feed
-        self._taken -= 1
+        for watcher in filter(None, (self, self._parent)):
+            watcher._taken -= 1
         message = f"The model's provider answered {status}: {_cause(error)}" if status else error
         self._failure = Finished.failed(message[:_MESSAGE_LENGTH], "provider_error")
         if status and (status < 400 or status in _PERMANENT):
