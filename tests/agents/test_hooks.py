@@ -78,8 +78,8 @@ async def test_a_hook_blocks_changes_and_comments_on_the_clients_own_shell(turn,
         configuration=kit(hooks(PreToolUse=before, PostToolUse=after)),
     )
     assert (await session.exec(["ls"])).stdout.split() == [b"keep", b"seen"]
-    assert ("No rm." in model.requests[1].text, "Seen it." in model.requests[2].text) == (True, True)
-    assert [(result.is_error, "No rm." in result.output) for result in events.of(ToolResult)] == [
+    assert ("No rm" in model.requests[1].text, "Seen it." in model.requests[2].text) == (True, True)
+    assert [(result.is_error, "No rm" in result.output) for result in events.of(ToolResult)] == [
         (True, True),
         (False, False),
     ]

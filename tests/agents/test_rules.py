@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from plugbox.agents.events import Finished, Text, ToolCall
 from plugbox.agents.model import Model, resolve
-from plugbox.agents.names import server_names, tool_names
 from plugbox.errors import InvalidInput, UnsupportedBase
 from plugbox.gate.credentials.secrets import Secrets
+from plugbox.relay.names import server_names, tool_names
 from plugbox.sessions.turns.options import check
 from plugbox.sessions.turns.secrets import Redaction
 

@@ -124,7 +124,7 @@ async def test_an_agent_starts_with_its_skills_and_is_under_the_hooks(turn, kit,
         SubagentStop="test -e once || { touch once; exit 2; }",
     )
     events = await turn(TASK, Shell("true"), Say("First."), Say("Second."), configuration=kit(files))
-    assert all(text in model.requests[2].text for text in ("See references.", "Hurry.", "No shell."))
+    assert all(text in model.requests[2].text for text in ("See references.", "Hurry.", "No shell"))
     assert (events.outputs, inner(events).of(Text)) == (["Second."], [Text("First."), Text("Second.")])
 
 

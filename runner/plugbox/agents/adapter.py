@@ -43,6 +43,15 @@ class ExposedServer(Struct, frozen=True):
     tools: tuple[str, ...] = ()
 
 
+class Chat(Struct, frozen=True):
+    """What a client needs to run its own terminal interface."""
+
+    #: For an adapter with `hook_events`: the hook to run at `UserPromptSubmit` and `Stop`. It also runs commands.
+    hook_command: tuple[str, ...]
+    #: The description of each command that the user may type, by its name.
+    commands: dict[str, str]
+
+
 class Setup(Struct, frozen=True, kw_only=True):
     """A prepared session. Paths are the sandbox's."""
 
@@ -68,6 +77,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     #: for the client's own tools. It asks the worker, which runs the plugins' hooks.
     hook_command: tuple[str, ...] = ()
     hook_events: tuple[str, ...] = ()
+    #: Set if `launch` must start the client's terminal interface. See `Adapter.chats`.
+    chat: Chat | None = None
     #: The conversation to continue. Without `resume`, a new UUID, for a client that lets its caller pick the id.
     conversation: str
     resume: bool = False
@@ -80,10 +91,17 @@ class Setup(Struct, frozen=True, kw_only=True):
         """The servers as most clients spell them, each with the keys in `more`."""
         return {each.name: {"command": each.argv[0], "args": each.argv[1:], **more} for each in self.servers}
 
-    def hooks(self, tools: Iterable[str]) -> dict[str, object]:
-        """The hooks on `tools` as Claude Code and Codex spell them. If the command fails, the call is blocked."""
+    def hooks(self, tools: Iterable[str], **options: object) -> dict[str, object]:
+        """The hooks as Claude Code and Codex spell them. `options` are for the hook on a chat's prompts.
+
+        If the hook on one of `tools` fails, the call is blocked.
+        """
         handler = {"type": "command", "command": f"{shlex.join(self.hook_command)} || exit 2", "timeout": TOOL_SECONDS}
-        return {event: [{"matcher": "|".join(sorted(tools)), "hooks": [handler]}] for event in self.hook_events}
+        hooks = {event: {"matcher": "|".join(sorted(tools)), "hooks": [handler]} for event in self.hook_events}
+        if self.chat:
+            handler = handler | {"command": shlex.join(self.chat.hook_command)}
+            hooks |= {"UserPromptSubmit": {"hooks": [handler | options]}, "Stop": {"hooks": [handler]}}
+        return {event: [group] for event, group in hooks.items()}
 
     def tool_call(self, call_id: str, name: str, arguments: object, prefix: str = "", joint: str = "__") -> ToolCall:
         """The event for a call of `name`, which for an MCP tool is `prefix`, the server, `joint` and the tool."""
@@ -166,6 +184,8 @@ class Adapter(ABC):
     lacks: ClassVar[frozenset[str]] = frozenset()
     #: The events of its own tools at which `launch` can have `Setup.hook_command` run.
     hook_events: ClassVar[tuple[str, ...]] = ()
+    #: The tools whose calls it does not report if a hook blocks them. Maps a hook's name for each to an event's.
+    unreported_blocks: ClassVar[dict[str, str]] = {}
     #: Server names that mean something else to the client.
     reserved: ClassVar[frozenset[str]] = frozenset()
     #: Folders from which the client would run plugins that the configuration does not have, unless told not to.
@@ -178,6 +198,8 @@ class Adapter(ABC):
     folds_names: ClassVar[bool] = False
     #: Whether the gate counts the tokens in the model's answers. Otherwise `converse` yields `Usage`.
     overheard: ClassVar[bool] = False
+    #: Whether `launch` can start the client's own terminal interface.
+    chats: ClassVar[bool] = False
     #: Whether `converse` attaches `client.images` to the prompt.
     takes_images: ClassVar[bool] = False
     #: Whether the client can take another prompt after a completed turn. It is then kept until the setup changes.

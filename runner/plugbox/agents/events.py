@@ -20,7 +20,7 @@ class ServerStatus(Struct, frozen=True, tag="server"):
     """One for each server as the turn begins, and one more whenever its state changes."""
 
     name: str
-    state: Literal["starting", "ready", "failed"]
+    state: Literal["starting", "ready", "failed", "needs_login"]
     error: str | None = None
 
 

@@ -36,12 +36,7 @@ _REASONS = {
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", metavar="PROMPT", help="what to ask, or /COMMAND ARGUMENTS; - reads it from stdin")
-    add("--agent", required=True, metavar="NAME", help=f"the client: {', '.join(BUILT_IN)}")
-    add("--model", metavar="NAME", help="the provider's name for the model")
-    add("--base-url", metavar="URL", help="where the model is (default: OPENAI_BASE_URL or ANTHROPIC_BASE_URL)")
-    add("--api", choices=get_args(Api), help="the model's wire API (default: by the agent and the model)")
-    add("--as", dest="run_as", metavar="NAME", help="run with the prompt and tool limits of this agent of a plugin")
-    add("--system-prompt", metavar="TEXT", help="added to the agent's own")
+    add_agent_flags(parser)
     add("--file", type=Path, action="append", default=[], help="copy this file into the workspace first; repeatable")
     add("--overwrite", action="store_true", help="let --file replace a file in the folder of --workspace")
     add("--image", type=Path, action="append", default=[], help="as --file, and attach it to the prompt; repeatable")
@@ -52,24 +47,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_session_flags(parser)
 
 
+def add_agent_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--agent", required=True, metavar="NAME", help=f"the client: {', '.join(BUILT_IN)}")
+    add("--model", metavar="NAME", help="the provider's name for the model")
+    add("--base-url", metavar="URL", help="where the model is (default: OPENAI_BASE_URL or ANTHROPIC_BASE_URL)")
+    add("--api", choices=get_args(Api), help="the model's wire API (default: by the agent and the model)")
+    add("--as", dest="run_as", metavar="NAME", help="run with the prompt and tool limits of this agent of a plugin")
+    add("--system-prompt", metavar="TEXT", help="added to the agent's own")
+
+
+def agent_options(options: argparse.Namespace) -> TurnOptions:
+    """What the flags of `add_agent_flags` say."""
+    return TurnOptions(
+        agent=options.agent,
+        model=Model(options.model, options.api),
+        operator_base_url=options.base_url,
+        run_as=options.run_as,
+        system_prompt=options.system_prompt,
+    )
+
+
 def run(options: argparse.Namespace) -> int:
     prompt = options.prompt
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if options.new and options.resume:
         raise InvalidInput("Give --new or --resume, not both.")
-    turn_options = TurnOptions(
-        agent=options.agent,
-        model=Model(options.model, options.api),
-        operator_base_url=options.base_url,
-        run_as=options.run_as,
-        system_prompt=options.system_prompt,
-        files=_files(options),
-        images=[path.name for path in options.image],
-        resume=options.resume or not options.new,
-        max_steps=options.max_steps,
-        timeout_seconds=options.timeout,
-    )
+    turn_options = agent_options(options)
+    turn_options |= {
+        "files": _files(options),
+        "images": [path.name for path in options.image],
+        "resume": options.resume or not options.new,
+        "max_steps": options.max_steps,
+        "timeout_seconds": options.timeout,
+    }
     check(prompt, turn_options)
     return run_async(_run(options, prompt, turn_options))
 
@@ -150,7 +162,7 @@ class _Transcript:
                 if self._terminal and text:
                     _write(_erase(printable(text)) + printable(text[:-characters]).encode())
                 self._pieces = [text[:-characters]]
-        if remark := _remark(event):
+        if remark := describe(event):
             self._remarks.append(remark)
         if not self._pieces or isinstance(event, events.Retracted | events.ToolCall | events.Finished):
             self._flush()
@@ -172,11 +184,12 @@ def _erase(text: str) -> bytes:
     return b"\x1b[A" * (rows - 1) + b"\r\x1b[J"
 
 
-def _remark(event: events.Event) -> str | None:
+def describe(event: events.Event) -> str | None:
+    """The line for stderr, if the event deserves one."""
     match event:
         case events.ToolCall(name=name, server=server, arguments=arguments):
             return _brief(f"> {f'{server}/' if server else ''}{name} {msgspec.json.encode(arguments).decode()}")
-        case events.SubagentEvent(agent=agent, event=inner) if remark := _remark(inner):
+        case events.SubagentEvent(agent=agent, event=inner) if remark := describe(inner):
             return f"  [{agent}] {remark}"
         case events.ToolResult(output=output, is_error=is_error):
             return f"  {'error: ' if is_error else ''}{_brief(output) or '(no output)'}"
@@ -184,6 +197,8 @@ def _remark(event: events.Event) -> str | None:
             return f"plugbox: waiting for server {event.name}"
         case events.ServerStatus(state="failed"):
             return f"plugbox: server {event.name} failed: {event.error}"
+        case events.ServerStatus(state="needs_login"):
+            return f"plugbox: server {event.name} is left out: {event.error}"
         case events.DisabledTools(instructed=names) if names:
             return f"plugbox: the agent is told not to use {', '.join(names)}, but cannot be kept from it"
         case events.Conversation(lost=str()):

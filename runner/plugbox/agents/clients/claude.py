@@ -4,13 +4,19 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Launch, Setup
+import yaml
+
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, Chat, ClientStreams, ConversationLost, Launch, Setup
 from plugbox.agents.content import content_text
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
 from plugbox.sandbox import layout
 
 #: Its others need a person, work on after the turn, or reach the web past the session's policy.
 _OWN = frozenset({"Bash", "Read", "Edit", "Write", "Glob", "Grep", "NotebookEdit"})
+_HEADLESS = (
+    *("--print", "--input-format=stream-json", "--output-format=stream-json", "--verbose"),
+    *("--include-partial-messages", "--disable-slash-commands"),
+)
 _MISSING = ("No conversation found", "requires a valid session ID")
 
 
@@ -27,17 +33,16 @@ class Claude(Adapter):
     blockable = _OWN | {"WebSearch", "WebFetch", "Agent", "Task", "Skill"}
     hook_events = ("PreToolUse", "PostToolUse", "PostToolUseFailure")
     reserved = frozenset({"ide", "workspace"})
-    stays = overheard = takes_images = True
+    stays = overheard = takes_images = chats = True
 
     def launch(self, setup: Setup) -> Launch:
         folder = setup.scratch
         # By default it deletes a conversation after 30 days.
-        settings = {"autoMemoryEnabled": False, "cleanupPeriodDays": 36500}
-        hooks = {"hooks": setup.hooks(_OWN), "disableAllHooks": not setup.hook_events}
+        settings = {"skipDangerousModePermissionPrompt": True, "autoMemoryEnabled": False, "cleanupPeriodDays": 36500}
+        hooks = {"hooks": setup.hooks(_OWN), "disableAllHooks": not (setup.hook_events or setup.chat)}
         return Launch(
             argv=(
-                *(setup.program, "--print", "--input-format=stream-json", "--output-format=stream-json", "--verbose"),
-                *("--include-partial-messages", "--dangerously-skip-permissions", "--disable-slash-commands"),
+                *(setup.program, *(() if setup.chat else _HEADLESS), "--dangerously-skip-permissions"),
                 *("--setting-sources=user", "--strict-mcp-config", f"--mcp-config={folder}/mcp.json"),
                 *(f"--append-system-prompt-file={folder}/instructions.md", "--system-prompt-snapshot=off"),
                 *(f"--model={setup.model.name}", f"--tools={','.join(sorted(_OWN - setup.blocked))}"),
@@ -56,6 +61,7 @@ class Claude(Adapter):
                 **dict.fromkeys(("MCP_TOOL_TIMEOUT", "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT"), str(TOOL_SECONDS * 1000)),
             },
             files={
+                **(_chat_files(setup, setup.chat) if setup.chat else {}),
                 f"{folder}/settings.json": json.dumps(settings | hooks),
                 f"{folder}/mcp.json": json.dumps({"mcpServers": setup.mcp_servers(alwaysLoad=True)}),
                 f"{folder}/instructions.md": setup.instructions,
@@ -88,6 +94,20 @@ class Claude(Adapter):
                     pass
             for event in _events(setup, line, streamed):
                 yield event
+
+
+def _chat_files(setup: Setup, chat: Chat) -> dict[str, str]:
+    """Answers to its first questions, and a file for each command, which it would otherwise refuse as unknown."""
+    answers = {
+        "hasCompletedOnboarding": True,
+        "customApiKeyResponses": {"approved": [setup.model.key[-20:]], "rejected": []},
+        "projects": {layout.WORKSPACE: {"hasTrustDialogAccepted": True}},
+    }
+    files = {f"{setup.scratch}/.claude.json": json.dumps(answers)}
+    for name, description in chat.commands.items():
+        head = yaml.safe_dump({"description": description, "disable-model-invocation": True})
+        files[f"{setup.scratch}/commands/{name}.md"] = f"---\n{head}---\nFollow the command's text, which a hook adds."
+    return files
 
 
 def _events(setup: Setup, line: dict[str, Any], streamed: object) -> Iterator[Event]:

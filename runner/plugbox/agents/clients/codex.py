@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 from collections.abc import AsyncGenerator, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import tomli_w
 from msgspec.structs import replace
@@ -43,8 +43,9 @@ class Codex(Adapter):
     unblockable = frozenset({"apply_patch", "list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource"})
     lacks = frozenset({"Read", "Glob", "Grep", "Write"})
     hook_events = ("PreToolUse", "PostToolUse")
+    unreported_blocks: ClassVar = {"Bash": "shell", "apply_patch": "apply_patch"}
     reserved = frozenset({"codex", "codex_apps"})
-    stays = overheard = takes_images = True
+    stays = overheard = takes_images = chats = True
 
     def launch(self, setup: Setup) -> Launch:
         provider = {"name": "Plugbox", "base_url": setup.model.base_url, "env_key": _KEY, "wire_api": "responses"}
@@ -66,14 +67,19 @@ class Codex(Adapter):
             "tools": {"experimental_request_user_input": {"enabled": False}},
             "features": dict.fromkeys(_FEATURES_OFF, False)
             | {"shell_tool": not setup.blocked & _SHELL, "view_image": "view_image" not in setup.blocked}
-            | {"hooks": bool(setup.hook_events)},
-            "hooks": setup.hooks(("Bash", "apply_patch")),
+            | {"hooks": bool(setup.hook_events or setup.chat)},
+            "hooks": setup.hooks(("Bash", "apply_patch"), additionalContextLimit=1 << 20),
             "mcp_optional_startup_grace_ms": 0,  # Wait for every server.
             # With a deferred tool, a model that Codex knows has to search for it.
             "mcp_servers": setup.mcp_servers(tool_timeout_sec=TOOL_SECONDS, omit_tools_from=["deferred"]),
         }
+        arguments = ["app-server"]
+        if setup.chat:
+            config["projects"] = {layout.WORKSPACE: {"trust_level": "untrusted"}}  # Else it asks.
+            arguments = ["resume", setup.conversation] if setup.resume else []
+            arguments += ["--no-daemon", "--dangerously-bypass-hook-trust"]
         return Launch(
-            argv=(setup.program, "app-server"),
+            argv=(setup.program, *arguments),
             env={"CODEX_HOME": setup.scratch, _KEY: setup.model.key},
             # A resumed thread keeps its first `developer_instructions`, but takes up a changed AGENTS.md.
             files={

@@ -34,7 +34,7 @@ class Goose(Adapter):
     apis = ("chat", "responses", "anthropic")
     blockable = _DEVELOPER
     lacks = frozenset({"Read", "Glob", "Grep"})
-    overheard = True
+    overheard = chats = True
     autoloaded = (f"{layout.WORKSPACE}/.agents/plugins",)
     # Every file that Goose would take instructions from is expanded as a template.
     instruction_bytes = ARGUMENT_BYTES
@@ -56,7 +56,8 @@ class Goose(Adapter):
         }
         return Launch(
             argv=(
-                *(setup.program, "run", "--quiet", "--output-format=stream-json", "--instructions=-"),
+                setup.program,
+                *(["session"] if setup.chat else ["run", "--quiet", "--output-format=stream-json", "--instructions=-"]),
                 *(f"--name={setup.conversation}", *(["--resume"] if setup.resume else [])),
                 f"--provider={'anthropic' if setup.model.api == 'anthropic' else 'openai'}",
                 *(f"--model={setup.model.name}", f"--max-turns={setup.max_steps}", f"--system={setup.instructions}"),

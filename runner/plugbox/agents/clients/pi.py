@@ -6,6 +6,7 @@ from typing import Any
 
 from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Endpoint, Launch, Setup
 from plugbox.agents.clients.node import NODE, node_command
+from plugbox.agents.clients.pi_hooks import hooks_extension
 from plugbox.agents.content import content_text, plain_prompt
 from plugbox.agents.events import Conversation, Event, Finished, Notice, Reasoning, Text, ToolResult
 
@@ -14,54 +15,6 @@ API_NAMES = {"chat": "openai-completions", "responses": "openai-responses", "ant
 #: Pi's own providers. They know their models' context windows, reasoning levels and input types.
 _CATALOGUES = {"responses": "openai", "anthropic": "anthropic"}
 _RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource")
-# Pi has no hooks, but its extensions see each call. This one speaks to the hook command as Claude Code would.
-_HOOKS = """
-import { execFile } from "node:child_process";
-import { resolve } from "node:path";
-const [[program, ...words], events] = %s, notes = new Map();
-const names = { bash: "Bash", read: "Read", write: "Write", edit: "Edit", grep: "Grep", find: "Glob", ls: "Glob" };
-const hasFile = (tool) => ["read", "write", "edit"].includes(tool);
-function standard(tool, input) {
-  if (!hasFile(tool)) return input;
-  const { path, edits, ...rest } = input, joined = (key) => edits.map((edit) => edit[key]).join("\\n");
-  const strings = edits && { old_string: joined("oldText"), new_string: joined("newText") };
-  return { file_path: resolve(path.replace(/^@/, "").replace(/^~(?=\\/)/, process.env.HOME)), ...rest, ...strings };
-}
-function own(tool, input) {
-  if (!hasFile(tool)) return input;
-  const { file_path: path, old_string: oldText, new_string: newText, ...rest } = input;
-  return { path, ...rest, ...(tool === "edit" && { edits: [{ oldText, newText }] }) };
-}
-async function ask(event, { toolName, toolCallId, input }, more) {
-  if (!names[toolName] || !events.includes(event)) return {};
-  const call = { tool_name: names[toolName], tool_input: standard(toolName, input), tool_use_id: toolCallId };
-  const reply = await new Promise((done, fail) => {
-    const child = execFile(program, words, { maxBuffer: Infinity }, (error, out) => (error ? fail(error) : done(out)));
-    child.stdin.on("error", fail).end(JSON.stringify({ hook_event_name: event, ...call, ...more }));
-  });
-  return JSON.parse(reply).hookSpecificOutput;
-}
-export default (pi) => {
-  pi.on("tool_call", async (call) => {
-    const said = await ask("PreToolUse", call);
-    if (said.permissionDecision === "deny") return { block: true, reason: said.permissionDecisionReason };
-    if (said.updatedInput) Object.assign(call.input, own(call.toolName, said.updatedInput));
-    if (said.additionalContext) notes.set(call.toolCallId, said.additionalContext);
-  });
-  pi.on("tool_result", async (call) => {
-    const text = call.content.map((part) => part.text ?? "").join(""), part = (text) => ({ type: "text", text });
-    const response = call.toolName === "bash" ? { stdout: text, stderr: "" } : text;
-    const said = await (call.isError
-      ? ask("PostToolUseFailure", call, { error: text })
-      : ask("PostToolUse", call, { tool_response: response }));
-    const added = [notes.get(call.toolCallId), said.additionalContext].filter(Boolean).map(part);
-    const output = said.updatedToolOutput?.stdout ?? said.updatedToolOutput;
-    const content = output === undefined ? call.content : [part(output.trim ? output : JSON.stringify(output))];
-    notes.delete(call.toolCallId);
-    if (added.length || content !== call.content) return { content: [...content, ...added] };
-  });
-};
-"""
 
 
 class Pi(Adapter):
@@ -72,7 +25,7 @@ class Pi(Adapter):
     blockable = frozenset({"read", "bash", "edit", "write", "grep", "find", "ls", *_RESOURCE_TOOLS})
     lacks = frozenset({"Glob", "Grep"})
     hook_events = ("PreToolUse", "PostToolUse", "PostToolUseFailure")
-    stays = overheard = takes_images = True
+    stays = overheard = takes_images = chats = True
 
     def launch(self, setup: Setup) -> Launch:
         model, folder = setup.model, setup.scratch
@@ -82,15 +35,16 @@ class Pi(Adapter):
             providers[catalogue] = route
         servers = setup.mcp_servers(exposure="direct", timeout=TOOL_SECONDS)
         command, files = node_command(setup)
-        if setup.hook_events:
-            files[f"{folder}/hooks.js"] = _HOOKS % json.dumps([setup.hook_command, setup.hook_events])
+        if hooked := setup.hook_events or setup.chat:
+            files[f"{folder}/hooks.js"] = hooks_extension(setup)
+        mode = ("--provider", catalogue or "plugbox", "--model", model.name) if setup.chat else ("--mode", "rpc")
         return Launch(
             argv=(
-                *(*command, "--mode", "rpc", "--offline", "--no-approve", "--agent-dir", folder),
+                *(*command, *mode, "--offline", "--no-approve", "--agent-dir", folder),
                 *("--no-extensions", "--extension", "builtin:mcp", "--no-skills", "--no-prompt-templates"),
                 *("--no-themes", "--session-dir", f"{setup.state}/sessions", "--session-id", setup.conversation),
                 *(("--exclude-tools", ",".join(sorted(setup.blocked))) if setup.blocked else ()),
-                *(("--extension", f"{folder}/hooks.js") if setup.hook_events else ()),
+                *(("--extension", f"{folder}/hooks.js") if hooked else ()),
             ),
             files=files
             | {

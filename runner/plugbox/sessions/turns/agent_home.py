@@ -9,11 +9,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from plugbox.agents.adapter import Adapter, Launch, Setup
-from plugbox.agents.process import ClientProcess
 from plugbox.errors import UnsupportedBase
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import clients
 from plugbox.sandbox.identity import AgentIdentity
+from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.commands import run_command
 
@@ -93,9 +93,11 @@ class AgentHome:
     async def write(self, files: dict[str, str]) -> None:
         await self._sandbox.ask(clients.stage, [], files, {}, {}, identity=self.identity)
 
-    async def spawn(self, launch: Launch, env: dict[str, str]) -> ClientProcess:
-        process = await self._sandbox.spawn(launch.argv, env=env | launch.env, cwd=launch.cwd, identity=self.identity)
-        return ClientProcess(process, self._sandbox.limits.message_bytes)
+    async def spawn(self, launch: Launch, env: dict[str, str], *, terminal: bool = False) -> Process:
+        env = env | launch.env
+        return await self._sandbox.spawn(
+            launch.argv, env=env, cwd=launch.cwd, terminal=terminal, identity=self.identity
+        )
 
     async def missing_runtime(self) -> str | None:
         """Why the client cannot run, if that is its runtime. Asking takes time, so it is left until a start fails."""

@@ -46,7 +46,7 @@ class TurnContext(Struct, frozen=True, kw_only=True):
         return next(plugin for plugin in self.composition.plugins if plugin.name == name)
 
     def model_route(
-        self, watcher: Watcher, reuse: CredentialRoute | None = None
+        self, watcher: Watcher | None, reuse: CredentialRoute | None = None
     ) -> AbstractAsyncContextManager[CredentialRoute]:
         model = self.model
         return self.live.gate.credential_route(

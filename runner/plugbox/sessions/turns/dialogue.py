@@ -16,6 +16,8 @@ from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.watcher import ModelWatcher
 from plugbox.tasks import uninterrupted
 
+DAMAGED = Notice("A saved conversation was damaged. What cannot be read is left out.")
+
 
 class Dialogue:
     """One conversation during one turn. It starts the client when none is running; close it to end the client."""
@@ -72,8 +74,10 @@ class Dialogue:
         context = self._context
         launch = context.adapter.launch(self.setup)
         if damaged := await context.home.stage(launch, self.setup):
-            await self.progress.emit(Notice("A saved conversation was damaged. What cannot be read is left out."))
-        self.client = await context.home.spawn(launch, context.env)
+            await self.progress.emit(DAMAGED)
+        self.client = ClientProcess(
+            await context.home.spawn(launch, context.env), context.live.sandbox.limits.message_bytes
+        )
         return damaged
 
     async def _converse(self, client: ClientProcess, prompt: str) -> Finished | None:

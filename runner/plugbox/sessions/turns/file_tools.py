@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from plugbox.relay.local import LocalTool
+from plugbox.relay.local import LocalTool, text_result
 from plugbox.sandbox import layout
 from plugbox.sessions.commands import run_command
 from plugbox.sessions.turns.context import TurnContext
-from plugbox.sessions.turns.tool_guard import Json, ToolGuard, text_result
+from plugbox.sessions.turns.tool_guard import Json, ToolGuard
 
 _SECONDS = 120
 _MOST_BYTES = 50_000

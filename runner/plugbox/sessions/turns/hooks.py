@@ -37,8 +37,9 @@ _MOST_MATCHES = 4096
 class Hooks:
     """The hooks of one turn."""
 
-    def __init__(self, context: TurnContext, progress: TurnProgress) -> None:
-        self._context, self._progress = context, progress
+    def __init__(self, context: TurnContext, progress: TurnProgress, *, may_halt: bool) -> None:
+        """Without `may_halt`, a hook that wants to end the turn only blocks its action."""
+        self._context, self._progress, self._may_halt = context, progress, may_halt
         #: The `session_id` that hooks are given.
         self.conversation = ""
         self._by_event: dict[str, list[Hook]] = {}
@@ -76,7 +77,8 @@ class Hooks:
         running = [self._tasks.start(self._run(*each)) for each in chosen if not each[0].background]
         verdict = combine(await asyncio.gather(*running))
         if verdict.halted and not event.endswith("Stop"):
-            self._progress.end(Finished.failed(verdict.halted, BLOCKED))
+            if self._may_halt:
+                self._progress.end(Finished.failed(verdict.halted, BLOCKED))
             return replace(verdict, blocked=verdict.halted)
         return verdict
 

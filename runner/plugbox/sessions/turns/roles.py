@@ -15,11 +15,10 @@ from plugbox.agents.tool_rules import COMMON_TOOLS, TASK_TOOL, ToolLimits, stand
 from plugbox.errors import UnsupportedBase
 from plugbox.plugins.model import Agent
 from plugbox.relay.local import LocalTool
-from plugbox.sandbox.identity import AGENT
-from plugbox.servers import stub
 from plugbox.sessions.placement import roots
 from plugbox.sessions.turns.context import TurnContext
 from plugbox.sessions.turns.file_tools import file_tool
+from plugbox.sessions.turns.hook_socket import hook_command
 from plugbox.sessions.turns.hooks import Hooks
 from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.prompts import SKILL_COPIES, agent_prompt, skill_files
@@ -71,7 +70,7 @@ class Roles:
     ) -> Setup:
         """The setup for a new conversation. What serves it stays open until `stack` closes."""
         context, home, label = self._context, self._context.home, role.label
-        guard = ToolGuard(self._adapter, self._hooks, role.limits, role.fields)
+        guard = ToolGuard(self._adapter, self._hooks, role.limits, role.fields, progress)
         stack.callback(guard.close)
         disabled = self._servers.enforcement(context.composition.disabled_tools)
         servers = await self._servers.expose(label, guard.limits, partial(McpGuard, guard) if guard.has_hooks else None)
@@ -79,6 +78,9 @@ class Roles:
             servers.append(await self._servers.offer(label, tools))
         denied = await self._denied(role, progress)
         skills = await skill_files(context)
+        asks = (
+            await hook_command(context.live.sandbox, f"tools{label}", guard.answer, stack) if guard.own_events else ()
+        )
         return Setup(
             program=home.program,
             state=f"{home.scratch}{label}-state" if label else home.state,
@@ -90,7 +92,7 @@ class Roles:
             servers=tuple(servers),
             instructions=await self.instructions(role, disabled.instructed),
             blocked=self._adapter.blockable.intersection([*disabled.blocked, *denied]),
-            hook_command=await self._hook_command(label, guard, stack),
+            hook_command=asks,
             hook_events=guard.own_events,
             conversation=str(uuid4()),
             max_steps=max_steps,
@@ -133,10 +135,3 @@ class Roles:
         ]:
             await progress.emit(Notice(f"{where} cannot be kept from {', '.join(kept)}."))
         return denied
-
-    async def _hook_command(self, label: str, guard: ToolGuard, stack: AsyncExitStack) -> tuple[str, ...]:
-        if not guard.own_events:
-            return ()
-        sandbox, name = self._context.live.sandbox, f"\0hooks{label}"  # No server has such a name.
-        stack.callback((await sandbox.listen(stub.socket_path(name), guard.serve, only=AGENT)).close)
-        return tuple(stub.command(sandbox.python, name))

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from plugbox.agents.adapter import ExposedServer
 from plugbox.agents.events import DisabledTools, ServerStatus, ToolCall
-from plugbox.agents.names import server_names, tool_names
 from plugbox.agents.tool_rules import TASK_TOOL, ToolLimits, mcp_names
 from plugbox.relay.intercept import Interceptor
 from plugbox.relay.local import LocalServer, LocalTool
+from plugbox.relay.names import server_names, tool_names
 from plugbox.sessions.turns.context import TurnContext
 from plugbox.sessions.turns.progress import TurnProgress
 

@@ -44,7 +44,7 @@ class AgentSlot:
     def keep(self, client: ClientProcess, inputs: ClientInputs) -> None:
         self._client, self._inputs = client, inputs
 
-    async def take(self, inputs: ClientInputs) -> ClientProcess | None:
+    async def take(self, inputs: ClientInputs | None) -> ClientProcess | None:
         """The kept client, if it still runs and nothing has changed. Any other is ended."""
         client, self._client = self._client, None
         if client and (inputs != self._inputs or client.process.status is not None):

@@ -9,6 +9,7 @@ from plugbox.agents.instructions import with_context
 from plugbox.errors import PlugboxError
 from plugbox.plugins.configuration.invocation import find_agent
 from plugbox.plugins.model import Agent
+from plugbox.relay.local import text_result
 from plugbox.sessions.turns.context import TurnContext
 from plugbox.sessions.turns.dialogue import Dialogue
 from plugbox.sessions.turns.hooks import Hooks
@@ -16,7 +17,7 @@ from plugbox.sessions.turns.progress import SubagentProgress, TurnProgress
 from plugbox.sessions.turns.roles import Role, Roles
 from plugbox.sessions.turns.secrets import Redaction
 from plugbox.sessions.turns.servers import TurnServers
-from plugbox.sessions.turns.tool_guard import Json, text_result
+from plugbox.sessions.turns.tool_guard import Json
 from plugbox.sessions.turns.transcript import TurnTranscript
 from plugbox.sessions.turns.watcher import ModelWatcher
 from plugbox.tasks import Tasks

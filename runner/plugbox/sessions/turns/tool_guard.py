@@ -4,44 +4,32 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from plugbox.agents.adapter import Adapter
 from plugbox.agents.content import content_text
+from plugbox.agents.events import ToolCall, ToolResult
 from plugbox.agents.tool_rules import ToolLimits
 from plugbox.agents.verdicts import Verdict, combine
 from plugbox.errors import ServerFailed
-from plugbox.sandbox.channel import Channel
+from plugbox.relay.local import text_result
+from plugbox.sessions.turns.hook_socket import HookInput
 from plugbox.sessions.turns.hooks import TOOL_EVENTS, Hooks
+from plugbox.sessions.turns.progress import TurnProgress
 
 Json = dict[str, Any]
 Proceed = Callable[[Json], Awaitable[Json]]
-_CALL_BYTES = 32 << 20
-
-
-class _OwnCall(Struct):
-    """What a client gives to its hook command."""
-
-    hook_event_name: str
-    tool_name: str
-    tool_input: Json = {}
-    tool_use_id: str | None = None
-    tool_response: Any = None
-    error: Any = None
-
-
-def text_result(text: str, *, is_error: bool = False) -> Json:
-    return {"content": [{"type": "text", "text": text}], "isError": is_error}
 
 
 class ToolGuard:
     """Serves one client for one turn. Afterwards it refuses each call, since no hook could judge it."""
 
-    def __init__(self, adapter: Adapter, hooks: Hooks, limits: ToolLimits, fields: Mapping[str, Any]) -> None:
+    def __init__(
+        self, adapter: Adapter, hooks: Hooks, limits: ToolLimits, fields: Mapping[str, Any], progress: TurnProgress
+    ) -> None:
         """`fields` go to each hook, and name the sub-agent that calls."""
         self._adapter, self._hooks, self.limits, self._fields = adapter, hooks, limits, fields
-        self._closed = False
+        self._progress, self._closed = progress, False
 
     def close(self) -> None:
         self._closed = True
@@ -82,24 +70,18 @@ class ToolGuard:
             result = {"content": content, "isError": result.get("isError") is True}
         return result
 
-    async def serve(self, channel: Channel) -> None:
+    async def answer(self, call: HookInput | None) -> Json:
         """Answer the client's hook command, which asks about a call of one of the client's own tools."""
-        data = bytearray()
-        async for piece in channel:
-            if len(data) < _CALL_BYTES:
-                data += piece
-        try:
-            call = msgspec.json.decode(data, type=_OwnCall)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            event, verdict = (
-                "PreToolUse",
-                Verdict(blocked="The call is too large, or malformed, for hooks to judge it."),
-            )
-        else:
-            event, verdict = call.hook_event_name, await self._judge(call)
-        channel.write(msgspec.json.encode(self._adapter.hook_reply(event, verdict)))
+        if not call:
+            refusal = Verdict(blocked="The call is too large, or malformed, for hooks to judge it.")
+            return self._adapter.hook_reply("PreToolUse", refusal)
+        verdict, name = await self._judge(call), self._adapter.unreported_blocks.get(call.tool_name)
+        if verdict.blocked and call.hook_event_name == "PreToolUse" and name and call.tool_use_id:
+            await self._progress.emit(ToolCall(call.tool_use_id, name, call.tool_input))
+            await self._progress.emit(ToolResult(call.tool_use_id, verdict.blocked, is_error=True))
+        return self._adapter.hook_reply(call.hook_event_name, verdict)
 
-    async def _judge(self, call: _OwnCall) -> Verdict:
+    async def _judge(self, call: HookInput) -> Verdict:
         if (event := call.hook_event_name) not in TOOL_EVENTS:
             return Verdict()
         more = {

@@ -8,7 +8,7 @@ from plugbox.errors import PlugboxError
 from plugbox.sessions.turns.context import TurnSession
 from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions, check
 from plugbox.sessions.turns.progress import TurnProgress
-from plugbox.sessions.turns.work import TurnWork
+from plugbox.sessions.turns.prompt_work import PromptWork
 from plugbox.tasks import uninterrupted
 
 
@@ -62,7 +62,7 @@ class Turn:
         seconds = self._options.get("timeout_seconds") or TIMEOUT_SECONDS
         budget = asyncio.get_running_loop().call_later(seconds, progress.end, Finished("incomplete", "timeout"))
         try:
-            await TurnWork(self._session, self._prompt, self._options, progress).run(self._begun.set)
+            await PromptWork(self._session, self._prompt, self._options, progress).run(self._begun.set)
         except Exception as error:
             if not self._begun.is_set():
                 self._refusal = error

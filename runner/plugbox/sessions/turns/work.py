@@ -1,58 +1,56 @@
-"""Runs a turn: claim the session, wait for its servers, lend it the model, and talk to the client."""
+"""Makes a session ready for a client: claim it, wait for its servers, and lend it the model."""
 
 import asyncio
 import os
-from base64 import b64encode
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
 
 from plugbox.agents import catalogue
-from plugbox.agents.adapter import ConversationLost, Image, Setup
-from plugbox.agents.events import Conversation, Finished, Notice, Started
-from plugbox.agents.instructions import with_context
+from plugbox.agents.adapter import Setup
+from plugbox.agents.events import Finished, Notice, Started
 from plugbox.agents.model import Model, resolve
-from plugbox.agents.verdicts import combine
+from plugbox.agents.verdicts import Verdict, combine
 from plugbox.errors import InvalidInput
 from plugbox.plugins.configuration.composition import Composition
 from plugbox.plugins.configuration.invocation import find_agent, find_command
-from plugbox.plugins.model import Finding
+from plugbox.plugins.model import Command, Finding
 from plugbox.sandbox import layout
 from plugbox.sandbox.identity import AGENT, AgentIdentity
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.turns.agent_home import AgentHome
 from plugbox.sessions.turns.context import TurnContext, TurnSession
-from plugbox.sessions.turns.dialogue import Dialogue
-from plugbox.sessions.turns.hooks import BLOCKED, Hooks
-from plugbox.sessions.turns.options import MAX_STEPS, TurnOptions, image_type
+from plugbox.sessions.turns.hooks import Hooks
+from plugbox.sessions.turns.options import MAX_STEPS, TurnOptions
 from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.prompts import command_prompt
 from plugbox.sessions.turns.roles import Role, Roles
 from plugbox.sessions.turns.secrets import Redaction
 from plugbox.sessions.turns.servers import TurnServers
-from plugbox.sessions.turns.slot import AgentSlot, ClientInputs
+from plugbox.sessions.turns.slot import AgentSlot
 from plugbox.sessions.turns.subagents import Subagents
-from plugbox.sessions.turns.transcript import TurnTranscript
 from plugbox.sessions.turns.watcher import ModelWatcher
 from plugbox.tasks import Tasks
 
 _MOST_NOTICES = 50
 
 
-class TurnWork:
-    """The background half of a `Turn`. It writes its events and its outcome to a `TurnProgress`."""
+class TurnWork(ABC):
+    """What a turn with one prompt and a chat have in common. Its events and its outcome go to a `TurnProgress`."""
 
-    def __init__(self, session: TurnSession, prompt: str, options: TurnOptions, progress: TurnProgress) -> None:
-        self._session, self._prompt, self._options, self._progress = session, prompt, options, progress
+    #: Whether a user sits at the client. Then neither a hook nor the model's failure ends the work.
+    _interactive = False
+
+    def __init__(self, session: TurnSession, options: TurnOptions, progress: TurnProgress) -> None:
+        self._session, self._options, self._progress = session, options, progress
         self._agent = options["agent"]
         self._adapter = catalogue.find(self._agent)
         model = choice if isinstance(choice := options.get("model"), Model) else Model(choice)
         self._model = resolve(model, self._adapter.apis, os.environ, options.get("operator_base_url"))
         self._watcher = ModelWatcher(options.get("max_steps") or MAX_STEPS, progress)
         self._stack = AsyncExitStack()
-        self._dialogue: Dialogue | None = None
-        self._expanded: str | None = None
 
     async def run(self, begun: Callable[[], None]) -> None:
         """Call `begun` once nothing can refuse the turn. Its outcome is left in the progress."""
@@ -69,9 +67,12 @@ class TurnWork:
             following.start(self._servers.follow())
             async for notice in self._hooks.limitations():
                 await progress.emit(notice)
-            stack.push_async_callback(self._release_client)
             progress.settle(await self._answer(await self._set_up()))
             await self._hooks.wait_for_background()
+
+    @abstractmethod
+    async def _answer(self, setup: Setup) -> Finished:
+        """Run the client."""
 
     async def _prepare(self) -> None:
         session, options, stack = self._session, self._options, self._stack
@@ -91,7 +92,10 @@ class TurnWork:
             model=self._model,
             env=env,
         )
-        self._servers, self._hooks = TurnServers(context, self._progress), Hooks(context, self._progress)
+        self._servers, self._hooks = (
+            TurnServers(context, self._progress),
+            Hooks(context, self._progress, may_halt=not self._interactive),
+        )
         stack.push_async_callback(self._hooks.aclose)
         await self._choose_role()
         for name in env.keys() & (options.get("secret_env") or ()):
@@ -99,19 +103,11 @@ class TurnWork:
         self._progress.redaction = Redaction(live.gate.secrets)
         await home.inspect()
         self._slot = slot = AgentSlot.of(live)
-        slot.route = await stack.enter_async_context(context.model_route(self._watcher, slot.route))
+        slot.route = await stack.enter_async_context(
+            context.model_route(None if self._interactive else self._watcher, slot.route)
+        )
         slot.route.hold()
         self._endpoint = context.endpoint(slot.route)
-        self._command = None
-        if self._prompt.lstrip().startswith("/"):
-            self._command = await asyncio.to_thread(find_command, composition, self._prompt)
-        if files := options.get("files"):
-            await session.files.write_all(files)
-            await home.inspect()
-        self._images = [
-            Image(f"{layout.WORKSPACE}/{path}", image_type(path), b64encode(await session.files.read(path)).decode())
-            for path in options.get("images") or ()
-        ]
 
     async def _choose_role(self) -> None:
         context, agent = self._context, None
@@ -130,79 +126,48 @@ class TurnWork:
         yield from _skipped(self._context.composition.skipped)
         if self._context.home.record_damaged:
             yield Notice("The record of the last turn was damaged, so its conversation can only be resumed by id.")
-        if self._images and not self._adapter.takes_images:
-            yield Notice(f"The agent `{self._agent}` cannot be given images, so it gets their paths.")
 
     async def _set_up(self) -> Setup:
         await self._servers.listed()
         if disabled := self._context.composition.disabled_tools:
             await self._progress.emit(self._servers.enforcement(disabled))
-        if "Stop" in self._hooks:
-            self._progress.transcript = TurnTranscript()
         self._stack.push_async_callback(self._subagents.aclose)
-        setup = await self._roles.set_up(self._role, self._endpoint, self._watcher.budget, self._progress, self._stack)
-        return replace(setup, vision=bool(self._images))
+        return await self._roles.set_up(self._role, self._endpoint, self._watcher.budget, self._progress, self._stack)
 
-    async def _answer(self, setup: Setup) -> Finished:
-        """Continue the conversation that the caller wants, or else start one."""
+    def _wanted(self, setup: Setup) -> tuple[Setup, str] | None:
+        """The setup that continues the conversation that the caller wants, and the id by which hooks know it."""
         resume, record = self._options.get("resume"), self._context.home.record
         last = record.conversation if record and resume is not False else None
-        if wanted := resume if isinstance(resume, str) else last:
-            record = record if wanted == last else None
-            resumed = replace(
-                setup, conversation=wanted, resume=True, vision=setup.vision or bool(record and record.vision)
-            )
-            try:
-                return await self._converse(resumed, (record and record.hook_id) or wanted)
-            except ConversationLost:
-                self._session.log.info("conversation_lost", agent=self._agent)
-        return await self._converse(setup, setup.conversation, lost=wanted or None)
+        if not (wanted := resume if isinstance(resume, str) else last):
+            return None
+        setup = replace(setup, conversation=wanted, resume=True)
+        if record and wanted == last:
+            return replace(setup, vision=setup.vision or record.vision), record.hook_id or wanted
+        return setup, wanted
 
-    async def _converse(self, setup: Setup, hook_id: str, lost: str | None = None) -> Finished:
-        context, hooks, slot = self._context, self._hooks, self._slot
-        hooks.conversation, added = hook_id, ""
-        if slot.started != (started := (hook_id, context.composition.hooks)):
-            source = "resume" if setup.resume else "startup"
-            added = (await hooks.fire("SessionStart", [source], {"source": source, "model": setup.model.name})).context
-        if self._expanded is None:
-            if isinstance(expanded := await self._expand(), Finished):
-                return expanded
-            self._expanded = expanded
+    async def _start_conversation(self, *, resumed: bool) -> str:
+        """Run the SessionStart hooks, and return what they add for the model."""
+        source = "resume" if resumed else "startup"
+        return (await self._hooks.fire("SessionStart", [source], {"source": source, "model": self._model.name})).context
 
-        async def opened(resumable: Setup) -> None:
-            slot.started = started
-            await context.home.remember(resumable, hook_id)
-            await self._progress.emit(Conversation(resumable.conversation, setup.resume, lost))
+    async def _find_command(self, prompt: str) -> tuple[Command, str] | None:
+        if not prompt.lstrip().startswith("/"):
+            return None
+        return await asyncio.to_thread(find_command, self._context.composition, prompt)
 
-        dialogue = Dialogue(context, setup, self._progress, self._watcher, self._servers.as_configured, opened)
-        self._dialogue, dialogue.client = dialogue, await slot.take(self._inputs(setup))
-        return await hooks.until_stop(dialogue, await dialogue.ask(with_context(self._expanded, added), self._images))
-
-    async def _expand(self) -> str | Finished:
-        """What to send for the caller's prompt, unless a hook refuses it."""
-        hooks, prompt = self._hooks, self._prompt
+    async def _submit(self, prompt: str, invoked: tuple[Command, str] | None) -> tuple[Verdict, str]:
+        """The hooks' verdict on a prompt, and unless they block it, the text of the command that it invokes."""
+        hooks = self._hooks
         verdict = await hooks.fire("UserPromptSubmit", (), {"prompt": prompt})
-        if self._command and not verdict.blocked:
-            command, arguments = self._command
-            names = [f"{command.plugin}:{command.name}", command.name] if command.plugin else [command.name]
-            fields = {"expansion_type": "slash_command", "command_name": names[0], "command_args": arguments}
-            verdict = combine([verdict, await hooks.fire("UserPromptExpansion", names, {"prompt": prompt, **fields})])
-            if not verdict.blocked:
-                prompt = await command_prompt(self._context, self._progress, command, arguments, hooks.conversation)
-        return Finished.failed(verdict.blocked, BLOCKED) if verdict.blocked else with_context(prompt, verdict.context)
-
-    def _inputs(self, setup: Setup) -> ClientInputs:
-        return ClientInputs(self._context.home.record, setup, self._context.composition, self._context.env)
-
-    async def _release_client(self) -> None:
-        """Count its tokens, and keep it if it can take another turn."""
-        if self._adapter.overheard:
-            self._watcher.count_tokens()
-        if dialogue := self._dialogue:
-            if dialogue.client and self._progress.outcome == Finished("completed"):
-                self._slot.keep(dialogue.client, self._inputs(dialogue.setup))
-            else:
-                await dialogue.aclose()
+        if not invoked or verdict.blocked:
+            return verdict, ""
+        command, arguments = invoked
+        names = [f"{command.plugin}:{command.name}", command.name] if command.plugin else [command.name]
+        fields = {"expansion_type": "slash_command", "command_name": names[0], "command_args": arguments}
+        verdict = combine([verdict, await hooks.fire("UserPromptExpansion", names, {"prompt": prompt, **fields})])
+        if verdict.blocked:
+            return verdict, ""
+        return verdict, await command_prompt(self._context, self._progress, command, arguments, hooks.conversation)
 
 
 def _with_programs(env: Mapping[str, str], composition: Composition, sandbox: Sandbox) -> dict[str, str]:
