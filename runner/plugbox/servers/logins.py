@@ -17,7 +17,7 @@ from plugbox.gate.gate import Gate, Permissions
 from plugbox.gate.oauth.errors import LoginFailed
 from plugbox.gate.oauth.stored import LOCAL, login_of, token_store
 from plugbox.log import log
-from plugbox.plugins.configuration.composition import Composition, Configuration, NetworkRequest, compose
+from plugbox.plugins.configuration.composition import Composition, Configuration, compose
 from plugbox.plugins.model import RemoteServer
 from plugbox.servers.plans import Dial, plan
 from plugbox.settings import Settings
@@ -43,8 +43,8 @@ class _Pending(Struct):
     owner: str
     principal: str
     account: str | None
-    server: RemoteServer
-    network: NetworkRequest | None
+    #: Without its headers, which may hold keys.
+    dial: Dial
     issuer: str
 
 
@@ -84,7 +84,8 @@ class Logins:
         with _explained(server):
             approval = await (await client_for(login)).start(redirect_uri)
             spec = replace(dial.server, url=login.url, headers={}, auth=None)
-            pending = _Pending(self.owner, self.principal, login.options.account, spec, dial.network, approval.issuer)
+            dial = replace(dial, server=spec, headers={})
+            pending = _Pending(self.owner, self.principal, login.options.account, dial, approval.issuer)
             name, text = f"{_PENDING}/{digest(approval.state)}", msgspec.json.encode(pending).decode()
             await asyncio.to_thread(self._store.remove, _PENDING, only_expired=True)
             await asyncio.to_thread(self._store.put, name, text, _PENDING_SECONDS)
@@ -96,11 +97,12 @@ class Logins:
         if (pending.owner, pending.principal) != (self.owner, self.principal):
             raise _unknown_callback()
         gate = self._gate(replace(self._settings, oauth=replace(self._settings.oauth, account=pending.account)))
-        gate.commit(Permissions(pending.network))
-        login = login_of(self.owner, pending.server, gate)
-        with _explained(pending.server.name):
+        dial = pending.dial
+        gate.commit(Permissions(dial.network, hosts={dial.plugin: dial.hosts} if dial.plugin else {}))
+        login = login_of(self.owner, dial.server, dial.plugin, gate)
+        with _explained(dial.server.name):
             scopes = await (await client_for(login)).finish(callback_url.strip(), pending.issuer)
-        return LoggedIn(pending.server.name, str(login.origin), scopes)
+        return LoggedIn(dial.server.name, str(login.origin), scopes)
 
     async def logout(self, configuration: Configuration | Composition, server: str) -> bool | None:
         """Delete a login. True if its tokens were revoked too, False if they were not, None if there was no login."""
@@ -130,7 +132,7 @@ class Logins:
         if to_use and has_credentials(dial.headers):
             raise InvalidInput(f"`{server}` is given an Authorization header, so it would not use a login.")
         try:
-            return login_of(self.owner, dial.server, gate), dial
+            return login_of(self.owner, dial.server, dial.plugin, gate), dial
         except ValueError as error:
             raise InvalidInput(f"`{server}` cannot be reached: {error}.") from None
 

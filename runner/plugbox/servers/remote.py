@@ -35,9 +35,9 @@ class RemoteLink:
         self._required: LoginRequired | None = None
         try:
             self._origin = urls.parse(server.url)[0]
-            self._logins = [login_of(owner, server, gate) for owner in dial.owners]
+            self._logins = [login_of(owner, server, dial.plugin, gate) for owner in dial.owners]
             auth = None if has_credentials(dial.headers) else LoginAuth(self._logins, self._on_needed, self._on_token)
-            route = partial(gate.route, tls=self._origin.scheme == "https")
+            route = partial(gate.route, tls=self._origin.scheme == "https", plugin=dial.plugin)
             remote = Remote(server.url, server.transport, dial.headers, limit, gate.ca_bundle, route, auth)
         except ValueError as error:
             raise ServerFailed(str(error)) from None

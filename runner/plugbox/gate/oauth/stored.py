@@ -23,11 +23,11 @@ def token_store(settings: Settings) -> TokenStore:
     return TokenStore(str(settings.home / "logins"), lambda: settings.secret_store == "keyring")
 
 
-def login_of(owner: str, server: RemoteServer, gate: Gate) -> Login:
+def login_of(owner: str, server: RemoteServer, plugin: str | None, gate: Gate) -> Login:
     """Every origin that the login contacts is judged by the gate, and dialled at the address that was judged."""
 
     def route(origin: urls.Origin) -> Awaitable[Route]:
-        return gate.route(origin.host, origin.port, tls=origin.scheme == "https")
+        return gate.route(origin.host, origin.port, tls=origin.scheme == "https", plugin=plugin)
 
     def read_secret(name: str) -> str:
         from plugbox.gate.credentials.store import SecretStore
