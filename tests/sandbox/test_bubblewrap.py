@@ -7,19 +7,22 @@ import shutil
 import stat
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput, SandboxError
+from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Workspace, open_backend
 from plugbox.sandbox.bubblewrap import cgroups, toolchains
 from plugbox.sandbox.bubblewrap.diagnosis import namespace_fix
+from plugbox.sandbox.identity import PluginIdentity
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Limits
 from tests.soak import census
-from tests.support.needs import lacking
+from tests.support.needs import ROOT, lacking
 from tests.support.sandboxes import eventually, host_processes, python, run, with_limits
 
 
@@ -287,3 +290,20 @@ async def test_a_bubblewrap_that_cannot_share_a_workspace_fails_the_check(settin
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     check, *_ = await open_backend(settings).diagnose()
     assert not check.ok and "0.10" in check.fix
+
+
+def test_a_copy_under_tmp_shares_a_workspace_on_a_python_without_memfd(home, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/tmp") as installed:
+        shutil.copytree(ROOT / "runner/plugbox", f"{installed}/plugbox")
+        code = "import os, runpy; vars(os).pop('memfd_create', 0); runpy.run_module('plugbox', run_name='__main__')"
+        command = [sys.executable, "-c", code, "exec", "--workspace", tmp_path, "--", "touch", "made"]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": installed, "PLUGBOX_HOME": str(home)}, check=True)
+    assert os.listdir(tmp_path) == ["made"]
+
+
+async def test_chromium_starts_where_its_drivers_look_for_chrome(sandbox):
+    if not shutil.which("chromium"):
+        lacking("Debian's chromium")
+    identity = PluginIdentity("browser", layout.plugin_data("browser"))
+    page = "data:text/html,<script>document.write(6 * 7)</script>"
+    assert "42" in (await run(sandbox, "/opt/google/chrome/chrome", "--dump-dom", page, identity=identity)).stdout
