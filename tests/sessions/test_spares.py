@@ -62,7 +62,7 @@ async def test_a_spare_serves_no_other_tenant_network_or_workspace(runner, notes
 
 
 async def test_a_spare_takes_the_sessions_disabled_tools_and_log(runner, settings, make_plugin):
-    server = {"command": "sh", "args": ["-c", "echo early words >&2; exec python3 server.py"]}
+    server = {"command": "sh", "args": ["-c", "echo early words >&2; exec python3 server.py notes"]}
     files = {"server.py": (NOTES / "server.py").read_text()}
     plugin = load(make_plugin("loud", {"loud": server}, files), settings=settings)
     await runner.open("first", Configuration(plugins=[plugin]))
