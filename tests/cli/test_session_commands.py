@@ -248,3 +248,9 @@ def test_a_call_imports_nothing_heavy(cli):
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
     assert "asyncio" in imported
     assert not imported & {"pydantic", "structlog", "rich", "mcp", "docker", "fastapi", "httpx", "pycurl", "dns"}
+
+
+def test_tools_can_show_descriptions_and_schemas(cli):
+    assert "  add\n    Save a note.\n    - text (string, required)\n  list\n" in cli("tools", "-l", "-p", NOTES).stdout
+    [add, _] = cli.json("tools", "--long", "-p", NOTES)["servers"][0]["definitions"]
+    assert add["inputSchema"]["required"] == ["text"]

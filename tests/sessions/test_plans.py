@@ -125,7 +125,9 @@ async def test_a_plugins_folders_are_mounted_whenever_its_plan_becomes_known(run
     (tmp_path / "kube").mkdir()
     (tmp_path / "kube/config").write_text("mine")
     plain = load(make_plugin("own"))
-    shared = replace(plain, preferences=Preferences(folders=(SharedFolder(path=str(tmp_path / "kube"), read_only=True),)))
+    shared = replace(
+        plain, preferences=Preferences(folders=(SharedFolder(path=str(tmp_path / "kube"), read_only=True),))
+    )
 
     async def reads(configuration):
         session = await runner.open("s", configuration)
