@@ -137,3 +137,16 @@ async def test_an_agent_that_floods_its_output_does_not_hold_the_loop(sandbox):
         async with calls_per_step(ClientProcess, "__anext__") as counts:
             assert len([line async for line in ClientProcess(process, MIB)]) == 200_000
     assert max(counts) < 5000
+
+
+async def test_a_burst_of_new_sessions_starts_a_few_at_a_time(runner, monkeypatch):
+    monkeypatch.setattr("plugbox.sessions.capacity._START_SECONDS", 60)
+    notes = Configuration(plugins=[load(NOTES, settings=runner.settings)])
+    sessions = [runner.session(f"s{number}") for number in range(max(2, os.cpu_count()) + 6)]
+    opening, most = asyncio.gather(*(runner.open(session.id, notes) for session in sessions)), 0
+    while not opening.done():
+        starting = [it for it in sessions if it.running and [s.state for s in it.report().servers] != ["ready"]]
+        most = max(most, len(starting))
+        await asyncio.sleep(0.001)
+    assert len(await opening) == runner.running
+    assert 0 < most <= max(2, os.cpu_count())

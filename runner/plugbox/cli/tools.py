@@ -59,10 +59,9 @@ def _tool_lines(tool: dict[str, Any]) -> Iterator[str]:
     """The whole description is shown, since that is what a model reads, and where an author could hide orders."""
     yield f"  {tool['name']}"
     yield from (f"    {line}" for line in str(tool.get("description") or "").strip().splitlines())
-    schema = tool.get("inputSchema")
-    match schema:
-        case {"properties": dict(properties)}:
-            required = schema.get("required") if isinstance(schema.get("required"), list) else []
+    match tool.get("inputSchema"):
+        case {"properties": dict(properties), **schema}:
+            required = names if isinstance(names := schema.get("required"), list) else []
             for name, about in properties.items():
                 rest = dict(about) if isinstance(about, dict) else {}
                 words, kind = rest.pop("description", ""), rest.pop("type", "")

@@ -1,9 +1,15 @@
 """The sessions whose sandboxes run, and the limit on their number."""
 
+import asyncio
+import os
+from collections.abc import Callable
 from math import inf
 from typing import Protocol
 
 from plugbox.errors import AtCapacity
+
+#: A start that takes longer is waiting for something else than the CPU, and no longer holds others back.
+_START_SECONDS = 0.5
 
 
 class Member(Protocol):
@@ -23,9 +29,25 @@ class Capacity:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
+        self._starting = asyncio.Semaphore(max(2, os.cpu_count() or 1))
         self.members: set[Member] = set()
         #: Those whose place a newcomer waits for.
         self._awaited: set[Member] = set()
+
+    async def turn_to_start(self) -> Callable[[], None]:
+        """Wait until few sandboxes are starting, so that a burst leaves the running ones their share of the CPU.
+
+        Call what this returns when the start is over.
+        """
+        await self._starting.acquire()
+
+        def end() -> None:
+            if not timer.cancelled():
+                timer.cancel()
+                self._starting.release()
+
+        timer = asyncio.get_running_loop().call_later(_START_SECONDS, end)
+        return end
 
     async def admit(self, newcomer: Member) -> None:
         """Make room by waiting for a session that is stopping, or else by stopping the one idle for longest."""

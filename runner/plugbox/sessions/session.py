@@ -356,7 +356,9 @@ class Session:
         """Start a sandbox, or take a spare. A function makes the plan on a thread, while the sandbox starts."""
         provisioner, plan = self._provisioner, None if callable(wanted) else wanted
         await self._capacity.admit(self)
+        started = None
         try:
+            started = await self._capacity.turn_to_start()
             self._check_not_retired()
             installs = []
             if plan and not provisioner.backend.mounts_late:
@@ -377,14 +379,18 @@ class Session:
             plan = await in_spare_thread(wanted) if callable(wanted) else wanted
             if plan.folders != mounts.folders:  # They can be mounted only at a start.
                 await self._stop(unused=True)
+                started()
                 return await self._start(workspace, plan)
             if not self.servers.sandbox:
                 await live.sandbox.ready()
                 await live.gate.attach(live.sandbox)
             await self._apply(plan, live)
         except BaseException as error:
+            if started:
+                started()
             await self._stop(unused=isinstance(error, PlugboxError) and not self.servers.sandbox)
             raise
+        self._tasks.start(self.servers.settled()).add_done_callback(lambda _: started())
         if demand and lease.new:
             provisioner.pool.expect(demand, self.servers.settled)
         self._failure = None
