@@ -99,6 +99,16 @@ def test_anything_else_runs_as_it_is_written(command):
     assert request(command) is None
 
 
+@pytest.mark.parametrize("files", [{".npmrc": "registry=https://example.test"}, {"node_modules/a/index.js": ""}])
+def test_a_package_that_the_plugin_gets_elsewhere_is_not_taken_from_the_public_registry(files):
+    assert request("npx a", files) is None
+    assert request("npx a", {".npmrc": "fund=false", "node_modules/b/index.js": ""})
+
+
+def test_nothing_in_the_shared_workspace_can_bring_the_launcher_back():
+    assert "/workspace" not in str(request("npx a", cwd="/workspace").signs_of_own_setup("/workspace", "/usr/bin"))
+
+
 def test_of_a_servers_variables_only_the_installers_reach_the_install():
     env = {"API_KEY": "x", "NODE_OPTIONS": "--require ./x", "npm_config_registry": "https://example.test/npm/"}
     assert request("npx a", env=env).recipe.env == {"npm_config_registry": "https://example.test/npm/"}

@@ -1,30 +1,43 @@
-"""Live progress on a terminal while servers start."""
+"""Live progress on a terminal while servers are installed and started."""
 
 import asyncio
 import sys
 import time
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from plugbox.sessions.session import Session
 from plugbox.text import printable
 
-#: Servers that are ready sooner than this are not worth a display, nor the import of one.
+#: Each server's name, and one word for how it stands.
+Rows = Callable[[], Iterable[tuple[str, str]]]
+
+#: Work that is done sooner than this is not worth a display, nor the import of one.
 _PATIENCE = 0.3
 
 
 async def wait_for_servers(session: Session) -> None:
     """Return once each server is ready or has failed."""
-    began = time.monotonic()
-    settled = asyncio.ensure_future(session.settled())
+
+    def rows() -> list[tuple[str, str]]:
+        return [(server.name, server.activity or server.state) for server in session.report().servers]
+
+    await with_progress(session.settled(), rows)
+
+
+async def with_progress(work: Awaitable[object], rows: Rows) -> None:
+    """Wait for `work`, and meanwhile show the rows if stderr is a terminal."""
+    began, task = time.monotonic(), asyncio.ensure_future(work)
     try:
-        if sys.stderr.isatty() and not (await asyncio.wait([settled], timeout=_PATIENCE))[0]:
-            await _display(session, settled, began)
-        await settled
+        if sys.stderr.isatty() and not (await asyncio.wait([task], timeout=_PATIENCE))[0]:
+            await _display(rows, task, began)
+        await task
     finally:
-        settled.cancel()
+        task.cancel()
+        await asyncio.wait([task])
 
 
-async def _display(session: Session, settled: asyncio.Future[Any], began: float) -> None:
+async def _display(rows: Rows, task: asyncio.Future[Any], began: float) -> None:
     from rich.console import Console
     from rich.live import Live
     from rich.spinner import Spinner
@@ -32,13 +45,13 @@ async def _display(session: Session, settled: asyncio.Future[Any], began: float)
     from rich.text import Text
 
     spinner = Spinner("dots", style="cyan")
-    marks = {"ready": Text("✓", "green"), "failed": Text("✗", "red")}
+    marks = {"ready": Text("✓", "green"), "prepared": Text("✓", "green"), "failed": Text("✗", "red")}
+    marks["needs_login"] = Text("!", "yellow")
     with Live(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False) as live:
-        while not settled.done():
+        while not task.done():
             table = Table.grid(padding=(0, 1))
-            for server in session.report().servers:
-                waited = f" {time.monotonic() - began:.0f} s" if server.state == "starting" else ""
-                name = Text(printable(server.name))
-                table.add_row(marks.get(server.state, spinner), name, Text(server.state + waited, "dim"))
+            for name, state in rows():
+                waited = "" if state in marks else f" {time.monotonic() - began:.0f} s"
+                table.add_row(marks.get(state, spinner), Text(printable(name)), Text(state + waited, "dim"))
             live.update(table, refresh=True)
-            await asyncio.wait([settled], timeout=0.1)
+            await asyncio.wait([task], timeout=0.1)

@@ -33,13 +33,20 @@ async def prepare(
     installs: Installs, composition: Composition, report: list[Preparation], *, refresh: bool = False
 ) -> None:
     """Install and list each stdio server. `report` gets an entry for each, which changes as the work goes on."""
-    permissions = await Gate(installs.settings, log).prepare(composition)
     async with asyncio.TaskGroup() as group:
-        for source in composition.servers:
-            if source.plugin and isinstance(launch := plan(source, permissions), Launch):
-                server = PreparedServer(installs, source.spec.name, launch, source.plugin, composition.network)
-                report.append(entry := Preparation(name=source.spec.name, plugin=source.plugin.name))
-                group.create_task(_prepare(server, entry, refresh))
+        for name, server in (await prepared_servers(installs, composition)).items():
+            report.append(entry := Preparation(name=name, plugin=server.plugin.name))
+            group.create_task(_prepare(server, entry, refresh))
+
+
+async def prepared_servers(installs: Installs, composition: Composition) -> dict[str, PreparedServer]:
+    """Each stdio server by name, as a session would plan it."""
+    permissions = await Gate(installs.settings, log).prepare(composition)
+    return {
+        source.spec.name: PreparedServer(installs, source.spec.name, launch, source.plugin, composition.network)
+        for source in composition.servers
+        if source.plugin and isinstance(launch := plan(source, permissions), Launch)
+    }
 
 
 async def _prepare(server: PreparedServer, entry: Preparation, refresh: bool) -> None:

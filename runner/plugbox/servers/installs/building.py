@@ -19,13 +19,14 @@ from plugbox.sandbox.packages import write_packages
 from plugbox.sandbox.sandbox import Job
 from plugbox.servers.installs import jobs
 from plugbox.servers.installs.clean import NO_NETWORK, CleanSandbox
-from plugbox.servers.installs.jobs import DOWNLOADS, PROJECT, VENV
+from plugbox.servers.installs.installers import ROOT_IN_PINS, Steps, install_steps, installer_environment, resolve_steps
+from plugbox.servers.installs.jobs import DOWNLOADS, PROJECT
 from plugbox.servers.installs.request import InstallRequest
 from plugbox.servers.installs.store import InstallRecord
 from plugbox.tasks import within
 from plugbox.text import printable
 
-_OUTPUT_BYTES = 2000
+_OUTPUT_BYTES, _PINS_BYTES = 2000, 8 << 20
 _TRIAL_SECONDS, _EXIT_SECONDS = 10, 2
 _HELLO = {"protocolVersion": revisions.HANDSHAKE_REVISIONS[-1], "capabilities": {}, "clientInfo": revisions.IDENTITY}
 _TRIAL = (
@@ -85,62 +86,42 @@ class Build:
         await self._ask(jobs.tidy, self._root)
         return InstallRecord(id=self.install.id, program=program, fingerprint=outcome.fingerprint, checked=time.time())
 
-    async def _install(self) -> tuple[_Outcome, tuple[str, ...]]:
-        request, recipe, root = self._request, self._recipe, self._root
-        is_node_project, is_node = recipe.kind == "node-project", recipe.kind in ("npx", "bunx")
-        await installs.begin(self._sandbox, self.install)
-        # What an install leaves in any of these would be missing in a session.
-        watched = [layout.plugin_home(request.plugin.name), layout.plugin_cache(request.plugin.name)]
-        if recipe.project:
-            await write_packages(self._sandbox, {request.plugin_root: request.plugin.package})
-            watched.append(f"{root}/{PROJECT}" if is_node_project else request.plugin_root)
-        await self._ask(jobs.begin, root, watched, request.plugin_root if is_node_project else None)
+    async def resolve(self) -> str:
+        """Return the pins of what `run` would install now. Raises `InstallFailed`."""
+        steps, file = resolve_steps(self._request, self._root)
+        await self._begin()
+        await self._follow(steps)
+        pins = await self._sandbox.ask(jobs.read, file, identity=self._identity, max_bytes=_PINS_BYTES)
+        return pins.decode(errors="replace").replace(self._request.plugin_root, ROOT_IN_PINS)
 
-        path = self._sandbox.environment["PATH"]
+    async def _begin(self) -> list[str]:
+        """Return the folders in which anything that the installer leaves would be missing in a session."""
+        request, is_copied = self._request, self._recipe.kind == "node-project"
+        await installs.begin(self._sandbox, self.install)
+        watched = [layout.plugin_home(request.plugin.name), layout.plugin_cache(request.plugin.name)]
+        if self._recipe.project:
+            await write_packages(self._sandbox, {request.plugin_root: request.plugin.package})
+            watched.append(f"{self._root}/{PROJECT}" if is_copied else request.plugin_root)
+        await self._ask(jobs.begin, self._root, watched, request.plugin_root if is_copied else None)
+        return watched
+
+    async def _install(self) -> tuple[_Outcome, tuple[str, ...]]:
+        root, watched, path = self._root, await self._begin(), self._sandbox.environment["PATH"]
         tools = (await self._ask(jobs.find_commands, ["node", "bun", "uv"], path)).decode().split()
-        if not (is_node or is_node_project or "uv" in tools):
+        if not (self._recipe.is_node or "uv" in tools):
             raise _NotShareable("the sandbox has no `uv`")
-        modules = request.project_in(root) if is_node_project else root if is_node else None
-        output = await self._run(self._installer(tools), modules or root)
-        made = output.rstrip().rpartition("\n")[2] if recipe.kind == "uvx" else None
+        output = await self._follow(steps := install_steps(self._request, root, tools))
+        made = output.rstrip().rpartition("\n")[2] if steps.prints_environment else None
         if made is not None and not made.startswith(f"{root}/{DOWNLOADS}/"):
             raise _NotShareable("uv made no environment for it")
-
+        found = await self._ask(jobs.finish, root, watched, made, steps.cwd if self._recipe.is_node else None)
         try:
-            outcome = msgspec.json.decode(await self._ask(jobs.finish, root, watched, made, modules), type=_Outcome)
+            outcome = msgspec.json.decode(found, type=_Outcome)
         except msgspec.DecodeError as error:
             raise _NotShareable(f"its package.json is unusual ({error})") from None
         if outcome.stray:
             raise _NotShareable(f"its install also writes {outcome.stray}")
         return outcome, self._program(outcome, tools)
-
-    def _installer(self, tools: Sequence[str]) -> list[str]:
-        recipe = self._recipe
-        packages, options = recipe.packages, [each for each in recipe.options if each != "--bun"]
-        match recipe.kind:
-            case "bunx" if "bun" in tools:
-                return ["bun", "add", *options, *packages]
-            case "npx" | "bunx":
-                return ["npm", "install", "--prefix", self._root, "--no-audit", "--no-fund", *options, *packages]
-            case "node-project":
-                return options
-            case "uv-project":
-                return ["uv", "sync", f"--project={recipe.project}", "--compile-bytecode", *options]
-            case "uv-script":
-                return ["uv", "sync", f"--script={recipe.project}", "--active", "--compile-bytecode", *options]
-        # A trial run compiles only what the server imports, which is quicker. It needs a program.
-        options += [] if recipe.program else ["--compile-bytecode"]
-        return [
-            "uv",
-            "tool",
-            "run",
-            f"--from={packages[0]}",
-            *options,
-            "python",
-            "-I",
-            "-c",
-            "import sys;print(sys.prefix)",
-        ]
 
     def _program(self, outcome: _Outcome, tools: Sequence[str]) -> tuple[str, ...]:
         program, own = self._recipe.program, outcome.own_commands
@@ -155,21 +136,14 @@ class Build:
             return "bun", "--bun", f"{self._root}/node_modules/.bin/{program[0]}"
         return program
 
+    async def _follow(self, steps: Steps) -> str:
+        """Return the end of the last command's stdout."""
+        if steps.files:
+            await self._ask(jobs.write, steps.files)
+        return [await self._run(command, steps.cwd) for command in steps.commands][-1]
+
     async def _run(self, argv: list[str], cwd: str) -> str:
-        """Run the installer, and return the end of its stdout."""
-        downloads, venv = f"{self._root}/{DOWNLOADS}", f"{self._root}/{VENV}"
-        # Caches lie on the install's own mount, so that hard links reach it. A Python that uv fetches stays.
-        env = self._recipe.env | {
-            **dict.fromkeys(("npm_config_cache", "npm_config_devdir"), f"{downloads}/npm"),
-            "npm_config_fetch_retry_mintimeout": "300",  # By default npm takes 70 s to give up.
-            "BUN_INSTALL_CACHE_DIR": f"{downloads}/bun",
-            "BUN_RUNTIME_TRANSPILER_CACHE_PATH": "0",
-            "UV_CACHE_DIR": f"{downloads}/uv",
-            "UV_TOOL_DIR": f"{downloads}/tools",
-            "UV_PYTHON_INSTALL_DIR": f"{self._root}/python",
-            "UV_PROJECT_ENVIRONMENT": venv,
-            **({"VIRTUAL_ENV": venv} if self._recipe.kind == "uv-script" else {}),
-        }
+        env = installer_environment(self._request, self._root)
         with await self._sandbox.spawn(argv, env=env, cwd=cwd, identity=self._identity) as process:
             process.stdio.write_eof()
             async with asyncio.TaskGroup() as group:
@@ -200,7 +174,7 @@ class Build:
                 group.create_task(_tail(process.stderr))
                 await within(_TRIAL_SECONDS, _tail(process.stdio, until="trial-ends"))
                 group.create_task(_tail(process.stdio))
-                if self._recipe.kind != "uvx":
+                if self._recipe.is_node:
                     process.signal(signal.SIGTERM)
                     await within(_EXIT_SECONDS, process.wait())
                 await process.finish()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from plugbox.errors import PlugboxError, SessionBusy
@@ -32,16 +34,33 @@ BACKGROUND_SECONDS = 3.0
 _PATIENCE = 5
 
 
+class Reviewed(Struct, frozen=True):
+    """What a lock file allows one server."""
+
+    #: As `Recipe.pins`.
+    pins: str | None
+    #: The definition of each tool by name. None while the lock file is being made.
+    tools: dict[str, Any] | None = None
+
+    def approves(self, definition: Raw) -> bool:
+        tool = msgspec.json.decode(definition)
+        return bool((self.tools or {}).get(tool["name"]) == tool)
+
+
 class Installs:
     """One for each runner. Runners on the same state folder share what it makes."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.settings = backend, backend.settings
         self.store = InstallStore(self.settings.home, self.settings.sandbox)
+        #: By server name, for a runner that is held to a lock file.
+        self.reviewed: dict[str, Reviewed] = {}
         self._tasks = Tasks()
         #: The installs in the making, and the background work that waits or runs.
         self._making: dict[str, asyncio.Task[InstallRecord | PlugboxError]] = {}
         self._background: set[str] = set()
+        #: Background work leaves most clean sandboxes to the installs that sessions wait for.
+        self._background_room = asyncio.Semaphore(2)
         #: By install: the lock that keeps it from collection, and the sandboxes that have it.
         self._held: dict[str, tuple[FileLock, set[Sandbox]]] = {}
         #: What each sandbox has, by key. It keeps that for life, whatever a refresh brings.
@@ -52,6 +71,10 @@ class Installs:
         from plugbox.servers.installs.clean import CleanSandboxes
 
         return CleanSandboxes(self.backend, self.store)
+
+    def approver(self, server: str) -> Callable[[Raw], bool] | None:
+        """The test that each of a server's tools must pass, if there is one."""
+        return reviewed.approves if (reviewed := self.reviewed.get(server)) and reviewed.tools is not None else None
 
     def is_offline(self, network: NetworkRequest | None) -> bool:
         return "none" in (self.settings.network.policy, network and network.policy)
@@ -104,9 +127,10 @@ class Installs:
         async def run() -> None:
             try:
                 await asyncio.sleep(BACKGROUND_SECONDS)
-                if self.store.is_due(work):
-                    self.store.note_try(work)
-                    await start()
+                async with self._background_room:
+                    if self.store.is_due(work):
+                        self.store.note_try(work)
+                        await start()
             except (PlugboxError, OSError) as error:
                 log.info("background_work_failed", reason=str(error))
             finally:
@@ -139,6 +163,17 @@ class Installs:
         if "clean" in vars(self):
             await self.clean.aclose()
 
+    @asynccontextmanager
+    async def time_limit(self) -> AsyncIterator[None]:
+        from plugbox.servers.installs.building import InstallFailed
+
+        try:
+            async with asyncio.timeout(seconds := _PATIENCE * self.settings.limits.server_start_seconds):
+                yield
+        except TimeoutError:
+            limit = f"{seconds:g} s ({_PATIENCE} x server_start_seconds)"
+            raise InstallFailed(f"its install was not done within {limit}.") from None
+
     async def _keys(self, request: InstallRequest, network: NetworkRequest | None) -> list[str]:
         """The key under which all sessions find an install, then any for those with this narrower network alone."""
         indexes = self.settings.network.npm_registry, self.settings.network.python_index
@@ -156,9 +191,8 @@ class Installs:
         """A failure is returned, since nobody may be left to take it."""
         from plugbox.servers.installs.building import Build, InstallFailed
 
-        seconds = _PATIENCE * self.settings.limits.server_start_seconds
         try:
-            async with asyncio.timeout(seconds), self.store.alone(keys[0]):
+            async with self.time_limit(), self.store.alone(keys[0]):
                 if (found := self._find(keys)) and found != outdated:
                     return found
                 if self.is_offline(network):
@@ -178,8 +212,6 @@ class Installs:
                     if record.id == build.install.id:
                         await installs.keep(self.backend, clean.sandbox, build.install)
                     self.store.publish(key, record)
-        except TimeoutError:
-            return InstallFailed(f"its install was not done within {seconds:g} s ({_PATIENCE} x server_start_seconds).")
         except OSError as error:
             return InstallFailed(f"its install cannot be recorded in the state folder: {error.strerror}.")
         except PlugboxError as error:

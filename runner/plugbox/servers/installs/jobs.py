@@ -30,10 +30,11 @@ def survey(
 
     A sign is a path, with a pattern that must match below it or with none. A config counts if it names an index.
     """
-    if any(_matches(*sign) for sign in signs) or any(map(_names_index, configs)):
+    if any(_matches(*sign) for sign in signs) or any(names_index(_start_of(path)) for path in configs):
         sink.write(OWN_SETUP)
     else:
-        sink.write(HAS_CHANGES if os.path.isdir(changes) and os.listdir(changes) else UNTOUCHED)
+        has_changes = any(files and not _is_compiled(folder) for folder, _, files in os.walk(changes))
+        sink.write(HAS_CHANGES if has_changes else UNTOUCHED)
 
 
 def _matches(path: str, pattern: str) -> bool:
@@ -46,12 +47,19 @@ def _matches(path: str, pattern: str) -> bool:
     return any(glob.iglob(f"{glob.escape(path)}/{pattern}"))
 
 
-def _names_index(path: str) -> bool:
+def names_index(config: bytes) -> bool:
+    return b"registry" in config or b"index" in config
+
+
+def _start_of(path: str) -> bytes:
     if not os.path.isfile(path):
-        return False
+        return b""
     with open(path, "rb") as file:
-        text = file.read(1 << 20)
-    return b"registry" in text or b"index" in text
+        return file.read(1 << 20)
+
+
+def _is_compiled(path: str) -> bool:
+    return bool({"__pycache__", COMPILE_CACHE} & set(path.split("/")))
 
 
 def link(source: BufferedReader, sink: BufferedWriter, path: str, target: str) -> None:
@@ -66,6 +74,18 @@ def find_commands(source: BufferedReader, sink: BufferedWriter, names: list[str]
     """Those of `names` that the sandbox has, with spaces between them."""
     found = [name for name in names if any(os.access(f"{folder}/{name}", os.X_OK) for folder in path.split(":"))]
     sink.write(" ".join(found).encode())
+
+
+def read(source: BufferedReader, sink: BufferedWriter, path: str) -> None:
+    with open(path, "rb") as file:
+        sink.write(file.read())
+
+
+def write(source: BufferedReader, sink: BufferedWriter, files: dict[str, str]) -> None:
+    for path, text in files.items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as file:
+            file.write(text.encode())
 
 
 def begin(source: BufferedReader, sink: BufferedWriter, root: str, watched: list[str], copied: str | None) -> None:
@@ -114,7 +134,7 @@ def finish(
 def tidy(source: BufferedReader, sink: BufferedWriter, root: str) -> None:
     """Remove what a trial run has added, but compiled code. A key that it made must not reach every session."""
     for path in sorted(_new(root, [root]), reverse=True):
-        if not {"__pycache__", COMPILE_CACHE} & set(path.split("/")):
+        if not _is_compiled(path):
             remove(path)
     remove(f"{root}/{_LISTING}")
 

@@ -49,7 +49,7 @@ async def list_server(clean: CleanSandbox, name: str, launch: Launch) -> CleanLi
             snapshot = None
             with suppress(TimeoutError):
                 async with asyncio.timeout(limits.server_start_seconds):
-                    snapshot = await relay.full_snapshot()  # type: ignore[attr-defined, unused-ignore]
+                    snapshot = await relay.full_snapshot()
             if not snapshot:
                 raise ServerFailed("it listed no tools.", server=name)
             return CleanListing(snapshot, relay.tools.names)

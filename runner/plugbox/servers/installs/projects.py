@@ -2,15 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
 
-from plugbox.plugins.packages.package import File, Package
 from plugbox.servers.installs.launchers import UV_SWITCHES, UV_VALUED, has_public_values, pins_extras
-from plugbox.servers.installs.recipes import Recipe, Recognised, leading_flags, spelled, values_of, within
+from plugbox.servers.installs.recipes import PluginFiles, Recipe, Recognised, leading_flags, spelled, values_of, within
 
 _UV_PASSED = {"--frozen", "--locked", "--no-dev", "--all-extras"}
 _UV_VALUED = UV_VALUED | {name: name for name in ("--directory", "--project", "--extra", "--group")}
@@ -25,7 +23,6 @@ _LOCKED = {
 _INSTALL_STEP = (
     r"\s*((?:bun|npm) +(?:install|i|ci)(?: +--[a-z-]+(?:=\w+)?)*)(?: *[12]?> *(?:&[12]|/dev/null))* *(?:&&|;)"
 )
-_READ_BYTES = 1 << 20
 
 
 class _Manifest(Struct, rename="camel"):
@@ -37,38 +34,6 @@ class _Manifest(Struct, rename="camel"):
     dependencies: dict[str, str] = {}
     dev_dependencies: dict[str, str] = {}
     workspaces: object = None
-
-
-class PluginFiles:
-    """A package's files, by their paths in the sandbox."""
-
-    def __init__(self, package: Package, root: str) -> None:
-        self._package, self.root = package, root
-
-    @cached_property
-    def _files(self) -> dict[str, File]:
-        return {f"{self.root}/{file.path}": file for file in self._package.files}
-
-    def has(self, path: str) -> bool:
-        return path in self._files
-
-    def has_folder(self, path: str) -> bool:
-        return any(within(each, path) for each in self._files)
-
-    def read(self, path: str) -> bytes:
-        """Nothing for a file that is absent, or too large to be a manifest or a script."""
-        file = self._files.get(path)
-        return b"".join(self._package.read(file)) if file and file.size <= _READ_BYTES else b""
-
-    def folders_above(self, folder: str) -> Iterator[str]:
-        """`folder` and its parents, as far as they are in the root."""
-        while within(folder, self.root):
-            yield folder
-            folder = posixpath.dirname(folder)
-
-    def nearest(self, folder: str, name: str) -> str | None:
-        """The first of `folders_above` that has this file."""
-        return next((each for each in self.folders_above(folder) if self.has(f"{each}/{name}")), None)
 
 
 def recognise_project(argv: Sequence[str], cwd: str, files: PluginFiles) -> Recognised | None:

@@ -1,13 +1,18 @@
 """What to install for a server, and the rules that all kinds of command share."""
 
+import posixpath
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
 
+from plugbox.plugins.packages.package import File, Package
+
 Kind = Literal["npx", "bunx", "uvx", "uv-project", "uv-script", "node-project"]
 
+_READ_BYTES = 1 << 20
 _LOGIN = re.compile(r"://[^/]*@")
 
 
@@ -27,6 +32,12 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     env: dict[str, str] = {}
     #: Whether the same words always name the same version.
     pinned: bool = False
+    #: The installer's own lock file, from `plugbox lock`. It fixes every dependency.
+    pins: str | None = None
+
+    @property
+    def is_node(self) -> bool:
+        return self.kind in ("npx", "bunx", "node-project")
 
 
 class Recognised(Struct, frozen=True, kw_only=True):
@@ -39,6 +50,38 @@ class Recognised(Struct, frozen=True, kw_only=True):
     subject: str
     #: The working folder, if the launcher would have changed it.
     cwd: str | None = None
+
+
+class PluginFiles:
+    """A package's files, by their paths in the sandbox."""
+
+    def __init__(self, package: Package, root: str) -> None:
+        self._package, self.root = package, root
+
+    @cached_property
+    def _files(self) -> dict[str, File]:
+        return {f"{self.root}/{file.path}": file for file in self._package.files}
+
+    def has(self, path: str) -> bool:
+        return path in self._files
+
+    def has_folder(self, path: str) -> bool:
+        return any(within(each, path) for each in self._files)
+
+    def read(self, path: str) -> bytes:
+        """Nothing for a file that is absent, or too large to be a manifest or a script."""
+        file = self._files.get(path)
+        return b"".join(self._package.read(file)) if file and file.size <= _READ_BYTES else b""
+
+    def folders_above(self, folder: str) -> Iterator[str]:
+        """`folder` and its parents, as far as they are in the root."""
+        while within(folder, self.root):
+            yield folder
+            folder = posixpath.dirname(folder)
+
+    def nearest(self, folder: str, name: str) -> str | None:
+        """The first of `folders_above` that has this file."""
+        return next((each for each in self.folders_above(folder) if self.has(f"{each}/{name}")), None)
 
 
 def leading_flags(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from plugbox.errors import PlugboxError, SessionBusy
+from plugbox.errors import PlugboxError, ServerFailed
 from plugbox.log import log
 from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import Plugin
@@ -19,6 +19,7 @@ from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Install
 from plugbox.sandbox.packages import write_packages
 from plugbox.sandbox.sandbox import Sandbox
+from plugbox.servers.installs import jobs
 from plugbox.servers.installs.installs import Installs
 from plugbox.servers.installs.store import InstallRecord, key_of, write_file
 from plugbox.servers.plans import Launch
@@ -49,16 +50,17 @@ class PreparedServer:
         folder: Path | None = None,
     ) -> None:
         self._installs, self._store = installs, installs.store
-        self._name, self._launch, self._plugin, self._network = name, launch, plugin, network
+        self._name, self._launch, self.plugin, self._network = name, launch, plugin, network
         self.folder = folder
         #: Whether its start is waiting for an install.
         self.installing = False
         self._install: Install | None = None
         self._started = time.monotonic()
         self._recalled: bytes | None = None
+        self._pins = reviewed.pins if (reviewed := installs.reviewed.get(name)) else None
         #: The launch as a clean sandbox gets it. It is all that shapes a list there, and so is the list's key.
-        self._clean_launch = replace(launch, env=launch.env | dict.fromkeys(launch.secrets, _NO_SECRET))
-        self._key = key_of(launch.argv, self._clean_launch.env, launch.cwd, plugin.name, plugin.package.digest)
+        self._clean_launch = clean = _without_secrets(launch, plugin.preferences.secrets_in_args)
+        self._key = key_of(clean.argv, clean.env, clean.cwd, plugin.name, plugin.package.digest, self._pins)
 
     @cached_property
     def request(self) -> InstallRequest | None:
@@ -67,7 +69,14 @@ class PreparedServer:
             return None
         from plugbox.servers.installs.request import request_for
 
-        return request_for(self._launch, self._plugin)
+        request = request_for(self._launch, self.plugin, self._pins)
+        clean = (
+            request_for(self._clean_launch, self.plugin, self._pins)
+            if self._launch.argv != self._clean_launch.argv
+            else request
+        )
+        # A secret in the arguments may be part of the recipe.
+        return request if request and clean and request.recipe == clean.recipe else None
 
     async def known(self) -> Install | None:
         """Its install, if that is there already. A back end may have to be told before it starts the sandbox."""
@@ -77,16 +86,18 @@ class PreparedServer:
     async def prepared(self, sandbox: Sandbox) -> Launch:
         """The launch to start in this sandbox. At first use this waits for the install, under a limit of its own."""
         launch = await self._from_install(sandbox, self.request) if self.request else None
+        if self._pins and not launch:
+            raise ServerFailed("it cannot run from the dependencies that the lock file names.", server=self._name)
         self._started = time.monotonic()
         return launch or self._launch
 
     async def _from_install(self, sandbox: Sandbox, request: InstallRequest) -> Launch | None:
-        from plugbox.servers.installs import jobs
-        from plugbox.servers.installs.request import signs_of_own_setup
-
         installs, self._install = self._installs, None
-        signs = signs_of_own_setup(request, self._launch.cwd, sandbox.environment_of(self._launch.identity)["PATH"])
+        signs = request.signs_of_own_setup(self._launch.cwd, self._path_in(sandbox))
         state = await sandbox.ask(jobs.survey, *signs, request.install("").changes)
+        if state == jobs.OWN_SETUP and self._pins:
+            reason = "this session has its own download or registry for it, which the lock file does not cover."
+            raise ServerFailed(f"{reason} Name another with --session.", server=self._name)
         if state == jobs.OWN_SETUP:
             return None
         record = await installs.shown(sandbox, request) or await installs.find(request, self._network)
@@ -95,12 +106,10 @@ class PreparedServer:
             if not launch and (not record or record.id):
                 record = await self._make(request, record)
                 launch = await self._show(sandbox, request, record)
-        except SessionBusy:
-            return None
         except PlugboxError as error:
             # The command as it is written may yet succeed, unless the policy stops it too. But it would not find
             # what the server has stored beside its code.
-            if state == jobs.HAS_CHANGES or (error.detail.get("refused") and request.recipe.packages):
+            if self._pins or state == jobs.HAS_CHANGES or (error.detail.get("refused") and request.recipe.packages):
                 raise
             log.info("install_not_prepared", server=self._name, reason=error.message)
             return None
@@ -117,6 +126,15 @@ class PreparedServer:
         is_due = record and self._installs.is_stale(request, record) and not self._installs.is_offline(self._network)
         return await self._installs.make(request, self._network, record) if refresh or is_due or not record else record
 
+    async def resolve(self) -> str | None:
+        """Ask the registry what it would install now, and return that as `Recipe.pins`. None if nothing is open."""
+        from plugbox.servers.installs.building import Build
+
+        if not (request := self.request) or (request.recipe.pinned and not request.recipe.packages):
+            return None
+        async with self._installs.time_limit(), self._installs.clean.open(self._network) as clean:
+            return await Build(clean, request).resolve()
+
     async def _make(self, request: InstallRequest, lost: InstallRecord | None) -> InstallRecord:
         self.installing = True
         try:
@@ -127,8 +145,16 @@ class PreparedServer:
             self.installing = False
 
     async def _show(self, sandbox: Sandbox, request: InstallRequest, record: InstallRecord) -> Launch | None:
-        self._install = await self._installs.show(sandbox, request, record) if record.id else None
-        return await _direct(sandbox, request, record, self._install, self._launch) if self._install else None
+        self._install = install = await self._installs.show(sandbox, request, record) if record.id else None
+        if not install:
+            return None
+        if request.recipe.kind == "node-project":
+            paths = f"{request.recipe.project}/node_modules", f"{request.project_in(install.root)}/node_modules"
+            await sandbox.ask(jobs.link, *paths, identity=self._launch.identity)
+        return request.direct(self._launch, record.program, install.root, self._path_in(sandbox))
+
+    def _path_in(self, sandbox: Sandbox) -> str:
+        return sandbox.environment_of(self._launch.identity)["PATH"]
 
     def remembered(self) -> bytes | None:
         """What the server offered at its last start in this session, or else in a clean sandbox."""
@@ -154,14 +180,12 @@ class PreparedServer:
         from plugbox.servers.installs.clean import NO_NETWORK
         from plugbox.servers.installs.listing import list_server
 
-        plugin, request, launch = self._plugin, self.request, self._clean_launch
-        record = request and await self._installs.find(request, self._network)
-        install = request.install(record.id) if request and record and record.id else None
+        plugin, install = self.plugin, await self.known()
+        twin = PreparedServer(self._installs, self._name, self._clean_launch, plugin, self._network)
         async with self._installs.clean.open(NO_NETWORK, [install] if install else []) as clean:
             root = layout.plugin_root(plugin.name, plugin.package.digest)
             await write_packages(clean.sandbox, {root: plugin.package}, [layout.plugin_data(plugin.name)])
-            if request and record and install and await self._installs.show(clean.sandbox, request, record):
-                launch = await _direct(clean.sandbox, request, record, install, launch)
+            launch = await twin.prepared(clean.sandbox) if install else self._clean_launch
             listing = await list_server(clean, self._name, launch)
         label = install.id if install else "-"
         write_file(self._store.lists / self._key, b"%b\n%b" % (label.encode(), listing.snapshot))
@@ -172,15 +196,12 @@ class PreparedServer:
         return self.folder and self.folder / "lists-v1" / key_of(self._name)
 
 
-async def _direct(
-    sandbox: Sandbox, request: InstallRequest, record: InstallRecord, install: Install, launch: Launch
-) -> Launch:
-    if request.recipe.kind == "node-project":
-        from plugbox.servers.installs import jobs
-
-        paths = f"{request.recipe.project}/node_modules", f"{request.project_in(install.root)}/node_modules"
-        await sandbox.ask(jobs.link, *paths, identity=launch.identity)
-    return request.direct(launch, record.program, install.root, sandbox.environment_of(launch.identity)["PATH"])
+def _without_secrets(launch: Launch, in_arguments: bool) -> Launch:
+    argv = launch.argv
+    secrets = [launch.env[name] for name in launch.secrets if in_arguments and launch.env[name]]
+    for secret in sorted(secrets, key=len, reverse=True):
+        argv = (argv[0], *(word.replace(secret, _NO_SECRET) for word in argv[1:]))
+    return replace(launch, argv=argv, env=launch.env | dict.fromkeys(launch.secrets, _NO_SECRET))
 
 
 def _read(path: Path) -> tuple[str, bytes | None]:
