@@ -116,9 +116,14 @@ def test_on_every_route_one_principals_objects_do_not_exist_for_another(start_ag
     [turn] = ok(acme.get(f"{SESSIONS}/{session}/turns"))["turns"]
     ids = {"harnesses": harness["id"], "responses": response["id"], "files": upload, "containers": file["file_id"]}
     named = {"turn": turn["id"], "turn_id": turn["id"], "container": file["container_id"], "path": "made"}
-    named |= {"name": "notes", "server": "notes", "issuer_hash": "0"}
+    named |= {"name": "notes", "server": "notes", "issuer_hash": "0", "kind": "sessions"}
     query = {"identifier": session, "path": "made", "to": "moved"}
-    bodies = {"exec": {"command": ["cat", "made"]}, "mcp": tool_call("list"), "callback": {"url": "http://localhost/"}}
+    bodies = {
+        "exec": {"command": ["cat", "made"]},
+        "mcp": tool_call("list"),
+        "logins": {"server": "far"},
+        "callback": {"url": "http://localhost/"},
+    }
     # These make the caller a session of its own under the same id. They are tried last, each on a new one.
     making = [("put", SESSIONS + it) for it in ("/{id}", "/{id}/files/{path}", "/{id}/checkpoint")] + [("put", "/file")]
     making += [("post", it) for it in (SESSIONS + "/{id}/turns", "/turn", "/hydrate", "/file/mkdir")]

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -85,7 +86,8 @@ class RunningWorker:
             async with open_database(self.home) as database:
                 return (await Principals(database).create_token(name, {}, rotate=False))[1]
 
-        return self.client(asyncio.run(create()))
+        with ThreadPoolExecutor() as pool:  # The test may have an event loop of its own.
+            return self.client(pool.submit(asyncio.run, create()).result())
 
     def stop(self, how=signal.SIGTERM):
         """Returns the exit status."""

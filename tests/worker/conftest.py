@@ -1,6 +1,6 @@
 import pytest
 
-from plugbox.sessions.records import Registry
+from plugbox.settings import Settings
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.database import open_database
 from plugbox.worker.transcript import Transcript, TurnSummary
@@ -11,7 +11,7 @@ TURN = "turn" + "a" * 32
 @pytest.fixture
 async def rows(tmp_path):
     async with open_database(tmp_path) as database:
-        yield SessionRows(database, Registry(tmp_path))
+        yield SessionRows(database, Settings(home=tmp_path))
 
 
 async def begin(rows, session="s", worker="gone"):

@@ -13,6 +13,8 @@ class Worker(Section, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 8080
     #: Names that a request may give in `Host` and `Origin`, besides those of loopback.
     allowed_hosts: tuple[str, ...] = ()
+    #: Where browsers reach the worker, for the callbacks of logins. On loopback it is known without this.
+    public_url: Annotated[str, Meta(pattern=r"^https?://[^/?#\s]+/?$")] | None = None
     #: One JSON request. A package of the largest size fits, as Base64.
     body_bytes: Count = GIB
     #: One file of a task, uploaded or inline.

@@ -22,6 +22,7 @@ from plugbox.sessions.session import Session
 from plugbox.settings import Limits
 from plugbox.tasks import uninterrupted
 from plugbox.worker.harnesses import Harnesses
+from plugbox.worker.logins import Owner
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.tables import sessions
 from plugbox.worker.stored import Stored
@@ -163,4 +164,5 @@ class Configurations:
 
 def login_owners(session: Session, stored: Stored) -> tuple[str, ...]:
     """Whose logins the session's remote servers use: its own, and else those of its harness."""
-    return (f"session:{session.id}", *([f"harness:{stored.harness}@{session.principal}"] if stored.harness else []))
+    harness = [Owner("harness", session.principal, stored.harness)] if stored.harness else []
+    return tuple(map(str, [Owner.of_session(session.id), *harness]))

@@ -9,8 +9,9 @@ from sqlalchemy import Row, select
 from plugbox.errors import DamagedRecord, HarnessNotFound
 from plugbox.log import log
 from plugbox.plugins.packages.store import Store
-from plugbox.settings import Limits
+from plugbox.settings import Settings
 from plugbox.worker.harness import Harness, written
+from plugbox.worker.logins import Owner
 from plugbox.worker.store.database import Database
 from plugbox.worker.store.tables import harnesses
 
@@ -18,8 +19,8 @@ from plugbox.worker.store.tables import harnesses
 class Harnesses:
     """The harnesses of one principal."""
 
-    def __init__(self, database: Database, principal: str, limits: Limits, store: Store) -> None:
-        self._database, self._principal, self._limits, self._store = database, principal, limits, store
+    def __init__(self, database: Database, principal: str, settings: Settings, store: Store) -> None:
+        self._database, self._principal, self._settings, self._store = database, principal, settings, store
         #: How often one has been replaced by this process. A session that read its harness earlier reads it again.
         self.changes = 0
 
@@ -37,14 +38,14 @@ class Harnesses:
         return harness
 
     async def create(self, value: dict[str, Any], harness_id: str | None = None) -> Harness:
-        harness = await asyncio.to_thread(written, value, None, self._limits, self._store, harness_id)
+        harness = await asyncio.to_thread(written, value, None, self._settings.limits, self._store, harness_id)
         row = {"principal": self._principal, "id": harness.id, "created": harness.created / 1000}
         await self._database.change(harnesses.insert().values(document=msgspec.json.encode(harness), **row))
         return harness
 
     async def replace(self, harness_id: str, value: dict[str, Any]) -> Harness:
         while row := await self._row(harness_id):
-            harness = await asyncio.to_thread(written, value, _whole(row), self._limits, self._store)
+            harness = await asyncio.to_thread(written, value, _whole(row), self._settings.limits, self._store)
             # If another write came between, this starts again, so that it does not undo that one's credentials.
             update = harnesses.update().filter_by(principal=self._principal, id=harness_id, document=row.document)
             if await self._database.change(update.values(document=msgspec.json.encode(harness))):
@@ -56,6 +57,7 @@ class Harnesses:
     async def delete(self, harness_id: str) -> None:
         if not await self._database.change(harnesses.delete().filter_by(principal=self._principal, id=harness_id)):
             raise _missing()
+        await Owner("harness", self._principal, harness_id).logins(self._settings).delete_all()
         await self._database.erase_deleted()
 
     async def _row(self, harness_id: str) -> Row[Any] | None:

@@ -9,11 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from plugbox.errors import StateError
 from plugbox.sessions.records import Registry, principal_of
+from plugbox.settings import Settings
 from plugbox.state import replacing
+from plugbox.worker.logins import Owner
 from plugbox.worker.store.database import FILE, Database, open_database
 from plugbox.worker.store.tables import sessions
 
@@ -24,8 +27,8 @@ _MARKER = "configuration.json"
 class SessionRows:
     """Makes, checks and deletes the row on which all of a session's others hang."""
 
-    def __init__(self, database: Database, registry: Registry) -> None:
-        self.database, self._registry = database, registry
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self.database, self._settings, self._registry = database, settings, Registry(settings.home)
         #: Each is called with the id of a session whose rows start afresh.
         self.on_new: list[Callable[[str], None]] = []
 
@@ -59,7 +62,7 @@ class SessionRows:
         return await self.database.write(run)
 
     async def delete(self, session_id: str) -> None:
-        """On a full disk the rows stay, out of reach, until `delete_orphans`."""
+        """Delete its rows and logins. On a full disk the rows stay, out of reach, until `delete_orphans`."""
         (self._registry.folder(session_id) / _MARKER).unlink(missing_ok=True)
         with suppress(StateError):
             await self._delete_unmarked([session_id])
@@ -77,6 +80,8 @@ class SessionRows:
             gone = (sessions.delete().where(sessions.c.id == name) for name in session_ids if not self.exist(name))
             return sum(connection.execute(statement).rowcount for statement in gone)
 
+        for name in (name for name in session_ids if not self.exist(name)):
+            await Owner.of_session(name).logins(self._settings).delete_all()
         count = await self.database.write(delete) if session_ids else 0
         if count:
             await self.database.erase_deleted()
@@ -86,4 +91,4 @@ async def delete_removed(home: Path) -> None:
     """Delete what a worker keeps of the sessions that a command has just removed."""
     if (home / FILE).exists():
         async with open_database(home) as database:
-            await SessionRows(database, Registry(home)).delete_orphans()
+            await SessionRows(database, replace(Settings.load(), home=home)).delete_orphans()

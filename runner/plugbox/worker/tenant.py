@@ -54,7 +54,7 @@ class Tenant:
         self.runner, self.settings, self.rows, self.turns = runner, runner.settings, rows, turns
         self.database = rows.database
         self.store = Store(self.settings, shelf_of(self.name))
-        self.harnesses = Harnesses(self.database, self.name, self.settings.limits, self.store)
+        self.harnesses = Harnesses(self.database, self.name, self.settings, self.store)
         self.configurations = Configurations(rows, self.harnesses, self.settings.limits, self.store)
         self._making: Counter[str] = Counter()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

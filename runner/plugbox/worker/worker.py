@@ -3,16 +3,20 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+from sqlalchemy import select
+
 from plugbox.errors import SessionNotFound
 from plugbox.sessions.runner import Runner
 from plugbox.worker.background import Start, background
 from plugbox.worker.installed_agents import InstalledAgents
+from plugbox.worker.logins import Owner
 from plugbox.worker.principals import Principal, Principals
 from plugbox.worker.recorder import Recorder
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.database import Database, open_database
+from plugbox.worker.store.tables import harnesses
 from plugbox.worker.tasks.sessions import TaskSessions
-from plugbox.worker.tenant import Tenant
+from plugbox.worker.tenant import Tenant, session_id_of
 
 
 class Worker:
@@ -20,7 +24,7 @@ class Worker:
 
     def __init__(self, runner: Runner, database: Database, start: Start) -> None:
         self.runner, self.settings, self.database, self.start = runner, runner.settings, database, start
-        self.rows = SessionRows(database, runner.registry)
+        self.rows = SessionRows(database, self.settings)
         self.principals = Principals(database)
         self.turns = Recorder(self.settings, self.rows, start)
         self.task_sessions = TaskSessions(self.rows, self.turns)
@@ -35,6 +39,12 @@ class Worker:
             tenant = self._tenants[principal.name] = Tenant(principal, self.runner, self.rows, self.turns)
         tenant.principal = principal
         return tenant
+
+    async def has(self, owner: Owner) -> bool:
+        """Whether the session or harness still exists."""
+        if owner.kind == "session":
+            return await self.runner.registry.find(session_id_of(owner.principal, owner.id)) is not None
+        return bool(await self.database.rows(select(harnesses.c.id).filter_by(principal=owner.principal, id=owner.id)))
 
     async def leave(self, session_id: str) -> None:
         """End the session's turn, and disconnect its clients."""

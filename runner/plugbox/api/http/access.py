@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import re
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,7 +20,10 @@ from plugbox.worker.worker import Worker
 
 #: The link of a shared session starts with this, and is its own secret.
 SHARES = "/v1/shares"
+#: So is the `state` in the query of a login's callback.
+CALLBACKS = "/runner/v1/oauth"
 _OPEN_PATHS = frozenset({"/healthz", "/v1/uhp"})
+_OPEN_LINKS = re.compile(f"{SHARES}/[^/]+|{CALLBACKS}/[^/]+/callback")
 
 
 def token_file(settings: Settings) -> Path:
@@ -65,7 +69,7 @@ class Access:
                     f"The request's {header.decode().title()} is not this worker's; "
                     "the operator can list it in the setting worker.allowed_hosts."
                 )
-        if path in _OPEN_PATHS or path.startswith(f"{SHARES}/"):
+        if path in _OPEN_PATHS or _OPEN_LINKS.fullmatch(path):
             return None
         scheme, _, credential = headers.get(b"authorization", b"").partition(b" ")
         bearer = credential.strip() if scheme.lower() == b"bearer" else b""
