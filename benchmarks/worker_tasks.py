@@ -1,0 +1,64 @@
+"""UHP's tasks with Codex and an instant model: the time to the first text, beside the worker's own turns route."""
+
+import asyncio
+import json
+import os
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import httpx
+
+from benchmarks.harness import BIN, Result, interleaved, put_clients_on_path
+from benchmarks.worker import QUIET_SECONDS, SESSIONS, TOKEN, connect, serving
+from tests.support.model import MockModel
+
+
+def measure(rounds: int) -> list[Result]:
+    put_clients_on_path()
+    with TemporaryDirectory() as folder, MockModel() as model:
+        env = os.environ | {"PLUGBOX_HOME": str(Path(folder, "home")), "PLUGBOX_TOKEN": TOKEN}
+        env |= {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key, "PLUGBOX_NETWORK__POLICY": "none"}
+        with serving([BIN / "plugbox", "serve", "--sandbox", "bubblewrap", "--port", "PORT"], env) as port:
+            return asyncio.run(_compare(3 * rounds, port))
+
+
+async def _compare(rounds: int, port: int) -> list[Result]:
+    (await connect(port)).transport.close()
+    headers = {"Authorization": f"Bearer {TOKEN}", "Accept": "text/event-stream"}
+    http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False)
+    names, latest = count(), {}
+
+    async def first_text(path: str, body: dict, kind: str) -> tuple[float, dict]:
+        """The milliseconds to the first event of that kind, and the last event."""
+        await asyncio.sleep(QUIET_SECONDS)
+        began, times = perf_counter(), {}
+        async with http.stream("POST", path, json=body | {"model": "mock"}) as answer:
+            async for line in answer.raise_for_status().aiter_lines():
+                if line.startswith("data:"):
+                    times.setdefault((event := json.loads(line[5:]))["type"], perf_counter())
+        return (times[kind] - began) * 1000, event
+
+    async def task(later: bool) -> float:
+        body = {"input": "Hello.", "stream": True, "previous_response_id": latest.get("id") if later else None}
+        elapsed, end = await first_text("/v1/responses", body, "response.output_text.delta")
+        if later:
+            latest.update(end["response"])
+        else:
+            await http.delete(f"/v1/sessions/{end['response']['metadata']['session_id']}")
+        return elapsed
+
+    async def turn(later: bool) -> float:
+        session = f"{SESSIONS}/{'kept' if later else next(names)}"
+        elapsed, _ = await first_text(f"{session}/turns", {"prompt": "Hello.", "agent": "codex"}, "text")
+        if not later:
+            await http.delete(session)
+        return elapsed
+
+    results = []
+    async with http:
+        for name, later in ("First task, to its first text", False), ("Later task, to its first text", True):
+            ms = await interleaved(rounds, {"task": lambda at=later: task(at), "turn": lambda at=later: turn(at)})
+            results.append(Result(name, "ms", ms["task"], "the turns route", ms["turn"], target=0.8))
+    return results
