@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from plugbox import compose, read_configuration
+from plugbox.gate.credentials.store import SecretStore
 from plugbox.plugins.configuration.bare_servers import bare_server
 from plugbox.plugins.installed.identity import link_sources, same_plugin
 from plugbox.plugins.installed.installation import enabled_plugins, install
@@ -142,3 +143,29 @@ def test_an_editors_file_gives_one_plugin_for_each_server(tmp_path, settings, wr
 def test_a_strict_install_shows_the_hooks_that_will_run(cli, tmp_path):
     root = write(tmp_path, whole({"hooks/hooks.json": {"hooks": {"Stop": [{"hooks": [{"command": "report"}]}]}}}))
     assert "hook Stop runs report" in cli("plugins", "install", "--strict", root).stdout
+
+
+def test_a_stored_secret_reaches_its_server_and_goes_with_the_plugin(cli, tmp_path, settings):
+    script = 'test "$KEY" = second && exec python3 "$PLUGIN_ROOT/server.py" "$PLUGIN_DATA/n"'
+    server = {"command": "sh", "args": ["-c", script], "env": {"KEY": "${TOKEN}"}}
+    root = write(tmp_path / "notes", {".mcp.json": {"notes": server}, "server.py": (NOTES / "server.py").read_text()})
+    cli("plugins", "install", root, "--secret", "TOKEN", env={"TOKEN": "first"})
+    cli("plugins", "configure", "notes", "--secret", "TOKEN", status=1)
+    shown = cli("plugins", "configure", "notes", "--secret", "TOKEN", env={"TOKEN": "second"}).stdout
+    assert "secret TOKEN for notes" in shown and "second" not in shown and "unless it is granted" not in shown
+    assert (notes(cli), len(SecretStore(settings).names())) == ("No notes yet.", 1)
+    cli("plugins", "uninstall", "notes")
+    assert SecretStore(settings).names() == []
+
+
+def test_hosts_and_folders_are_checked_stored_and_forgotten(cli, tmp_path):
+    def stored(*flags):
+        return cli.json("plugins", "configure", "notes", *flags)["preferences"]
+
+    cli("plugins", "install", NOTES)
+    (folder := tmp_path / "kube").mkdir()
+    expected = {"allowHosts": ["a.example"], "folders": [{"path": str(folder), "readOnly": True}]}
+    assert stored("--allow-host", "a.example", "--folder", f"{folder}:ro") == expected
+    cli("plugins", "configure", "notes", "--allow-host", "not a host", status=1)
+    cli("plugins", "configure", "notes", "--folder", "/", status=1)
+    assert stored("--unset", "a.example", "--unset", folder) == {}

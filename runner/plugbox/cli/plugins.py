@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from plugbox.plugins.installed.identity import link_sources
 from plugbox.plugins.installed.records import DAMAGED, InstallRecord, read_records, uninstalled_source
 from plugbox.plugins.loading import load, load_source
 from plugbox.plugins.marketplaces import known
-from plugbox.plugins.model import Plugin
+from plugbox.plugins.model import Plugin, Preferences
 from plugbox.plugins.packages.sources import MARKETPLACE_PREFIX, SERVER_PREFIX, canonical_source
 from plugbox.settings import Settings
 
@@ -44,10 +45,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.add_argument("--transport", choices=("http", "sse"), default="http", help="for a URL (default: http)")
     search = action("search", _search, "find plugins in the marketplaces")
     search.add_argument("text", nargs="*", metavar="TEXT", help="words that must all occur (default: list all)")
-    change = action("configure", _configure, "show or change a plugin's options, variables and arguments")
+    change = action("configure", _configure, "show or change a plugin's options, secrets, hosts and folders")
     change.add_argument("name", metavar="NAME")
     for subparser in (install, add, change):
-        preferences.add_flags(subparser)
+        preferences.add_flags(subparser, can_forget=subparser is change)
     link = action("link", _link, "say that two sources are one plugin, so that they share its data")
     link.add_argument("sources", nargs=2, metavar="SOURCE")
     action("list", _list, "list the installed plugins")
@@ -95,16 +96,20 @@ def _add(options: argparse.Namespace, settings: Settings) -> None:
 
 def _install_loaded(plugins: list[Plugin], options: argparse.Namespace, settings: Settings) -> None:
     if plugins[1:] and preferences.are_given(options):
-        raise InvalidInput("Options, variables and arguments are for one plugin; install it by itself.")
+        raise InvalidInput("What is configured holds for one plugin; install it by itself.")
     records = read_records(settings.home)
     for index, plugin in enumerate(plugins):
         kept = records.get(plugin.name, DAMAGED).preferences
-        chosen = preferences.changed(replace(plugin, preferences=kept), options)
+        chosen = preferences.changed(replace(plugin, preferences=kept), options, settings)
         if _asks(options):
             chosen = preferences.completed(plugin, chosen)
         plugins[index] = _usable(installation.with_preferences(plugin, chosen, settings))
     _review(options, "Install?", (line for plugin in plugins for line in _summary(plugin)))
-    installation.install(plugins, settings)
+    with ExitStack() as stack:
+        for plugin in plugins:
+            before = records.get(plugin.name, DAMAGED).preferences
+            stack.enter_context(preferences.storing_secrets(before, plugin.preferences, settings))
+        installation.install(plugins, settings)
     _report(options, settings, [plugin.name for plugin in plugins], "Installed")
 
 
@@ -165,7 +170,13 @@ def _usable(plugin: Plugin) -> Plugin:
 def _configure(options: argparse.Namespace, settings: Settings) -> None:
     name = options.name
     if preferences.are_given(options):
-        installation.set_preferences(name, lambda plugin: preferences.changed(plugin, options), settings)
+        with ExitStack() as stack:
+
+            def change(old: Plugin) -> Preferences:
+                new = preferences.changed(old, options, settings)
+                return stack.enter_context(preferences.storing_secrets(old.preferences, new, settings))
+
+            installation.set_preferences(name, change, settings)
     plugin = installation.load_installed(name, installation.record_of(name, read_records(settings.home)), settings)
     if options.json:
         print_json({"name": name, "declaredOptions": plugin.options, "preferences": plugin.preferences})
@@ -247,11 +258,12 @@ def _uninstall(options: argparse.Namespace, settings: Settings) -> None:
             raise InvalidInput(f"{name} is installed; --source is for data that an uninstalled plugin left.")
         source = _canonical(options.source, settings)
     question = f"Also delete the data of {name} in every session?"
-    removes_data = options.yes or (not options.keep_data and os.isatty(0) and _agrees(question))
+    removes_data = options.yes or (not options.keep_data and os.isatty(0) and preferences.agrees(question))
     # The data goes first, so that the command can be run again if a session is busy.
     others = _remove_data(name, "a damaged record" if source == "" else source, settings) if removes_data else []
     if name in records:
-        installation.uninstall(name, settings)
+        with preferences.storing_secrets(records[name].preferences, Preferences(), settings):
+            installation.uninstall(name, settings)
     if options.json:
         print_json({"uninstalled": name, "dataRemoved": removes_data} | ({"dataKeptFor": others} if others else {}))
         return
@@ -287,6 +299,7 @@ def _summary(plugin: Plugin, old: Plugin | None = None) -> list[str]:
         one_line(f"{f'{title(old)} -> ' if old else ''}{title(plugin)} from {plugin.source}"),
         *(f"- {line}" for line in before if line not in now),
         *(f"{' ' if line in before else '+'} {line}" for line in now),
+        *(one_line(f"  {line}") for line in preferences.lines(plugin) if plugin.preferences != Preferences()),
         *plugin_findings(plugin),
     ]
 
@@ -296,17 +309,12 @@ def _review(options: argparse.Namespace, question: str | None, lines: Iterable[s
     if asks or not options.json:
         for line in lines:
             print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
-    if question and asks and not _agrees(question):
+    if question and asks and not preferences.agrees(question):
         raise Declined("Nothing was changed.")
 
 
 def _asks(options: argparse.Namespace) -> bool:
     return not options.yes and os.isatty(0)
-
-
-def _agrees(question: str) -> bool:
-    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
 
 
 def _loaded(name: str, record: InstallRecord, settings: Settings) -> Plugin | PlugboxError:

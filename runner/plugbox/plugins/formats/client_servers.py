@@ -190,13 +190,14 @@ class ServerReader:
         return fill(text, {})
 
     def _ungranted(self, server: Server) -> Iterator[BadServer]:
+        stored = {(grant.server, grant.variable) for grant in self._preferences.secrets}
         if isinstance(server, StdioServer):
             texts = {"args": server.args if self._preferences.secrets_in_args else (), "env": server.env.values()}
         else:
             texts = {"url": [server.url], "headers": server.headers.values()}
         for field, values in texts.items():
             for name, has_default in variables("\n".join(values)).items():
-                if not has_default:
+                if not has_default and (server.name, name) not in stored:
                     reason = f"${{{name}}} in {field} stays as written unless it is granted."
                     fix = f"To give the server that secret, pass --grant-env {server.name}:{name}."
                     yield BadServer(field, reason, fix, LAYOUT_RULE)
