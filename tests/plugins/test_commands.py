@@ -173,3 +173,10 @@ def test_two_plugins_with_one_servers_name_each_answer(cli, tmp_path):
     cli("call", "twin-notes", "add", '{"text": "milk"}')
     assert [cli("call", it, "list").stdout for it in ("notes-notes", "twin-notes")] == ["No notes yet.\n", "milk\n"]
     assert cli.json("tools", "--strict", "-p", NOTES, "-p", twin, status=1)["error"]["code"] == "plugin_conflict"
+
+
+def test_a_server_of_a_clients_layout_starts_in_the_shared_project(cli, tmp_path):
+    script = 'test -f "$1" && test "$2" = /workspace && exec python3 "$CLAUDE_PLUGIN_ROOT/server.py" "$PLUGIN_DATA/n"'
+    server = {"command": "/bin/sh", "args": ["-c", script, "sh", "${FILE:-mark}", "${CLAUDE_PROJECT_DIR}"]}
+    root = write(tmp_path / "notes", {".mcp.json": {"notes": server}, "server.py": (NOTES / "server.py").read_text()})
+    assert notes(cli, "-p", root, "--workspace", write(tmp_path / "project", {"mark": ""})) == "No notes yet."

@@ -142,3 +142,17 @@ def test_parts_of_one_name_work_under_their_plugins_names():
 def test_a_strict_configuration_refuses_a_clash():
     with pytest.raises(PluginConflict):
         compose(replace(Configuration(plugins=twins()), strict=True))
+
+
+@pytest.mark.parametrize(("default", "uses"), [("x" * 2000, 1), ("x" * 1000, 2000), ([""] * 300, 4000)])
+def test_options_cannot_multiply_a_packages_size(default, uses):
+    server = {"command": "x", "args": ["${user_config.a}"] * uses}
+    options = {"a": {"default": default, "multiple": True}}
+    plugin = plugin_of({MANIFEST: {"name": "demo", "userConfig": options, "mcpServers": {"s": server}}})
+    assert any("limit" in it.reason for it in plugin.skipped)
+    assert sum(len(arg) + 1 for it in plugin.mcp_servers for arg in it.args) < 100
+
+
+def test_the_number_of_hooks_is_bounded():
+    plugin = plugin_of({"hooks.json": {"Stop": [{"command": "x"}] * 1500}})
+    assert (len(plugin.hooks), len(plugin.skipped)) == (1000, 1)

@@ -16,7 +16,7 @@ from plugbox.plugins.formats.placeholders import Places, text_values
 from plugbox.plugins.model import Agent, Command, Plugin, Skill
 
 Component = TypeVar("Component", bound=Agent | Command | Skill)
-_SHELL = r"(?ms)^```!\n(.*?)\n```$|(?<!\S)!`([^`\n]++)`"
+_SHELL = r"(?ms)^```!\n(.*?)(?:\n```$|\Z)|(?<!\S)!`([^`\n]++)`"
 _PLACEHOLDER = r"\$(?:ARGUMENTS\[(\d{1,4})\]|(\d{1,4})(?!\w)|\{([\w.-]++)\}|([A-Za-z_]\w*+))"
 
 

@@ -38,6 +38,7 @@ _PLACEHOLDERS = {
     "CLAUDE_PLUGIN_DATA": "${PLUGIN_DATA}",
     "userHome": "${HOME}",
 }
+_FILLED_LENGTH = 1_000_000
 _PLACEHOLDER = re.compile(r"\$\{(env:|input:|user_config\.)?([\w./-]++)(:-[^{}]*+)?\}")
 
 
@@ -58,7 +59,7 @@ class ServerReader:
         """With `in_project`, a server that names no `cwd` starts in the project, and else in the plugin's root."""
         self._tree, self._findings, self._plugin = tree, findings, plugin
         self._options, self._values, self._preferences = options, values, preferences
-        self._in_project = in_project
+        self._in_project, self._filled_length = in_project, 0
 
     def read(self, document: Document, at: Pointer, name: str, entry: object) -> Server:
         """The server that `entry` declares. `at` is its place in `document`."""
@@ -160,8 +161,15 @@ class ServerReader:
         """An option that is a whole argument becomes one argument for each of its values."""
         found = re.fullmatch(r"\$\{user_config\.([\w.-]+)\}", arg)
         if found and found[1] in self._values and self._options[found[1]].multiple:
-            return self._values[found[1]]
+            return self._option(found[1])
         return (arg,)
+
+    def _option(self, key: str) -> tuple[str, ...]:
+        self._filled_length += sum(len(value) + 1 for value in self._values[key])
+        if self._filled_length > _FILLED_LENGTH:
+            reason = f"Its options fill in over {_FILLED_LENGTH:,} characters, which is the limit."
+            raise BadServer("", reason, "Use them in fewer places.", LAYOUT_RULE)
+        return self._values[key]
 
     def _filled(self, text: str) -> str:
         """With options and configured variables filled in, and other placeholders in one spelling."""
@@ -169,7 +177,7 @@ class ServerReader:
         def value(found: re.Match[str]) -> str:
             kind, name, default = found.groups("")
             if kind == "user_config." and name in self._values:
-                return _PLACEHOLDER.sub(folder, ",".join(self._values[name])) or default[2:]
+                return _PLACEHOLDER.sub(folder, ",".join(self._option(name))) or default[2:]
             if kind in ("user_config.", "input:"):
                 optional = name in self._options and not self._options[name].required
                 name, default = variable_name(name), default or ":-" * optional

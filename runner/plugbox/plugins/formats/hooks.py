@@ -17,6 +17,7 @@ EVENTS = (
     *("SessionStart", "UserPromptSubmit", "UserPromptExpansion", "PreToolUse", "PostToolUse", "PostToolUseFailure"),
     *("Stop", "SubagentStart", "SubagentStop"),
 )
+_MAX_HOOKS = 1000
 
 
 class _Handler(Struct, frozen=True, rename={"background": "async", "condition": "if", "wakes": "asyncRewake"}):
@@ -31,12 +32,17 @@ class _Handler(Struct, frozen=True, rename={"background": "async", "condition": 
 
 
 def read_hooks(declared: Declarations, plugin: Plugin) -> tuple[Hook, ...]:
-    hooks = []
+    hooks: list[Hook] = []
+    count = 0
     for document, at, events in declared.tables("hooks", ("hooks/hooks.json", "hooks.json")):
         for event, groups in events.items():
             if isinstance(groups, str | int) and event in ("description", "version"):
                 continue
             for matcher, handler in _handlers(groups):
+                if (count := count + 1) > _MAX_HOOKS:
+                    reason = f"A plugin can have {_MAX_HOOKS:,} hooks, so the rest are not run."
+                    declared.findings.skipped.append(document.finding((*at, event), reason, NOT_RUN, "Merge them."))
+                    return tuple(hooks)
                 with declared.findings.isolating():
                     hooks.append(_hook(document, (*at, event), matcher, handler, plugin.name))
     return tuple(hooks)

@@ -10,6 +10,8 @@ from plugbox.plugins.formats.declarations import LAYOUT_RULE, Declarations
 from plugbox.plugins.model import Option, Preferences
 
 OptionValues = dict[str, tuple[str, ...]]
+#: A default is copied to each place that uses it.
+_DEFAULT_LENGTH = 1024
 
 
 def read_options(
@@ -23,10 +25,14 @@ def read_options(
             for key, entry in table.items() if isinstance(table, dict) else [("", table)]:
                 with declared.findings.isolating():
                     try:
-                        options[key] = option = msgspec.convert(entry, Option)
+                        option = msgspec.convert(entry, Option)
                     except msgspec.ValidationError as error:
                         fix = "Give each option a type, a title and a description."
                         raise Violation(manifest.finding((field, key), f"{error}.", LAYOUT_RULE, fix)) from None
+                    if len(as_text(entry.get("default"))) > _DEFAULT_LENGTH:
+                        reason = f"Its default has over {_DEFAULT_LENGTH:,} characters, which is the limit."
+                        raise Violation(manifest.finding((field, key), reason, LAYOUT_RULE, "Shorten it."))
+                    options[key] = option
                     if option.sensitive:
                         continue
                     values[key] = preferences.options.get(key, _texts(entry.get("default")))

@@ -23,6 +23,8 @@ class Places(Struct, frozen=True, kw_only=True):
     project: str
     #: Only a server's entry can name this one.
     home: str = "${HOME}"
+    #: The conversation's id, which only a prompt can name.
+    session: str = "${CLAUDE_SESSION_ID}"
 
     def variables(self) -> dict[str, str]:
         """Each folder but the home, under every name that a client gives it."""
@@ -42,6 +44,7 @@ def fill_text(text: str, plugin: Plugin | None, places: Places, *, path: str = "
 def text_values(plugin: Plugin | None, places: Places, path: str = "") -> dict[str, str]:
     """What each `${NAME}` stands for in the text of the file `path`."""
     values = places.variables() | {"CLAUDE_SKILL_DIR": posixpath.dirname(f"{places.root}/{path}")}
+    values["CLAUDE_SESSION_ID"] = places.session
     options = plugin.option_values if plugin else {}
     return values | {f"user_config.{key}": ",".join(value) for key, value in options.items()}
 
