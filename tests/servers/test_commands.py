@@ -6,9 +6,11 @@ import signal
 
 import pytest
 
-from tests.servers.conftest import MOCK, mock, shell
+from plugbox.cli.mcp import name_for
+from tests.servers.conftest import LATEST, MOCK, mock, shell
 from tests.soak.census import children
 from tests.support.messages import tool_call
+from tests.support.sessions import text_of
 
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {"sampling": {}}, "clientInfo": {"name": "t", "version": "1"}}
 
@@ -78,3 +80,82 @@ def test_mcp_ends_with_the_cause_when_its_sandbox_does(cli, kit):
 
 def test_mcp_names_the_servers_there_are(cli, kit):
     assert "mock, bad" in cli("mcp", "-p", kit, "other", status=1).stderr
+
+
+class Editor:
+    """Speaks to a running `plugbox mcp`."""
+
+    def __init__(self, process):
+        self.process = process
+        self.ask("initialize", **HELLO)
+
+    def read(self, wanted):
+        return next(filter(wanted, map(json.loads, self.process.stdout)))
+
+    def ask(self, method, **params):
+        self.process.stdin.write(lines({"id": 1, "method": method, "params": params}))
+        self.process.stdin.flush()
+        return self.read(lambda it: "id" in it)["result"]
+
+    def call(self, tool, **arguments):
+        return text_of(self.ask("tools/call", name=tool, arguments=arguments))
+
+
+SKILLFUL = {
+    "mock.py": MOCK,
+    "skills/count/SKILL.md": "---\nname: count\ndescription: Counts words.\n---\nRun ${CLAUDE_SKILL_DIR}/count.sh.",
+    "skills/count/count.sh": "echo $#",
+    "skills/ship/SKILL.md": "---\nname: ship\ndescription: Ships.\ndisable-model-invocation: true\n---\nShip it.",
+    "commands/greet.md": "---\ndescription: Greets.\n---\nGreet $ARGUMENTS from !`echo here`.",
+}
+
+
+def test_mcp_with_no_server_serves_tools_skills_and_commands(cli, make_plugin):
+    kit = make_plugin("kit", {"mock": mock(), "bad": shell("echo no key >&2; exit 4")}, SKILLFUL)
+    with cli.start("mcp", "-p", kit, stderr=-1) as process:
+        editor = Editor(process)
+        assert editor.call("mock__echo", value="hi") == "hi"
+        tools = {it["name"]: it.get("description") for it in editor.ask("tools/list")["tools"]}
+        assert tools["skill"].endswith("Skills:\n- count: Counts words.") and "mock__echo" in tools
+        script = editor.call("skill", name="count").rpartition("Run ")[2].rstrip(".")
+        assert editor.call("run_skill_command", skill="count", command=f"sh {script} a b") == "2\n"
+        assert editor.call("skill", name="count", file="count.sh") == "echo $#"
+        assert "no file" in editor.call("skill", name="count", file="../../../../etc/passwd")
+        assert "Only the user" in editor.call("skill", name="ship")
+        assert "status 1" in editor.call("run_skill_command", skill="count", command="echo >> $PLUGIN_ROOT/mock.py")
+        assert [it["name"] for it in editor.ask("prompts/list")["prompts"]] == ["greet", "ship"]
+        (message,) = editor.ask("prompts/get", name="greet", arguments={"arguments": "`id`"})["messages"]
+        assert message["content"]["text"] == "Greet `id` from here."
+        process.stdin.close()
+        assert (process.wait(60), "no key" in process.stderr.read()) == (0, True)
+
+
+def test_an_install_shows_in_a_running_mcp(cli, make_plugin):
+    with cli.start("mcp") as process:
+        editor = Editor(process)
+        assert editor.ask("tools/list") == {"tools": []}
+        cli("plugins", "install", "--yes", make_plugin("kit", {"mock": mock()}, {"mock.py": MOCK}))
+        editor.read(lambda it: it.get("method") == "notifications/tools/list_changed")
+        assert editor.call("mock__echo", value="new") == "new"
+
+
+def test_mcp_runs_a_bare_command_with_its_grants_and_keeps_its_data(cli):
+    cli.env["API_KEY"] = "sk-0123456789"
+    for starts, flags in (1, []), (2, ["--grant-env", "any:API_KEY"]):
+        done = cli("mcp", *flags, "--", "python3", "-IS", "-c", MOCK, LATEST, "-p", input=lines(tool_call("about", 1)))
+        facts = json.loads(text_of(json.loads(done.stdout)["result"]))
+        assert (facts["starts"], facts["argv"], "API_KEY" in facts["env"]) == (starts, ["-p"], bool(flags))
+    assert "after --" in cli("mcp", "--", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("npx -y @modelcontextprotocol/server-memory@1.2 /data", "server-memory"),
+        ("uvx mcp-server-time==0.6", "mcp-server-time"),
+        ("/usr/bin/python3.12 ./tools/notes.py", "notes"),
+        ("node", "server"),
+    ],
+)
+def test_a_bare_server_is_named_for_its_package_or_program(command, name):
+    assert name_for(command.split()) == name

@@ -1,12 +1,35 @@
-"""`plugbox mcp`"""
+"""`plugbox mcp`: serves one server, a bare command or all plugins on stdin and stdout."""
+
+from __future__ import annotations
 
 import argparse
 import asyncio
+import re
 import select
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from plugbox.cli.opening import add_session_flags, open_session, run_async
+from plugbox.cli.opening import (
+    add_session_flags,
+    load_settings_and_configuration,
+    open_session,
+    run_async,
+    settings_for,
+)
 from plugbox.cli.stdio import Stdio
-from plugbox.errors import ServerFailed
+from plugbox.errors import InvalidInput, PlugboxError, ServerFailed
+from plugbox.sessions.session import Session
+from plugbox.text import printable
+
+if TYPE_CHECKING:
+    from plugbox.plugins.model import Plugin
+
+#: How often the installed plugins are checked for a change.
+POLL_SECONDS = 1.0
+_LAUNCHER = r"npx|npm|bunx?|uvx?|pipx|deno|node|python[\d.]*|(?:ba)?sh|env|exec|run|tool|x"
+_NAME = r"[A-Za-z][\w.-]{0,39}"
 
 
 class _Caller(Stdio):
@@ -31,29 +54,66 @@ class _Caller(Stdio):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("server", metavar="SERVER")
+    parser.usage = "plugbox mcp [OPTIONS] [SERVER] [-- COMMAND…]"
+    parser.add_argument("server", metavar="SERVER", nargs="?", help="one server; without it, all plugins as one")
     add_session_flags(parser)
+    parse = parser.parse_args
+
+    def parse_up_to_the_command(words: list[str], options: argparse.Namespace) -> argparse.Namespace:
+        """argparse drops `--`, and so cannot tell SERVER from COMMAND."""
+        end = words.index("--") if "--" in words else len(words)
+        options.server_command = words[end + 1 :] if "--" in words else None
+        return parse(words[:end], options)
+
+    parser.parse_args = parse_up_to_the_command  # type: ignore[method-assign, assignment]
 
 
 def run(options: argparse.Namespace) -> int:
     return run_async(_serve(options))
 
 
+def name_for(command: Sequence[str]) -> str:
+    """Name a bare server for its package or program: `npx -y @scope/server-memory@1` gives `server-memory`."""
+    words = (re.sub(r"(?<=.)[@=<>\[].*|\.\w\w$", "", word.rpartition("/")[2]) for word in command if word[:1] != "-")
+    return next((word for word in words if not re.fullmatch(_LAUNCHER, word) and re.fullmatch(_NAME, word)), "server")
+
+
+def _bare_server(options: argparse.Namespace) -> Plugin:
+    """Return the plugin for `-- COMMAND`. Being the only server, it gets each grant, whatever name that has."""
+    from plugbox.plugins.configuration.bare_servers import bare_server
+
+    if options.plugin or options.config:
+        raise InvalidInput("Give either a COMMAND or -p and --config. `plugbox plugins add` makes a command a plugin.")
+    options.server = options.server or name_for(options.server_command)
+    options.grant_env = [(options.server, *rest) for _, *rest in options.grant_env]
+    return bare_server(options.server, options.server_command, settings_for(options))
+
+
 async def _serve(options: argparse.Namespace) -> int:
-    async with open_session(options, start=[options.server]) as session, session.using() as live:
+    plugins = [] if options.server_command is None else [_bare_server(options)]
+    name: str | None = options.server
+    stamp = None if name else _installed(options)
+    async with (
+        open_session(options, start=[name] if name else None, plugins=plugins) as session,
+        session.using() as live,
+    ):
         from plugbox.relay.pump import pump
 
-        caller, client = _Caller(), live.servers.connect(options.server)
+        caller, servers = _Caller(), session.servers
+        if name:
+            client = servers.connect(name)
+        else:
+            from plugbox.sessions.hub import connect_hub
+
+            client = connect_hub(session)
 
         def failure() -> str | None:
-            return next(
-                (it.error if it.state == "failed" else None for it in live.servers.statuses()), "it was stopped."
-            )
+            return status.error if name and (status := servers.status(name)).state == "failed" else None
 
         async def end_with_the_server() -> None:
             """A client knows what to do about a server that exits, and not about one that refuses everything."""
             while not (failure() or live.sandbox.cause):
-                await live.servers.changed()
+                await servers.changed()
             client.end_after_answering()
 
         async def end_with_the_caller() -> None:
@@ -61,11 +121,54 @@ async def _serve(options: argparse.Namespace) -> int:
             client.close()
 
         async with asyncio.TaskGroup() as group:
-            watching = group.create_task(end_with_the_server()), group.create_task(end_with_the_caller())
+            watchers = [end_with_the_caller(), _report(session, fatal=name)]
+            watchers.append(end_with_the_server() if name else _follow_installed(options, session, stamp))
+            tasks = [group.create_task(it) for it in watchers]
             await pump(caller, client)
-            for task in watching:
+            for task in tasks:
                 task.cancel()
-        live.sandbox.check()
+        if name:
+            live.sandbox.check()
         if cause := failure():
-            raise ServerFailed(f"The MCP server {options.server!r} failed: {cause}", server=options.server)
+            raise ServerFailed(f"The MCP server {name!r} failed: {cause}", server=name)
     return 0
+
+
+async def _report(session: Session, fatal: str | None) -> None:
+    """Say on stderr, which editors keep, what is wrong with each server. The failure of `fatal` ends the command."""
+    said: dict[str, list[str]] = {}
+    while True:
+        for status in session.servers.statuses():
+            error = None if (status.name, status.state) == (fatal, "failed") else status.error
+            before, said[status.name] = said.get(status.name, []), [*filter(None, [error]), *status.warnings]
+            for line in said[status.name]:
+                if line not in before:
+                    _say(f"The MCP server {status.name!r}: {line}")
+        await session.servers.changed()
+
+
+def _installed(options: argparse.Namespace) -> object:
+    """Return a value that changes with the installed plugins, if those are what the command serves."""
+    from plugbox.plugins.installed.records import installed_stamp
+
+    return None if options.plugin or options.config else installed_stamp(settings_for(options).home)
+
+
+async def _follow_installed(options: argparse.Namespace, session: Session, stamp: object) -> None:
+    from plugbox.plugins.installed.records import installed_stamp
+
+    if not (session.composition.servers or session.composition.skills or session.composition.commands):
+        _say("There is nothing to serve yet. Install a plugin with `plugbox plugins install`, or name one with -p.")
+    while not (options.plugin or options.config):
+        await asyncio.sleep(POLL_SECONDS)
+        before, stamp = stamp, installed_stamp(session.settings.home)
+        try:
+            if stamp != before:
+                await session.configure(lambda: load_settings_and_configuration(options)[1])
+        except PlugboxError as error:
+            _say(f"The change of plugins was not applied: {error.message}")
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(f"plugbox: {printable(text)}", file=sys.stderr, flush=True)

@@ -263,7 +263,11 @@ class Client:
         except Malformed as error:
             self._refuse(jsonrpc.ends_of(line), error, batch)
             return
-        call = Call(self, message, len(line), batch)
+        self.submit(message, len(line), batch)
+
+    def submit(self, message: Message, size: int, batch: Batch | None) -> None:
+        """Hand over a decoded request or notification, whose id is not in use."""
+        call = Call(self, message, size, batch)
         if call.id is not UNSET:
             self._has_requested |= call.method != "server/discover"
             self.calls[call.id] = call

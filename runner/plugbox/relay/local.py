@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Raw, Struct
 
 from plugbox.errors import PlugboxError
 from plugbox.log import log
@@ -38,7 +38,7 @@ class LocalPrompt(Struct, frozen=True):
 class _Params(Struct, rename="camel"):
     name: str = ""
     arguments: Json | None = None
-    request_id: Id | None = None
+    request_id: Id = 0
 
 
 def text_result(text: str, *, is_error: bool = False) -> Json:
@@ -55,25 +55,25 @@ class LocalServer:
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._running: dict[Id, asyncio.Task[None]] = {}
         self._tasks = Tasks()
+        self._is_open = False
 
     def replace(self, tools: Iterable[LocalTool], prompts: Iterable[LocalPrompt] = ()) -> None:
         """Serve these from now on, and announce each list that has changed."""
-        before = self._lists()
+        before = self.lists()
         self.tools, self.prompts = {it.name: it for it in tools}, {it.name: it for it in prompts}
-        for kind, entries in self._lists().items():
-            if entries != before[kind]:
+        for kind, entries in self.lists().items():
+            if self._is_open and entries != before[kind]:
                 self._outbox.put_nowait(jsonrpc.encode(jsonrpc.notification(f"notifications/{kind}/list_changed")))
 
     async def open(self) -> Link:
-        self._outbox = asyncio.Queue()
+        self._outbox, self._is_open = asyncio.Queue(), True
         return self
 
     def send(self, message: bytes) -> None:
         request = jsonrpc.decode(message)
-        params = jsonrpc.read(request.params, _Params)
         if request.id is not UNSET and request.id is not None:
-            self._running[request.id] = self._tasks.start(self._serve(request.id, request.method or "", params))
-        elif params and params.request_id is not None and (task := self._running.pop(params.request_id, None)):
+            self._running[request.id] = self._tasks.start(self._serve(request.id, request.method or "", request.params))
+        elif (params := jsonrpc.read(request.params, _Params)) and (task := self._running.pop(params.request_id, None)):
             task.cancel()
 
     async def drain(self) -> None:
@@ -89,28 +89,33 @@ class LocalServer:
         await self._tasks.aclose()
         self._running.clear()
 
-    def _lists(self) -> dict[str, list[Json]]:
+    def lists(self) -> dict[str, list[Json]]:
+        """Return the entries of the lists of `tools` and of `prompts`."""
         tools, prompts = self.tools.values(), self.prompts.values()
         return {
             "tools": [{"name": it.name, "description": it.description, "inputSchema": it.input_schema} for it in tools],
             "prompts": [{"name": it.name, "description": it.description, "arguments": it.arguments} for it in prompts],
         }
 
-    async def _serve(self, request: Id, method: str, params: _Params | None) -> None:
+    async def answer(self, method: str, params: Raw) -> Message:
+        """Return the answer to one request."""
         try:
-            answer = await self._answer(method, params)
+            return await self._run(method, jsonrpc.read(params or b"{}", _Params))
         except PlugboxError as error:
-            answer = jsonrpc.failure(jsonrpc.INVALID_PARAMS, error.message)
             if method == "tools/call":
-                answer = jsonrpc.success(text_result(error.message, is_error=True))
+                return jsonrpc.success(text_result(error.message, is_error=True))
+            return jsonrpc.failure(jsonrpc.INVALID_PARAMS, error.message)
         except Exception as error:
             log.error("local_server_failed", exc_info=error)
-            answer = jsonrpc.failure(jsonrpc.INTERNAL_ERROR, f"Plugbox failed with {type(error).__name__}.")
+            return jsonrpc.failure(jsonrpc.INTERNAL_ERROR, f"Plugbox failed with {type(error).__name__}.")
+
+    async def _serve(self, request: Id, method: str, params: Raw) -> None:
+        answer = await self.answer(method, params)
         self._running.pop(request, None)
         answer.id = request
         self._outbox.put_nowait(jsonrpc.encode(answer))
 
-    async def _answer(self, method: str, params: _Params | None) -> Message:
+    async def _run(self, method: str, params: _Params | None) -> Message:
         if params is None:
             return jsonrpc.failure(jsonrpc.INVALID_PARAMS, "`name` must be a string, and `arguments` an object.")
         match method:
@@ -122,7 +127,7 @@ class LocalServer:
                 return jsonrpc.success({})
             case "tools/list" | "prompts/list":
                 kind = method.removesuffix("/list")
-                return jsonrpc.success({kind: self._lists()[kind]})
+                return jsonrpc.success({kind: self.lists()[kind]})
             case "tools/call" if tool := self.tools.get(params.name):
                 return jsonrpc.success(await tool.run(params.arguments or {}))
             case "prompts/get" if prompt := self.prompts.get(params.name):

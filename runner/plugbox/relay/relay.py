@@ -85,6 +85,11 @@ class Relay:
         return bool(self._held or self._in_flight)
 
     @property
+    def is_awaited(self) -> bool:
+        """Whether the server is still to say what it offers, and has not failed."""
+        return not (self.greeting or self._failure)
+
+    @property
     def agent_clients(self) -> int:
         return sum(client.agent for client in self.fanout.clients)
 
@@ -162,7 +167,7 @@ class Relay:
             case "initialize":
                 return handshake.initialized(call, greeting)
             case "tools/list":
-                return self.tools.kept_page(call.client)
+                return jsonrpc.success({"tools": self.tools.kept(call.client)})
             case "logging/setLevel" if jsonrpc.read(call.params.get("level"), str) in revisions.LEVELS:
                 self.fanout.set_level(call)
                 return jsonrpc.success({})

@@ -62,6 +62,8 @@ class Tools:
         self.warnings: list[str] = []
         #: Whether the kept list is all that the server had when it was last asked.
         self.is_whole = False
+        #: If set, only the tools whose definitions it accepts are listed and callable. Set it before a listing.
+        self.approves: Callable[[Raw], bool] | None = None
         self._server, self._redactor, self._on_change = server, redactor, on_change
         self._listed: dict[str, Tool] = {}
         self._hidden: set[str] = set()
@@ -101,16 +103,18 @@ class Tools:
             call.tool = view.original_name(asked, self.names)
             if view.only is not None and call.tool not in view.only:
                 raise Malformed(f"the tool {asked!r:.200} is not among this agent's tools")
-        if self.disabled or (view and view.only is not None):
+        if self.disabled or self.approves or (view and view.only is not None):
             self._check(call)
         if call.tool is not None:
             name = tool.real_name if (tool := self._listed.get(call.tool)) else call.tool
             if name != asked:
                 call.params["name"] = jsonrpc.raw(name)
 
-    def kept_page(self, client: Client) -> Message:
-        """Return the kept list as one page."""
-        return jsonrpc.success({"tools": self._shown(self._listed, self._hidden, client)})
+    def kept(self, client: Client) -> list[Raw]:
+        """Return the kept list as a client sees it. If it is old, it is checked afterwards."""
+        if time.monotonic() - self._listed_at > FRESH_SECONDS:
+            self._needs_check.set()
+        return self._shown(self._listed, self._hidden, client)
 
     def answer(self, call: Call) -> Message | None:
         """Answer a `tools/list` from the kept list, or return None if the server should."""
@@ -118,9 +122,7 @@ class Tools:
         is_first, call.client.has_listed = not call.client.has_listed, True
         if call.params.get("cursor", jsonrpc.NULL) != jsonrpc.NULL or not (is_first or self._pages_fail):
             return None
-        if time.monotonic() - self._listed_at > FRESH_SECONDS:
-            self._needs_check.set()
-        return self.kept_page(call.client) if self._current or self._pages_fail else None
+        return jsonrpc.success({"tools": self.kept(call.client)}) if self._current or self._pages_fail else None
 
     def as_shown(self, page: Message, client: Client) -> Message:
         """Return a page that the server sent, repaired and filtered for this client."""
@@ -128,7 +130,7 @@ class Tools:
             return page
         result = jsonrpc.members(page.result)
         tools = usable(_entries(result), self._redactor)[0]
-        hidden = self._hidden | self._matching(self.disabled, tools)
+        hidden = self._hidden | self._matching(self.disabled, tools) | self._unapproved(tools)
         cursor = {"nextCursor": result["nextCursor"]} if "nextCursor" in result else {}
         rest = Message(result=jsonrpc.raw({key: it for key, it in result.items() if key != "tools"}))
         self._redactor.message(rest)
@@ -173,6 +175,8 @@ class Tools:
         self._listed_at, self.is_whole = time.monotonic(), not fault
         self._current = not fault and not self._needs_check.is_set()
         self._pages_fail = bool(fault and tools) and fault != _TOO_LONG
+        if unapproved := sorted(self._unapproved(tools)):
+            warnings.insert(0, f"These tools are not as plugbox.lock has them: {', '.join(unapproved):.1000}.")
         warnings = [fault, *warnings] if fault else warnings
         if len(warnings) > MAX_WARNINGS:
             warnings[MAX_WARNINGS:] = [f"{len(warnings) - MAX_WARNINGS} more tools were left out or renamed."]
@@ -182,8 +186,11 @@ class Tools:
             await server.peer.log_output(f"[plugbox] {warning}\n".encode())
 
     def _keep(self, tools: dict[str, Tool]) -> None:
-        self._listed, self._hidden = tools, self._matching(self.disabled, tools)
+        self._listed, self._hidden = tools, self._matching(self.disabled, tools) | self._unapproved(tools)
         self.names = [name for name in tools if name not in self._hidden]
+
+    def _unapproved(self, tools: dict[str, Tool]) -> set[str]:
+        return {name for name, it in tools.items() if not self.approves(it.definition)} if self.approves else set()
 
     def _matching(self, wanted: Collection[str], tools: dict[str, Tool]) -> set[str]:
         if not wanted or EVERY_TOOL in wanted:
@@ -214,6 +221,8 @@ class Tools:
         if tool is None:
             if fold(call.method) == "toolscall":
                 raise Malformed("the method is spelled `tools/call`", jsonrpc.METHOD_NOT_FOUND)
+        elif self.approves and not (tool in self._listed and self.approves(self._listed[tool].definition)):
+            raise Malformed(f"the tool {tool!r:.200} is not as plugbox.lock has it; review it with `plugbox lock`")
         elif tool in self._hidden or (tool not in self._listed and self._resembles_disabled(tool)):
             raise Malformed(f"the tool {tool!r:.200} is disabled in this session")
         elif any(key not in ("name", "arguments", "_meta") and fold(key) == "name" for key in call.params):

@@ -1,12 +1,14 @@
 """The MCP servers of one session."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Raw
 
@@ -19,7 +21,7 @@ from plugbox.relay.audit import Audit
 from plugbox.relay.client import Client
 from plugbox.relay.intercept import AgentView, Interceptor, Rename
 from plugbox.relay.link import Link
-from plugbox.relay.local import LocalServer
+from plugbox.relay.local import LocalPrompt, LocalServer, LocalTool
 from plugbox.relay.pump import pump
 from plugbox.relay.relay import Relay
 from plugbox.relay.tools import disabled_for
@@ -40,6 +42,12 @@ from plugbox.settings import Settings
 from plugbox.tasks import uninterrupted
 from plugbox_bridge import jsonrpc
 
+if TYPE_CHECKING:
+    from plugbox.relay.hub import Hub
+
+#: Gives the tools and prompts that the hub serves itself for a configuration.
+OwnOffer = Callable[[Composition], tuple[list[LocalTool], list[LocalPrompt]]]
+
 
 class Change(NamedTuple):
     """A configuration that has been checked, and that `ServerSet.commit` can put into force without failing."""
@@ -47,7 +55,7 @@ class Change(NamedTuple):
     permissions: Permissions
     sources: dict[str, EffectiveServer]
     plans: dict[str, Launch | Dial]
-    disabled_tools: frozenset[str]
+    composition: Composition
 
 
 class _Served:
@@ -109,7 +117,9 @@ class ServerSet:
         self._servers: dict[str, _Server] = {}
         #: Servers of Plugbox's own, which only agents see. They end with the sandbox.
         self._local: dict[str, tuple[LocalServer, _Served]] = {}
-        self._disabled: frozenset[str] = frozenset()
+        self._composition = Composition()
+        self._hub: Hub | None = None
+        self._own_offer: OwnOffer | None = None
         self._changed = asyncio.Event()
         self._created = time.monotonic()
 
@@ -152,7 +162,7 @@ class ServerSet:
         sources = {name: source for name, source in sources.items() if start is None or name in start}
         permissions = await self.gate.prepare(composition)
         plans = {name: plan(source, permissions, login_owners, shares_project) for name, source in sources.items()}
-        return Change(permissions, sources, plans, composition.disabled_tools)
+        return Change(permissions, sources, plans, composition)
 
     async def commit(self, change: Change) -> None:
         """Stop what has gone or changed, switch the gate, and start what is new or has failed, without waiting.
@@ -229,7 +239,7 @@ class ServerSet:
         return {
             entry
             for name, server in self._servers.items()
-            for entry in self._disabled
+            for entry in self._composition.disabled_tools
             if server.relay.tools.matching(disabled_for(name, [entry], self._servers))
         }
 
@@ -255,6 +265,15 @@ class ServerSet:
     def connect(self, server: str) -> Client:
         """A new client, which may send while the server is still starting. Close it when done."""
         return self._named(server).relay.connect()
+
+    def connect_hub(self, own_offer: OwnOffer) -> Client:
+        """Return a new client of all the servers at once, and of the tools and prompts that `own_offer` gives."""
+        if not self._hub:
+            from plugbox.relay.hub import Hub
+
+            self._hub, self._own_offer = Hub(self._limits.message_bytes), own_offer
+            self._offer_own()
+        return self._hub.connect()
 
     async def call(self, server: str, tool: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The MCP result. A tool's own failure is a result, with `isError`; any other raises `ServerFailed`."""
@@ -324,7 +343,9 @@ class ServerSet:
     async def aclose(self) -> None:
         """Stop the servers for good, and give each client the end of its messages."""
         await uninterrupted(self._stop_local())
-        await self.commit(Change(self.gate.permissions, {}, {}, frozenset()))
+        await self.commit(Change(self.gate.permissions, {}, {}, Composition()))
+        if self._hub:
+            self._hub.close()
 
     def _named(self, name: str) -> _Server:
         if name not in self._servers:
@@ -332,7 +353,14 @@ class ServerSet:
             raise ServerNotFound(f"The session has no server `{name}`; {known}.", servers=list(self._servers))
         return self._servers[name]
 
+    def _offer_own(self) -> None:
+        if self._hub and self._own_offer:
+            self._hub.own.replace(*self._own_offer(self._composition))
+            self._notify()
+
     def _notify(self) -> None:
+        if self._hub:
+            self._hub.update({name: server.relay for name, server in self._servers.items()})
         self._changed.set()
         self._changed.clear()
 
@@ -352,7 +380,7 @@ class ServerSet:
 
     def _switch(self, change: Change) -> None:
         self.gate.commit(change.permissions)
-        self._disabled = change.disabled_tools
+        self._composition = change.composition
         servers = {}
         for name, source in change.sources.items():
             how, known = change.plans[name], self._servers.get(name)
@@ -363,9 +391,10 @@ class ServerSet:
                     prepared.remembered() if prepared else None, prepared.remember if prepared else None
                 )
             server.source, server.plan, server.network = source, how, change.permissions.network
-            if server.relay.disable(disabled_for(name, self._disabled, change.sources)):
+            if server.relay.disable(disabled_for(name, self._composition.disabled_tools, change.sources)):
                 self._notify()
         self._servers = servers
+        self._offer_own()
         self._start()
 
     def _start(self) -> None:
