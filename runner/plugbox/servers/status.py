@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-State = Literal["starting", "ready", "failed"]
+State = Literal["starting", "ready", "needs_login", "failed"]
 
 
 class ServerStatus(Struct, frozen=True):

@@ -85,7 +85,7 @@ class Supervisor:
         cause = self.output.clean(needed.message)
         self._log.info("server_needs_login")
         self.relay.lose(cause)
-        self._set("needs_login", cause)  # type: ignore[arg-type]
+        self._set("needs_login", cause)
         self._login = needed
         while self._login is needed:
             await asyncio.sleep(LOGIN_POLL_SECONDS)
@@ -187,5 +187,5 @@ class Supervisor:
     def _set(self, state: State, error: str | None = None) -> None:
         if (state, error) != (self.state, self.error):
             self.state, self.error = state, error
-            self.relay.refuse(error, stay_open=state == "needs_login")  # type: ignore[comparison-overlap]
+            self.relay.refuse(error, stay_open=state == "needs_login")
             self._on_change()
