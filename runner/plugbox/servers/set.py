@@ -386,6 +386,7 @@ class ServerSet:
             how, known = change.plans[name], self._servers.get(name)
             server = servers[name] = known or _Server(self._new(name, self._logs, self.gate.secrets), source, how)
             if not known or (server.plan, server.network) != (how, change.permissions.network):
+                server.relay.tools.approves = self._installs.approver(name) if self._installs else None
                 prepared = server.prepared = self._prepared(source, how, change)
                 server.relay.recall(
                     prepared.remembered() if prepared else None, prepared.remember if prepared else None
