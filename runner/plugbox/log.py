@@ -21,6 +21,8 @@ _BACKLOG_BYTES = 1 << 20
 _LAST_LINES_SECONDS = 1
 _threshold = _RANKS["warning"]
 _as_json = False
+#: Each gets the event and the rows of every line, whatever the level. The worker's metrics count them.
+observers: list[Callable[[str, list[dict[str, Any]]], None]] = []
 
 
 def configure(level: Level = "warning", *, json: bool | None = None) -> None:
@@ -116,7 +118,7 @@ class Log:
         return Log(self, **fields)
 
     def enabled(self, level: Level) -> bool:
-        return self.parent.enabled(level) if self.parent else _RANKS[level] >= _threshold
+        return self.parent.enabled(level) if self.parent else _RANKS[level] >= _threshold or bool(observers)
 
     def debug(self, event: str, **fields: Any) -> None:
         self.several("debug", event, [fields])
@@ -134,7 +136,10 @@ class Log:
         """Write a line for each row of fields."""
         if self.parent:
             self.parent.several(level, event, [self.fields | fields for fields in rows])
-        elif self.enabled(level):
+            return
+        for observe in observers:
+            observe(event, rows)
+        if _RANKS[level] >= _threshold:
             write = getattr(_logger(_as_json), level)
             for fields in rows:
                 write(event, **self.fields | fields)

@@ -81,6 +81,12 @@ class Pool:
         self._expiry: asyncio.TimerHandle | None = None
         self._tasks = Tasks()
 
+    @property
+    def spares(self) -> tuple[int, int]:
+        """How many spares are empty, and how many have a plan's servers running."""
+        empty = sum(not spare.key for spare in self._spares)
+        return empty, len(self._spares) - empty
+
     def take(self, demand: Demand, *, or_empty: bool) -> Spare | None:
         """Hand over a spare that was made for this demand, or else an empty one."""
         running = [spare for spare in self._spares if spare.sandbox.cause is None]

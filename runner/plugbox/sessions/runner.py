@@ -81,6 +81,11 @@ class Runner:
         """The prepared installs that this runner's sessions share."""
         return self._provisioner.installs
 
+    @property
+    def spares(self) -> tuple[int, int]:
+        """How many spare sandboxes are empty, and how many have a plan's servers running."""
+        return self._provisioner.pool.spares
+
     async def warmed(self) -> None:
         """Wait until the warm pool is full, or has failed to fill."""
         await self._provisioner.pool.warmed()

@@ -23,6 +23,7 @@ from plugbox.sessions.provisioner import Lease, Mounts, Provisioner
 from plugbox.sessions.records import LOGS, principal_of
 from plugbox.state import private_folder
 from plugbox.tasks import Tasks, in_spare_thread, uninterrupted, within
+from plugbox.tracing import span
 
 # Importing these takes as long as a sandbox's start, so they load once that has been launched.
 if TYPE_CHECKING:
@@ -353,6 +354,10 @@ class Session:
         )
 
     async def _start(self, workspace: Workspace | None, wanted: Plan | Callable[[], Plan]) -> Live:
+        with span("sandbox start", {"plugbox.session": self.id, "plugbox.sandbox": self.settings.sandbox}):
+            return await self._launch(workspace, wanted)
+
+    async def _launch(self, workspace: Workspace | None, wanted: Plan | Callable[[], Plan]) -> Live:
         """Start a sandbox, or take a spare. A function makes the plan on a thread, while the sandbox starts."""
         provisioner, plan = self._provisioner, None if callable(wanted) else wanted
         await self._capacity.admit(self)
@@ -380,7 +385,7 @@ class Session:
             if plan.folders != mounts.folders:  # They can be mounted only at a start.
                 await self._stop(unused=True)
                 started()
-                return await self._start(workspace, plan)
+                return await self._launch(workspace, plan)
             if not self.servers.sandbox:
                 await live.sandbox.ready()
                 await live.gate.attach(live.sandbox)
