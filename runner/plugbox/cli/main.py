@@ -16,7 +16,7 @@ COMMANDS = {
     "check": "load packages, and say what is wrong with them",
     "tools": "start the servers and print the session report",
     "call": "call one tool",
-    "mcp": "be one server, sandboxed, on stdin and stdout",
+    "mcp": "serve all plugins, one server or a command, as an MCP server on stdio",
     "exec": "run a command in the session",
     "run": "run one agent turn",
     "init": "start a new package",
