@@ -199,3 +199,10 @@ async def test_a_session_whose_container_was_killed_works_at_its_next_use(runner
     docker_client.kill(container["Id"])
     await eventually(lambda: not session.running)
     assert "kept" in text_of(await session.call("notes", "list", {}))
+
+
+async def test_a_container_has_the_machines_time_zone(start_sandbox, tmp_path, monkeypatch):
+    (tmp_path / "localtime").symlink_to("/var/db/timezone/zoneinfo/Europe/Berlin")
+    monkeypatch.setattr("plugbox.sandbox.backend.LOCALTIME", str(tmp_path / "localtime"))
+    ran = await run(await start_sandbox(), "node", "-p", "Intl.DateTimeFormat().resolvedOptions().timeZone")
+    assert ran.stdout == "Europe/Berlin\n"
