@@ -1,6 +1,8 @@
 """What is stored for installed plugins: their records, their owners and their preferences."""
 
 import json
+import os
+import pty
 import shutil
 import sys
 
@@ -15,7 +17,7 @@ from plugbox.plugins.installed.records import installed_stamp, read_records
 from plugbox.plugins.loading import load
 from tests.plugins.test_commands import answering, notes
 from tests.support.packages import contents, manifest, names, whole, write
-from tests.support.sessions import NOTES
+from tests.support.sessions import NOTES, Cli
 
 
 def install_two(tmp_path, settings):
@@ -169,3 +171,12 @@ def test_hosts_and_folders_are_checked_stored_and_forgotten(cli, tmp_path):
     cli("plugins", "configure", "notes", "--allow-host", "not a host", status=1)
     cli("plugins", "configure", "notes", "--folder", "/", status=1)
     assert stored("--unset", "a.example", "--unset", folder) == {}
+
+
+def test_installing_lists_the_servers_ahead_of_their_first_use(home):
+    user, terminal = pty.openpty()
+    with open(user, "rb", buffering=0) as screen, open(terminal, "wb"):
+        with Cli(home).start("plugins", "install", NOTES, stderr=terminal) as process:
+            assert "Installed notes." in process.stdout.read()
+        os.set_blocking(user, False)
+        assert b"server notes, from notes: runs as it is written, 2 tools" in screen.read()

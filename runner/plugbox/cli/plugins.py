@@ -15,6 +15,7 @@ from plugbox.cli.describing import component_lines, one_line, plugin_findings, p
 from plugbox.cli.output import add_json_flag, print_json
 from plugbox.errors import Declined, InvalidInput, PlugboxError, PluginInvalid, PluginNotFound
 from plugbox.log import log
+from plugbox.plugins.configuration.composition import Configuration
 from plugbox.plugins.configuration.objects import plugin_object
 from plugbox.plugins.formats.manifest import is_plugin_name
 from plugbox.plugins.formats.unsupported import NOT_RUN
@@ -23,7 +24,7 @@ from plugbox.plugins.installed.identity import link_sources
 from plugbox.plugins.installed.records import DAMAGED, InstallRecord, read_records, uninstalled_source
 from plugbox.plugins.loading import load, load_source
 from plugbox.plugins.marketplaces import known
-from plugbox.plugins.model import Plugin, Preferences
+from plugbox.plugins.model import Plugin, Preferences, StdioServer
 from plugbox.plugins.packages.sources import MARKETPLACE_PREFIX, SERVER_PREFIX, canonical_source
 from plugbox.settings import Settings
 
@@ -61,6 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         subparser.add_argument("--strict", action="store_true", help="take Agent Plugins packages only")
     for subparser in (install, add, update):
         subparser.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+        subparser.add_argument("--no-prepare", action="store_true", help="do not install and list its servers now")
     uninstall = action("uninstall", _uninstall, "remove a plugin, and ask whether to delete its data")
     uninstall.add_argument("name", metavar="NAME")
     uninstall.add_argument("--source", help="whose data to delete, for a plugin that is not installed")
@@ -111,6 +113,7 @@ def _install_loaded(plugins: list[Plugin], options: argparse.Namespace, settings
             stack.enter_context(preferences.storing_secrets(before, plugin.preferences, settings))
         installation.install(plugins, settings)
     _report(options, settings, [plugin.name for plugin in plugins], "Installed")
+    _prepare(plugins, options, settings)
 
 
 def _update(options: argparse.Namespace, settings: Settings) -> None:
@@ -149,6 +152,30 @@ def _update(options: argparse.Namespace, settings: Settings) -> None:
     _review(options, "Update?" if changed else None, lines)
     installation.update(plugins, settings)
     _report(options, settings, plugins if options.json else changed, "Updated")
+    _prepare([plugins[name] for name in changed], options, settings)
+
+
+def _prepare(plugins: list[Plugin], options: argparse.Namespace, settings: Settings) -> None:
+    """Install and list the stdio servers ahead of their first use. The plugins stay installed if that fails."""
+    enabled = [name for name, record in read_records(settings.home).items() if record.enabled]
+    plugins = [it for it in plugins if it.name in enabled and any(isinstance(s, StdioServer) for s in it.mcp_servers)]
+    if options.no_prepare or not plugins:
+        return
+    from plugbox.cli.opening import run_async
+    from plugbox.cli.prepare import describe, prepare_servers
+
+    async def prepare() -> int:
+        report = await prepare_servers(replace(settings, pool_size=0), Configuration(plugins=plugins))
+        if shown := [it for it in report if it.state == "failed" or sys.stderr.isatty()]:
+            print(describe(shown), file=sys.stderr)
+        return 0
+
+    sys.stdout.flush()
+    try:
+        if status := run_async(prepare()):
+            raise SystemExit(status)
+    except PlugboxError as error:
+        log.warning(f"The servers are not prepared, so their first start takes longer: {error.message}")
 
 
 def _refresh_marketplaces(records: Collection[InstallRecord], settings: Settings) -> None:
