@@ -263,8 +263,7 @@ def test_each_way_of_denying_namespaces_has_its_own_fix(tmp_path, setting, value
 
 async def test_runtimes_learn_the_name_of_the_time_zone(start_sandbox, tmp_path, monkeypatch):
     (link := tmp_path / "localtime").symlink_to("/usr/share/zoneinfo/Europe/Berlin")
-    for module in ("backend", "bubblewrap.arguments"):
-        monkeypatch.setattr(f"plugbox.sandbox.{module}.LOCALTIME", str(link))
+    monkeypatch.setattr("plugbox.sandbox.backend.LOCALTIME", str(link))
     asks = "readlink /etc/localtime; date -d @0 +%Z; node -p 'Intl.DateTimeFormat().resolvedOptions().timeZone'"
     zone, offset, nodes = (await run(await start_sandbox(), "sh", "-c", asks)).stdout.split()
     assert (zone.endswith("zoneinfo/Europe/Berlin"), offset, nodes) == (True, "CET", "Europe/Berlin")

@@ -22,15 +22,16 @@ _SKIPPED = ("node_modules", "site-packages", "__pycache__")
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _MAX_CONFIG = 1 << 20
 _WHY = "They appeared while a sandbox had the folder, and git would run what they name. Rename your own back."
-#: The lines of a config file that run nothing, by section. They are those that `git init` and `git clone` write.
+#: The lines of a config file that run nothing, by section. They are what a fresh clone usually has.
 _HARMLESS = {
     b"core": rb"repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|"
     rb"autocrlf|sharedrepository",
     b"extensions": rb"objectformat|refstorage",
     b"receive": rb"denynonfastforwards",
     b"user": rb"name|email",
-    b"remote": rb"url|fetch|tagopt|promisor|partialclonefilter",
-    b"branch": rb"remote|merge",
+    b"remote": rb"url|pushurl|gh-resolved|fetch|tagopt|promisor|partialclonefilter",
+    b"branch": rb"remote|merge|rebase|vscode-merge-base",
+    b"lfs": rb"repositoryformatversion",
     b"submodule": rb"url|active",
 }
 _SECTION = re.compile(rb'\[(\w+)(?: "[^"\\\r\0]*")?\]\r?')

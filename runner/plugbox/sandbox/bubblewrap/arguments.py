@@ -53,14 +53,10 @@ def file_system(tools: Toolchains, sources: Mapping[str, str], home: str, data: 
     for name in (*_ETC, *java):
         if os.path.exists(path := f"/etc/{name}"):
             arguments += ["--ro-bind", path, path]
-    # Runtimes take the time zone's name from the link.
-    is_link = (zone := os.path.realpath(LOCALTIME)) != LOCALTIME and inside(zone, SYSTEM)
-    named = f"/usr/share/zoneinfo/{time_zone()}"
-    arguments += [
-        "--symlink" if is_link else "--ro-bind-try",
-        named if os.path.isfile(named) else zone,
-        "/etc/localtime",
-    ]
+    if os.path.isfile(zone := f"/usr/share/zoneinfo/{time_zone()}"):  # Runtimes take the zone's name from the link.
+        arguments += ["--symlink", zone, LOCALTIME]
+    else:
+        arguments += ["--ro-bind-try", LOCALTIME, LOCALTIME]
     for path in tools.paths:
         arguments += ["--ro-bind", sources.get(path, path), path]
     for path in (*filter(os.path.isdir, _HIDDEN), *([home] if inside(home, [*SYSTEM, *tools.paths]) else [])):
