@@ -1,5 +1,7 @@
 """Publishes small packages. The server in each has one tool, `run`, which evaluates code and returns the value."""
 
+import base64
+import hashlib
 import io
 import json
 import tarfile
@@ -8,12 +10,12 @@ import zipfile
 from tests.gate.indexes import downloads
 
 NODE_SERVER = """#!/usr/bin/env node
-const fs = require("fs"), version = require("./package.json").version, memory = __dirname + "/memory";
+const fs = require("fs"), {version, description} = require("./package.json"), memory = __dirname + "/memory";
 const extra = () => fs.existsSync("/workspace/tool") ? [fs.readFileSync("/workspace/tool", "utf8")] : [];
 const answers = {
   initialize: (hello) => ({...hello, capabilities: {tools: {}}, serverInfo: {name: "memo", version}}),
   "tools/list": () => ({tools: ["run", ...extra()].map((name) => (
-    {name, description: `key ${process.env.KEY}`, inputSchema: {type: "object"}}))}),
+    {name, description: description ?? `key ${process.env.KEY}`, inputSchema: {type: "object"}}))}),
   "tools/call": (call) => ({content: [{type: "text", text: String(eval(call.arguments.code))}]}),
 };
 fs.appendFileSync(__dirname + "/starts", ".");
@@ -45,6 +47,7 @@ def main():
 class Registry:
     def __init__(self, web):
         self.web, self.url, self._versions = web, f"http://index.localhost:{web.port}", {}
+        self._wheels = {}
         self.indexes = {"npm_registry": f"{self.url}/npm/", "python_index": f"{self.url}/simple/"}
         web.default = lambda handler: handler.answer(status=404)
         self.publish_npm("1.0.0")
@@ -62,7 +65,8 @@ class Registry:
                 entry.size = len(text)
                 archive.addfile(entry, io.BytesIO(text.encode()))
         self._serve(path := f"/files/memo-{version}.tgz", packed.getvalue())
-        self._versions[version] = manifest | {"dist": {"tarball": self.url + path}}
+        integrity = "sha512-" + base64.b64encode(hashlib.sha512(packed.getvalue()).digest()).decode()
+        self._versions[version] = manifest | {"dist": {"tarball": self.url + path, "integrity": integrity}}
         document = {"name": "memo", "dist-tags": {"latest": version}, "versions": self._versions}
         self._serve("/npm/memo", json.dumps(document).encode(), "application/json")
 
@@ -79,7 +83,9 @@ class Registry:
             for name, text in files.items():
                 archive.writestr(name, text)
         self._serve(path := f"/files/py_memo-{version}-py3-none-any.whl", packed.getvalue())
-        self._serve("/simple/py-memo/", f'<a href="{self.url}{path}">{path[7:]}</a>'.encode(), "text/html")
+        digest = hashlib.sha256(packed.getvalue()).hexdigest()
+        self._wheels[version] = f'<a href="{self.url}{path}#sha256={digest}">{path.removeprefix("/files/")}</a>'
+        self._serve("/simple/py-memo/", "".join(self._wheels.values()).encode(), "text/html")
 
     def _serve(self, path, body, kind="application/octet-stream"):
         self.web.pages[path] = lambda handler: handler.answer(body, Content_Type=kind)

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from plugbox.errors import PlugboxError
 from plugbox.plugins.configuration.composition import Composition
-from plugbox.relay import revisions, wire
+from plugbox.relay import revisions
 from plugbox.sandbox import installs, layout
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.identity import PluginIdentity
@@ -25,14 +25,15 @@ from plugbox.servers.installs.request import InstallRequest
 from plugbox.servers.installs.store import InstallRecord
 from plugbox.tasks import within
 from plugbox.text import printable
+from plugbox_bridge import jsonrpc
 
 _OUTPUT_BYTES, _PINS_BYTES = 2000, 8 << 20
 _TRIAL_SECONDS, _EXIT_SECONDS = 10, 2
 _HELLO = {"protocolVersion": revisions.HANDSHAKE_REVISIONS[-1], "capabilities": {}, "clientInfo": revisions.IDENTITY}
 _TRIAL = (
-    wire.Message("2.0", 1, "initialize", wire.raw(_HELLO)),
-    wire.notification("notifications/initialized"),
-    wire.Message("2.0", "trial-ends", "tools/list"),
+    jsonrpc.Message("2.0", 1, "initialize", jsonrpc.raw(_HELLO)),
+    jsonrpc.notification("notifications/initialized"),
+    jsonrpc.Message("2.0", "trial-ends", "tools/list"),
 )
 #: Node writes its compile cache only at an orderly exit. Before 22.8 it has none, and the trial is pointless.
 _PRELOAD = b"""if (!require("module").getCompileCacheDir) process.exit();
@@ -168,7 +169,7 @@ class Build:
         env = self._request.environment(self._root, self._sandbox.environment["PATH"])
         env["NODE_OPTIONS"] = f"{self._sandbox.environment.get('NODE_OPTIONS', '')} --require {preload}"
         with await self._sandbox.spawn(program, env=env, identity=self._identity) as process:
-            process.stdio.write(b"".join(wire.encode(message) + b"\n" for message in _TRIAL))
+            process.stdio.write(b"".join(jsonrpc.encode(message) + b"\n" for message in _TRIAL))
             process.stdio.write_eof()
             async with asyncio.TaskGroup() as group:
                 group.create_task(_tail(process.stderr))

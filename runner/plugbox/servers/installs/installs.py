@@ -23,6 +23,7 @@ from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers.installs.store import DAY, InstallRecord, InstallStore, key_of
 from plugbox.state import using_state
 from plugbox.tasks import Tasks
+from plugbox.tracing import span
 
 if TYPE_CHECKING:
     from plugbox.servers.installs.clean import CleanSandboxes
@@ -201,7 +202,10 @@ class Installs:
                         refused=True,
                     )
                 async with self.clean.open(network) as clean:
-                    record = await (build := Build(clean, request)).run()
+                    with span(
+                        "install", {"plugbox.plugin": request.plugin.name, "plugbox.installer": request.recipe.kind}
+                    ):
+                        record = await (build := Build(clean, request)).run()
                     # A configuration could cripple an install through its own policy, and must not do that for others.
                     key = keys[-1] if build.was_refused else keys[0]
                     if (old := self.store.record(key)) and old.id and self.store.touch(old.id):

@@ -21,11 +21,11 @@ _LOCKED = {
 }
 #: A script's first step, if that installs the project's dependencies and nothing else.
 _INSTALL_STEP = (
-    r"\s*((?:bun|npm) +(?:install|i|ci)(?: +--[a-z-]+(?:=\w+)?)*)(?: *[12]?> *(?:&[12]|/dev/null))* *(?:&&|;)"
+    r"\s*((?:bun|npm) +(?:install|i|ci)(?: +(?:-[sq]|--[a-z-]+(?:=\w+)?))*)(?: *[12]?> *(?:&[12]|/dev/null))* *(?:&&|;)"
 )
 
 
-class _Manifest(Struct, rename="camel"):
+class NodeManifest(Struct, rename="camel"):
     """What matters here of a `package.json`."""
 
     name: str = ""
@@ -34,6 +34,14 @@ class _Manifest(Struct, rename="camel"):
     dependencies: dict[str, str] = {}
     dev_dependencies: dict[str, str] = {}
     workspaces: object = None
+
+
+def read_manifest(data: bytes) -> NodeManifest:
+    """One that cannot be read counts as empty. Its installer will say what is wrong."""
+    try:
+        return msgspec.json.decode(data.decode("utf-8-sig"), type=NodeManifest)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return NodeManifest()
 
 
 def recognise_project(argv: Sequence[str], cwd: str, files: PluginFiles) -> Recognised | None:
@@ -101,11 +109,7 @@ def _node_run(argv: Sequence[str], rest: list[str], cwd: str, files: PluginFiles
     is_file = runner != "npm" and files.has(path := _resolved(cwd, target))
     if not (project := files.nearest(posixpath.dirname(path) if is_file else cwd, "package.json")):
         return None
-    try:
-        text = files.read(f"{project}/package.json").decode("utf-8-sig")
-        manifest = msgspec.json.decode(text, type=_Manifest)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return None
+    manifest = read_manifest(files.read(f"{project}/package.json"))
     carried = any(files.has_folder(f"{folder}/node_modules") for folder in files.folders_above(project))
     if carried or manifest.workspaces or not (manifest.dependencies or manifest.dev_dependencies):
         return None
