@@ -45,6 +45,9 @@ def add_session_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--account", metavar="NAME", help="which of your logins remote servers get")
     add("--strict", action="store_true", help="take Agent Plugins packages only")
+    add("--locked", action="store_true", help="run only what the lock file has; by default, all of it")
+    add("--lockfile", type=Path, default=Path("plugbox.lock"), metavar="FILE", help="default: plugbox.lock")
+    parser.set_defaults(lock=None)
     add_sandbox_flags(parser)
     network.add_flags(parser)
 
@@ -70,22 +73,29 @@ def _configuration(options: argparse.Namespace, settings: Settings, plugins: Seq
     from plugbox.plugins.configuration.composition import Configuration
     from plugbox.plugins.loading import load
 
+    if options.locked and not options.lock:
+        from plugbox.lockfile.holding import Lockfile
+
+        options.lock = Lockfile(options.lockfile, settings)  # Read once, so that a reload keeps to the same one.
     base = Configuration()
     if options.config:
         from plugbox.plugins.config_file import read_configuration
 
         base = read_configuration(options.config, settings, strict=options.strict)
+    elif options.lock and not (options.plugin or plugins):
+        base = options.lock.configuration()
     elif not (options.plugin or plugins):
         from plugbox.plugins.installed.installation import enabled_plugins
 
         base = Configuration(plugins=enabled_plugins(settings))
     named = [load(source, strict=options.strict, settings=settings) for source in options.plugin]
-    return replace(
+    configuration = replace(
         base,
         plugins=[*base.plugins, *named, *plugins],
         disabled_tools=[*base.disabled_tools, *options.disable],
         strict=options.strict,
     )
+    return options.lock.hold(configuration) if options.lock else configuration
 
 
 def load_settings_and_configuration(
@@ -104,12 +114,16 @@ async def open_session(
 ) -> AsyncIterator[Session]:
     """Yield the session that the flags describe. Its servers, or those in `start`, are starting."""
     configuration: Configurable
-    if options.grant_env:  # A grant follows its package's source, so the packages must load first.
+    reviewed = None
+    if options.grant_env or options.locked:  # Grants and pins follow the packages, so those must load first.
         settings, configuration = load_settings_and_configuration(options, plugins)
+        reviewed = options.lock.reviewed(configuration) if options.lock else None
     else:
         settings = network.apply_flags(options, settings_for(options), [])
         configuration = partial(_configuration, options, settings, plugins)
     async with Runner(settings) as runner:
+        if reviewed:
+            runner.installs.reviewed = reviewed
         session = runner.session(options.session)
         session.checks_sources = True  # Unlike a program, the user of a command may not know what a session has held.
         yield await runner.open(options.session, configuration, workspace=options.workspace, start=start, wait=False)
