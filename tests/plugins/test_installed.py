@@ -180,3 +180,18 @@ def test_installing_lists_the_servers_ahead_of_their_first_use(home):
             assert "Installed notes." in process.stdout.read()
         os.set_blocking(user, False)
         assert b"server notes, from notes: runs as it is written, 2 tools" in screen.read()
+
+
+def test_an_option_that_names_a_path_of_the_host_needs_its_folder(cli, tmp_path):
+    script = 'test -f "$0" && exec python3 "$PLUGIN_ROOT/server.py" "$0"'
+    server = {"command": "sh", "args": ["-c", script, "${user_config.db}"]}
+    fields = {
+        "name": "notes",
+        "userConfig": {"db": {"type": "file", "required": True}},
+        "mcpServers": {"notes": server},
+    }
+    root = write(tmp_path / "p", {".claude-plugin/plugin.json": fields, "server.py": (NOTES / "server.py").read_text()})
+    database = write(tmp_path / "mine", {"db": '"milk"\n'}) / "db"
+    assert f"--folder {database.parent}" in cli("plugins", "install", root, "--set", f"db={database}", status=1).stderr
+    assert answering(cli, f"{database}\ny\ny", "plugins", "install", root) == 0
+    assert notes(cli) == "milk"

@@ -104,7 +104,8 @@ def _install_loaded(plugins: list[Plugin], options: argparse.Namespace, settings
         kept = records.get(plugin.name, DAMAGED).preferences
         chosen = preferences.changed(replace(plugin, preferences=kept), options, settings)
         if _asks(options):
-            chosen = preferences.completed(plugin, chosen)
+            chosen = preferences.completed(plugin, chosen, settings)
+        preferences.checked(plugin, chosen)
         plugins[index] = _usable(installation.with_preferences(plugin, chosen, settings))
     _review(options, "Install?", (line for plugin in plugins for line in _summary(plugin)))
     with ExitStack() as stack:
@@ -200,7 +201,7 @@ def _configure(options: argparse.Namespace, settings: Settings) -> None:
         with ExitStack() as stack:
 
             def change(old: Plugin) -> Preferences:
-                new = preferences.changed(old, options, settings)
+                new = preferences.checked(old, preferences.changed(old, options, settings))
                 return stack.enter_context(preferences.storing_secrets(old.preferences, new, settings))
 
             installation.set_preferences(name, change, settings)

@@ -22,9 +22,11 @@ from plugbox.plugins.formats.placeholders import RESERVED
 from plugbox.plugins.model import Plugin, Preferences, SharedFolder, StdioServer, StoredGrant
 from plugbox.plugins.packages.paths import is_unicode
 from plugbox.plugins.packages.sources import real_path
+from plugbox.sandbox import layout
 from plugbox.sandbox.protected_paths import check_folder
 from plugbox.settings import Settings
 
+_PATH_TYPES = ("directory", "file")
 _VALUES = {"number": r"-?\d+(\.\d+)?", "boolean": "true|false"}
 
 
@@ -101,7 +103,7 @@ def storing_secrets(before: Preferences, after: Preferences, settings: Settings)
             store.remove(name)
 
 
-def completed(plugin: Plugin, preferences: Preferences) -> Preferences:
+def completed(plugin: Plugin, preferences: Preferences, settings: Settings) -> Preferences:
     """Ask on the terminal for each required option that has no value."""
     values = dict(preferences.options)
     for key, option in plugin.options.items():
@@ -114,6 +116,12 @@ def completed(plugin: Plugin, preferences: Preferences) -> Preferences:
             )
             if answer := sys.stdin.buffer.readline().decode(errors="replace").strip():
                 values[key] = _checked(plugin, key, [answer])
+    preferences = replace(preferences, options=values)
+    for _, folder in _unseen(plugin, preferences):
+        if agrees(one_line(f"Let {plugin.name} read and write {folder}?")):
+            check_folder(folder, settings.home)
+            shared = SharedFolder(path=str(folder), read_only=False)
+            preferences = replace(preferences, folders=(*preferences.folders, shared))
     secrets = list(preferences.secrets)
     for key, option in plugin.options.items():
         variable = variable_name(key)
@@ -121,7 +129,24 @@ def completed(plugin: Plugin, preferences: Preferences) -> Preferences:
         # The package picks the name, so the user's variable of that name is not taken unasked.
         if missing and agrees(f"{plugin.name} needs the secret {variable}. Give it yours, or type one in?"):
             secrets += _grants(plugin, variable, (), None)
-    return replace(preferences, options=values, secrets=tuple(secrets))
+    return replace(preferences, secrets=tuple(secrets))
+
+
+def checked(plugin: Plugin, preferences: Preferences) -> Preferences:
+    """Refuse a path that the sandbox lacks. A server would find nothing there, or write where nothing lasts."""
+    for key, folder in _unseen(plugin, preferences):
+        raise InvalidInput(f"{key} names a path that {plugin.name} cannot see; add --folder {folder}, or {folder}:ro.")
+    return preferences
+
+
+def _unseen(plugin: Plugin, preferences: Preferences) -> Iterator[tuple[str, Path]]:
+    """Each option that names a path of the host which is not shared, and the folder to share."""
+    seen = [layout.WORKSPACE, *(folder.path for folder in preferences.folders)]
+    for key, values in preferences.options.items():
+        kind = plugin.options[key].type if key in plugin.options else ""
+        for path in map(Path, values if kind in _PATH_TYPES else ()):
+            if path.is_absolute() and not any(map(path.is_relative_to, seen)):
+                yield key, path if kind == "directory" else path.parent
 
 
 def agrees(question: str) -> bool:
@@ -189,7 +214,8 @@ def _checked(plugin: Plugin, key: str, values: list[str]) -> tuple[str, ...]:
         raise InvalidInput(f"{key} takes one value.")
     if not all(re.fullmatch(_VALUES.get(option.type, r"[^\0]*"), value) for value in values):
         raise InvalidInput(f"{key} must be {'true or false' if option.type == 'boolean' else f'a {option.type}'}.")
-    return tuple(values)
+    is_path = option.type in _PATH_TYPES
+    return tuple(str(real_path(it)) if is_path and it.startswith(("/", "~")) else it for it in values)
 
 
 def _stdio_server(plugin: Plugin, name: str | None) -> str:

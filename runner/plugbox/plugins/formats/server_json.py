@@ -23,6 +23,7 @@ class _Input(Struct, frozen=True, rename="camel", omit_defaults=True):
 
     type: str = "positional"
     name: str = ""
+    format: str = "string"
     value_hint: str = ""
     description: str = ""
     value: str | None = None
@@ -147,6 +148,7 @@ class _Inputs:
         default = given.default if given.value is None else given.value
         secret = given.is_secret and default is None
         self.options[key] = {
+            "type": "file" if given.format == "filepath" else "string",
             "description": given.description,
             "sensitive": secret,
             "required": default is None,
