@@ -1,0 +1,1 @@
+"""Connects editors and agent clients to Plugbox, through their own config files."""
