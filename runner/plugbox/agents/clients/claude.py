@@ -56,6 +56,10 @@ class Claude(Adapter):
                 "CLAUDE_CODE_DISABLE_LEGACY_MODEL_REMAP": "1",
                 "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # The end of one would start a turn of its own.
                 "CLAUDE_CODE_EAGER_FLUSH": "1",
+                # In a chat, these would call GitHub, and spend requests that the user has not made.
+                "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
+                "CLAUDE_CODE_DISABLE_TERMINAL_TITLE": "1",
+                "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
                 "ENABLE_TOOL_SEARCH": "false",  # Else the model has to search for a server's tools.
                 "MCP_CONNECTION_NONBLOCKING": "false",
                 **dict.fromkeys(("MCP_TOOL_TIMEOUT", "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT"), str(TOOL_SECONDS * 1000)),

@@ -73,18 +73,22 @@ class Codex(Adapter):
             # With a deferred tool, a model that Codex knows has to search for it.
             "mcp_servers": setup.mcp_servers(tool_timeout_sec=TOOL_SECONDS, omit_tools_from=["deferred"]),
         }
-        arguments = ["app-server"]
+        arguments, env = ["app-server"], {"CODEX_HOME": setup.scratch, _KEY: setup.model.key}
         if setup.chat:
-            config["projects"] = {layout.WORKSPACE: {"trust_level": "untrusted"}}  # Else it asks.
+            env["TMPDIR"] = f"{setup.scratch}/temporary"  # It warns of a home within its TMPDIR.
+            # Else it offers to trust the workspace, and would then run its config and hooks.
+            config["projects"] = {layout.WORKSPACE: {"trust_level": "untrusted"}}
+            config["tui"] = {"auto_recap": False}  # It would spend requests that the user has not made.
             arguments = ["resume", setup.conversation] if setup.resume else []
             arguments += ["--no-daemon", "--dangerously-bypass-hook-trust"]
         return Launch(
             argv=(setup.program, *arguments),
-            env={"CODEX_HOME": setup.scratch, _KEY: setup.model.key},
+            env=env,
             # A resumed thread keeps its first `developer_instructions`, but takes up a changed AGENTS.md.
             files={
                 f"{setup.scratch}/config.toml": tomli_w.dumps(config),
                 f"{setup.scratch}/AGENTS.md": setup.instructions,
+                f"{setup.scratch}/temporary/.keep": "",
             },
             links={f"{setup.scratch}/sessions": f"{setup.state}/sessions"},
         )
