@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from plugbox.api.mcp.connections import PER_SESSION
 from plugbox.settings import Limits
-from tests.api.conftest import S, call, data_of
+from tests.api.conftest import WITH_NOTES, S, call, data_of
 from tests.support.messages import rpc
 from tests.support.sandboxes import eventually
 from tests.support.sessions import text_of
@@ -195,6 +195,24 @@ async def test_a_clients_subscription_and_log_level_outlast_an_idle_stop(start_w
     )
     assert first.items() >= asked.items()
     await eventually(lambda: state(worker).items() >= asked.items())
+
+
+async def test_one_endpoint_serves_every_plugin_of_any_layout_and_follows_a_change(worker, talkative):
+    command = {"path": "commands/greet.md", "content": "Greet $ARGUMENTS."}
+    claude = {"files": [{"path": ".claude-plugin/plugin.json", "content": '{"name": "polite"}'}, command]}
+    refusal(worker.http.post("/v1/harnesses", json={"base": "codex", "plugins": [claude]}), 422, "plugin_invalid")
+    report = ok(worker.http.put(S, json={"plugins": [claude, *talkative["plugins"]]}))
+    assert [it["name"] for it in report["commands"]] == ["greet"]
+    worker.stop()
+    worker.start()
+    async with httpx2.AsyncClient(headers=worker.headers, trust_env=False, verify=False, timeout=60) as http:
+        for mode in "legacy", STATELESS:
+            async with Client(streamable_http_client(f"{worker.url}{S}/mcp", http_client=http), mode=mode) as client:
+                assert (await client.call_tool("talk__echo", {"text": "hi"})).content[0].text == "hi"
+                assert (await client.get_prompt("greet", {"arguments": "Ann"})).messages[0].content.text == "Greet Ann."
+    ok(worker.http.put(S, json=WITH_NOTES))
+    listed = ok(worker.http.post(f"{S}/mcp", json=rpc("tools/list")))["result"]["tools"]
+    assert {it["name"] for it in listed} == {"notes__add", "notes__list", "skill", "run_skill_command"}
 
 
 def test_a_flood_to_a_client_that_does_not_read_costs_little_and_stalls_nobody(worker, talkative):

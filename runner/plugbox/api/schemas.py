@@ -151,6 +151,8 @@ class TurnRequest(Body, extra="forbid"):
     configuration: SessionRequest | None = None
     harness: str | None = None
     system_prompt: str | None = None
+    run_as: str | None = None
+    images: Items[str] | None = None
     files: Texts | None = Field(default=None, description="Base64 by path, written into the workspace first.")
     env: Texts | None = None
     secret_env: Items[str] | None = None

@@ -75,7 +75,7 @@ def translate(event: Event, summary: TurnSummary, result: str) -> Json:
             return _system("resume_lost", requested_session_id=lost, session_id=event.id, model=summary.model)
         case Conversation():
             return _system("init", session_id=event.id, model=summary.model)
-        case ServerStatus(state="failed"):
+        case ServerStatus(state="failed" | "needs_login"):
             return _system("mcp_unavailable", servers=[{"name": event.name, "error": event.error}])
         case Finished():
             return _result(event, summary, result)

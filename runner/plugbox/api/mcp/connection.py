@@ -11,6 +11,7 @@ from plugbox.api.mcp.streams import Stream
 from plugbox.errors import ConnectionNotFound, InvalidInput
 from plugbox.relay import revisions
 from plugbox.relay.client import Client
+from plugbox.sessions.hub import connect_hub
 from plugbox.sessions.session import Session
 from plugbox.worker.background import Start
 from plugbox_bridge import jsonrpc
@@ -109,7 +110,8 @@ class Connection:
         if self._closed:
             raise ConnectionNotFound
         if not self._client:
-            self._client = client = self.session.servers.connect(self.server)
+            client = self.session.servers.connect(self.server) if self.server else connect_hub(self.session)
+            self._client = client
             client.on_answer = self._settle
             self._start(lambda: self._read(client))
         return self._client

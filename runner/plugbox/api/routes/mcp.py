@@ -28,32 +28,36 @@ from plugbox.sessions.session import Session
 from plugbox_bridge import jsonrpc
 
 SESSION_HEADER = b"mcp-session-id"
-_PATH = re.compile(f"{SESSIONS}/([^/]+)/mcp/(.+)", re.DOTALL)
+_PATH = re.compile(f"{SESSIONS}/([^/]+)/mcp(?:/(.*))?", re.DOTALL)
 _HANDSHAKE_VERSIONS = {None, *(revision.encode() for revision in HANDSHAKE_REVISIONS)}
 _STATELESS_VERSION, _EVENT_STREAM = STATELESS_REVISION.encode(), EVENT_STREAM.encode()
 #: Most calls end within this, and are spared the task that watches for a caller who hangs up.
 _BRIEF_SECONDS = 0.1
+_SERVER = {"parameters": [{"name": "server", "in": "path", "required": True, "schema": {"type": "string"}}]}
 
 router = routing.router("MCP", SESSIONS + "/{id}/mcp")
 
 
-@router.post("/{server:path}", openapi_extra=takes(JSON))
-async def send_to_server(request: Request, id: str, server: str) -> Response:
+@router.post("", name="send_to_all", openapi_extra=takes(JSON))
+@router.post("/{server:path}", openapi_extra=takes(JSON) | _SERVER)
+async def send_to_server(request: Request, id: str) -> Response:
     """Streamable HTTP. The answer is an event stream if the server has more to say, and the client accepts one."""
-    return await _post(request, id, server)
+    return await _post(request, id, _server_of(request))
 
 
-@router.get("/{server:path}", response_class=Response, responses=gives(EVENT_STREAM))
-async def listen_to_server(request: Request, id: str, server: str) -> Response:
+@router.get("", name="listen_to_all", response_class=Response, responses=gives(EVENT_STREAM))
+@router.get("/{server:path}", response_class=Response, responses=gives(EVENT_STREAM), openapi_extra=_SERVER)
+async def listen_to_server(request: Request, id: str) -> Response:
     """What the server says of its own accord, for the client with this `Mcp-Session-Id`."""
-    connection = _named(request, id, server)
+    connection = _named(request, id)
     return _streamed(connection, connection.listen(), AsyncExitStack())
 
 
-@router.delete("/{server:path}", status_code=204)
-async def leave_server(request: Request, id: str, server: str) -> Response:
+@router.delete("", name="leave_all", status_code=204)
+@router.delete("/{server:path}", status_code=204, openapi_extra=_SERVER)
+async def leave_server(request: Request, id: str) -> Response:
     """End the MCP session with this `Mcp-Session-Id`. The server runs on."""
-    service_of(request).mcp.close(_named(request, id, server))
+    service_of(request).mcp.close(_named(request, id))
     return Response(status_code=204)
 
 
@@ -65,16 +69,21 @@ class Shortcut:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST" and (found := _PATH.fullmatch(scope["path"])):
-            scope["route"] = router.routes[0]
-            await (await _post(Request(scope, receive), found[1], found[2]))(scope, receive, send)
+            scope["route"] = router.routes[0 if found[2] else 1]
+            await (await _post(Request(scope, receive), found[1], found[2] or ""))(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
 
-def _named(request: Request, id: str, server: str) -> Connection:
+def _server_of(request: Request) -> str:
+    """Empty for the one endpoint of all the session's servers."""
+    return str(request.path_params.get("server", ""))
+
+
+def _named(request: Request, id: str) -> Connection:
     if not (connection_id := request.headers.get(SESSION_HEADER.decode())):
         raise MethodNotAllowed("Without an Mcp-Session-Id, this route takes only POST.", allow="POST")
-    return service_of(request).mcp.find(tenant_of(request).id_of(id), server, connection_id)
+    return service_of(request).mcp.find(tenant_of(request).id_of(id), _server_of(request), connection_id)
 
 
 async def _post(request: Request, id: str, server: str) -> Response:
@@ -99,7 +108,7 @@ async def _post(request: Request, id: str, server: str) -> Response:
 
     await tenant.configurations.enforce(session := await tenant.session(id))
     if stateless and first.request is not None:
-        tool = await _definition(session, server, name) if (name := called_tool(first)) else None
+        tool = await _definition(session, server, name) if server and (name := called_tool(first)) else None
         if fault := stateless_fault(first, headers, tool):
             return Response(answering(first.request, fault), 400, media_type=JSON)
 

@@ -84,6 +84,8 @@ def _options(asked: TurnRequest, harness: Profile) -> TurnOptions:
         model=Model(model.name or harness.default_model or None, model.api, model.base_url, model.key),
         system_prompt="\n\n".join(filter(None, (harness.system_prompt, asked.system_prompt))),
         files={path: file_content(path, text) for path, text in (asked.files or {}).items()},
+        run_as=asked.run_as,
+        images=asked.images,
         env=asked.env,
         secret_env=asked.secret_env,
         resume=asked.resume,

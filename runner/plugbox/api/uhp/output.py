@@ -66,7 +66,7 @@ class Output:
             case events.ToolResult():
                 fields = {"call_id": event.id, "output": event.output, "is_error": event.is_error}
                 yield from self._add("fco", type="function_call_output", **fields)
-            case events.ServerStatus(state="failed"):
+            case events.ServerStatus(state="failed" | "needs_login"):
                 self._warn(f"The MCP server `{event.name}` is not available: {event.error}")
             case events.Conversation(lost=str()):
                 self._warn("The earlier conversation was lost, so this task began a new one.")
