@@ -116,9 +116,18 @@ FORMS = st.sampled_from(["{}: a{}", "{}: '{}'", '{}: "{}"', "{}: [a{}]", "{}: [a
 LINES = st.builds(str.format, FORMS, st.sampled_from(["name", "b-C", "null"]), VALUES)
 
 
+BELOW = st.builds(str.format, st.sampled_from(["  {}", "  a{}", "  - a{}", "  - '{}'", " a{}", "{}"]), VALUES)
+BLOCKS = st.builds(
+    lambda sign, below: [f"key:{sign}", *below],
+    st.sampled_from(["", " >", " >-", " |", " |-"]),
+    st.lists(BELOW, max_size=3),
+)
+
+
 @settings(max_examples=1000)
-@given(st.lists(LINES | VALUES, max_size=2))
+@given(st.lists(LINES | VALUES, max_size=2) | BLOCKS)
 def test_the_quick_reading_of_frontmatter_agrees_with_yaml(lines):
+    lines = [*lines, ""]  # The closing line's break.
     if (fields := plain_fields(lines)) is not None:
         assert fields == yaml_fields("SKILL.md", "\n".join(lines), 64)
 

@@ -92,25 +92,48 @@ def _lines(path: str, head: bytes, limits: Limits) -> list[str]:
 
 
 def plain_fields(lines: list[str]) -> Frontmatter | None:
-    """The fields, if each is one simple line. Most are, and PyYAML takes long to import."""
-    fields = Frontmatter()
+    """The fields, if each has one of a few simple forms. Most have, and PyYAML takes long to import."""
+    entries: list[tuple[int, str, list[str]]] = []
     for number, line in enumerate(lines, _FIRST_LINE):
-        if not line:
-            continue
-        found = re.fullmatch(r"([a-z][A-Za-z_-]{0,63}): ++(.+)", line.rstrip(" "))
-        if not found or found[1] in fields or not line.isprintable():
+        if not line.isprintable():
             return None
-        key, value = found.groups()
-        if re.match(r"\w", value) and ": " not in value + " " and " #" not in value:
-            fields[key] = Field(number, value)
-        elif re.fullmatch(_ITEM, value):
-            fields[key] = Field(number, value[1:-1])
-        elif re.fullmatch(rf"\[ *+(?:{_ITEM})(?:, *+(?:{_ITEM}))*+ *+\]", value):
-            items = (it[1:-1] if it[0] in "'\"" else it for it in re.findall(_ITEM, value))
-            fields[key] = Field(number, None, tuple(items))
-        else:
+        if entries and line[:1] in ("", " "):
+            entries[-1][2].append(line)
+        elif line:
+            entries.append((number, line, []))
+    fields = Frontmatter()
+    for number, line, below in entries:
+        while below and not below[-1]:
+            below.pop()
+        found = re.fullmatch(r"([a-z][A-Za-z_-]{0,63}):(?: ++(.+))?", line.rstrip(" "))
+        field = found and (_block(number, found[2] or "", below) if below else _inline(number, found[2] or ""))
+        if not found or field is None or found[1] in fields:
             return None
+        fields[found[1]] = field
     return fields
+
+
+def _inline(line: int, value: str) -> Field | None:
+    """Plain words, quoted text, or a list of words in brackets."""
+    if value[:1].isalnum() and ": " not in value + " " and " #" not in value:
+        return Field(line, value)
+    if re.fullmatch(r"'(?:[^']|'')*+'|\"[^\"\\]*+\"", value):
+        return Field(line, value[1:-1].replace("''", "'") if value[0] == "'" else value[1:-1])
+    if re.fullmatch(rf"\[ *+(?:{_ITEM})(?:, *+(?:{_ITEM}))*+ *+\]", value):
+        return Field(line, None, tuple(it[1:-1] if it[0] in "'\"" else it for it in re.findall(_ITEM, value)))
+    return None
+
+
+def _block(line: int, indicator: str, below: list[str]) -> Field | None:
+    """Lines of one indent: text after `>` or `|`, or a list of simple values."""
+    texts = [it.lstrip(" ") for it in below]
+    if not all(texts) or len({len(it) - len(text) for it, text in zip(below, texts, strict=True)}) > 1:
+        return None
+    if indicator in (">", ">-", "|", "|-"):
+        return Field(line, (" " if ">" in indicator else "\n").join(texts) + "\n" * ("-" not in indicator))
+    values = [_inline(line, it[2:].rstrip(" ")) for it in texts if it.startswith("- ") and not indicator]
+    items = tuple(it.text for it in values if it and it.text is not None)
+    return Field(line, None, items) if len(items) == len(texts) else None
 
 
 def yaml_fields(path: str, text: str, max_depth: int) -> Frontmatter:

@@ -15,8 +15,8 @@ from plugbox.settings.limits import Limits
 
 Entry = TypeVar("Entry")
 _CLUTTER = frozenset({".git", ".venv", ".DS_Store", "__MACOSX", "Thumbs.db", "ehthumbs.db", "desktop.ini"})
-_SECRET = re.compile(r"(?i)\.env(rc)?([._-].*)?|.*\.env|\.dev\.vars(\..*)?|\.netrc|\.pypirc|\.git-credentials")
-_TEMPLATE = re.compile(r"(?i)(?<![a-z])(example|sample|template|dist|schema)(?![a-z])")
+_SECRET = r"\.env(rc)?([._-].*)?|.*\.env|\.dev\.vars(\..*)?|\.netrc|\.pypirc|\.git-credentials"
+_TEMPLATE_WORDS = frozenset({"example", "sample", "template", "dist", "schema"})
 # Linux's limits on the length of a link's target, and on a chain of links.
 LINK_BYTES = 4096
 _MAX_HOPS = 40
@@ -49,7 +49,7 @@ class Listing:
 
     def _is_left_out(self, path: str) -> bool:
         name = path.rpartition("/")[2]
-        if _SECRET.fullmatch(name) and not _TEMPLATE.search(name):
+        if _is_secret(name.lower()):
             self.omitted[path] = "secret"
             return True
         return name in _CLUTTER
@@ -144,6 +144,11 @@ class Listing:
         for link in sorted(self.links):
             resolve(link, 0)
         return targets
+
+
+def _is_secret(name: str) -> bool:
+    may_be = name.startswith(".") or name.endswith(".env")
+    return may_be and bool(re.fullmatch(_SECRET, name)) and _TEMPLATE_WORDS.isdisjoint(re.split("[._-]", name))
 
 
 def _below(prefix: str, entries: dict[str, Entry]) -> dict[str, Entry]:

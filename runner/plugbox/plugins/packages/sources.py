@@ -52,7 +52,7 @@ def git_source(text: str) -> GitSource | None:
 def is_download(text: str) -> bool:
     """Whether a URL names one file, or an entry of an MCP registry, and so no repository."""
     file = r"\.(json|zip|mcpb|dxt|tgz|tar(\.\w+)?)|/v0[.\d]*/servers/[^?#]+/versions/[^/?#]+"
-    return re.fullmatch(rf"https?://[^/]++[^?#]*({file})", text) is not None
+    return text.startswith("http") and re.fullmatch(rf"https?://[^/]++[^?#]*({file})", text) is not None
 
 
 def is_loopback(host: str) -> bool:
