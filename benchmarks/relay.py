@@ -52,7 +52,8 @@ OPENING = [
 class Caller:
     """A blocking client that checks every answer."""
 
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], tool: bytes = b"text") -> None:
+        self._tool = tool
         self._in, self._out, self._last = process.stdin, process.stdout, 1
         for message in OPENING:
             self._in.write(json.dumps(message).encode() + b"\n")
@@ -62,8 +63,8 @@ class Caller:
 
     def _send(self, size: int) -> None:
         self._last += 1
-        line = b'{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"text","arguments":{"size":%d}}}\n'
-        self._in.write(line % (self._last, size))
+        line = b'{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"%b","arguments":{"size":%d}}}\n'
+        self._in.write(line % (self._last, self._tool, size))
         self._in.flush()
 
     def _receive(self, size: int) -> float:

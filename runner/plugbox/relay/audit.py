@@ -1,4 +1,4 @@
-"""One log line for each tool call, with neither its arguments nor its result."""
+"""One log line and one trace span for each tool call, with neither its arguments nor its result."""
 
 import asyncio
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from plugbox import tracing
 from plugbox.log import Log
 from plugbox.relay.client import Call
 from plugbox_bridge import jsonrpc
@@ -27,8 +28,15 @@ class Audit:
         self._log, self._clean = log, clean
         self._ended: list[tuple[Call, Message | None]] = []
 
+    def begin(self, call: Call, server: str) -> None:
+        """Start a tool call's span, under its caller's or under the turn of its agent."""
+        span, view = (f"tools/call {call.tool:.128}", {"server": server}), call.client.view
+        call.end_span = view.context.run(tracing.begin, *span) if view and call.client.agent else tracing.begin(*span)
+
     def note(self, call: Call, answer: Message | None) -> None:
         """Log a call that has ended. `answer` is None if it was cancelled."""
+        if call.end_span:
+            call.end_span(None if (outcome := _outcome(call, answer)) in ("ok", "input_required") else outcome)
         if self._log.enabled("info"):
             if not self._ended:
                 asyncio.get_running_loop().call_soon(self._write)

@@ -64,6 +64,8 @@ class Call:
     level: str | None = None
     #: The run of an interceptor around it.
     interception: asyncio.Task[None] | None = None
+    #: Ends its trace span, if it has one.
+    end_span: Callable[[str | None], None] | None = None
     done = refused = False
 
     def __init__(self, client: Client, message: Message, size: int, batch: Batch | None) -> None:

@@ -68,6 +68,8 @@ class Rounds:
         responses = jsonrpc.members(retry.params.get("inputResponses"))
         self._stop_waiting(waiting)
         call = waiting.call
+        if retry.end_span:
+            retry.end_span(None)
         call.client, call.id, call.batch, call.level = retry.client, retry.id, retry.batch, retry.level
         call.progress_token = retry.progress_token
         if retry.id is not UNSET:

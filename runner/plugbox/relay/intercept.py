@@ -1,6 +1,7 @@
 """What an agent's connection sees of a server: its names for the tools, which it may use, and hooks around calls."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import Context
 from typing import Any, Protocol
 
 #: Gives each tool's name the one that agents see, one to one.
@@ -27,6 +28,8 @@ class AgentView:
         #: The only tools that are listed and callable; None for all.
         self.only: frozenset[str] | None = None
         self.interceptor: Interceptor | None = None
+        #: The context of the agent's turn, whose trace its calls belong to.
+        self.context = Context()
         self._renamed: tuple[Rename | None, Sequence[str]] = None, ()
         self._originals: dict[str, str] = {}
 

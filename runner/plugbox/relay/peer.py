@@ -101,9 +101,9 @@ class Peer:
         share, ration = Share(), Ration()
         while (line := await self.link.receive()) is not None:
             for part in self._parts(line):
-                began = thread_time()
+                began = 0 if self._has_answered else thread_time()
                 text = self._take(part)
-                took = thread_time() - began
+                took = 0 if self._has_answered else thread_time() - began
                 if text:
                     await self.log_output(text + b"\n")
                 if share.spent:

@@ -278,6 +278,8 @@ class Relay:
         except Malformed as error:
             self._reject(call, error)
             return
+        if call.tool is not None:
+            self._audit.begin(call, self.name)
         if call.id is UNSET and call.method == "notifications/cancelled":
             if cancelled := call.cancels():
                 self._cancel(cancelled, call.params)

@@ -28,6 +28,7 @@ PAUSE_SECONDS = 0.25
 UNDECLARED_SECONDS = 2.0
 EVERY_TOOL = "*"
 
+_USUAL_PARAMS = frozenset({"name", "arguments", "_meta"})
 _PUNCTUATION = re.compile(r"\0.*|[\W_]+", re.DOTALL)
 
 
@@ -214,6 +215,8 @@ class Tools:
     def _check(self, call: Call) -> None:
         """Refuse whatever a server could take for a call of a disabled tool."""
         tool = call.tool
+        if tool in self._listed and tool not in self._hidden and call.params.keys() <= _USUAL_PARAMS:
+            return
         names = [call.method] if tool is None else [tool, *call.params]
         if len(names) > jsonrpc.MAX_MEMBERS or max(map(len, names)) > MAX_NAME_LENGTH:
             limits = f"{jsonrpc.MAX_MEMBERS} parameters, and {MAX_NAME_LENGTH} characters in a name"
@@ -225,7 +228,7 @@ class Tools:
             raise Malformed(f"the tool {tool!r:.200} is not as plugbox.lock has it; review it with `plugbox lock`")
         elif tool in self._hidden or (tool not in self._listed and self._resembles_disabled(tool)):
             raise Malformed(f"the tool {tool!r:.200} is disabled in this session")
-        elif any(key not in ("name", "arguments", "_meta") and fold(key) == "name" for key in call.params):
+        elif any(key not in _USUAL_PARAMS and fold(key) == "name" for key in call.params):
             raise Malformed("the tool is named twice")
 
     def _resembles_disabled(self, unlisted: str) -> bool:

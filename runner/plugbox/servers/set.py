@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -67,11 +68,12 @@ class _Served:
         self._listening = asyncio.Lock()
 
     async def view_at(self, sandbox: Sandbox, path: str) -> AgentView:
-        """Listen at this path if need be, and return the view that its connections have."""
+        """Listen at this path if need be, and return its connections' view, now traced under the caller."""
         async with self._listening:
             if path not in self._sockets:
                 view = AgentView()
                 self._sockets[path] = await sandbox.listen(path, partial(_serve, self.relay, view), only=AGENT), view
+            self._sockets[path][1].context = copy_context()
             return self._sockets[path][1]
 
     def close_sockets(self) -> None:
