@@ -159,3 +159,10 @@ def test_mcp_runs_a_bare_command_with_its_grants_and_keeps_its_data(cli):
 )
 def test_a_bare_server_is_named_for_its_package_or_program(command, name):
     assert name_for(command.split()) == name
+
+
+def test_a_plugins_configured_folder_is_among_its_roots(cli, kit, tmp_path):
+    (folder := tmp_path / "my notes").mkdir()
+    cli("plugins", "install", "--yes", kit, "--folder", f"{folder}:ro")
+    roots = json.loads(cli("call", "mock", "ask", '{"method": "roots/list"}').stdout)["roots"]
+    assert [it["uri"] for it in roots] == ["file:///workspace", folder.as_uri()]

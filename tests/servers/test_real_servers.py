@@ -123,3 +123,26 @@ def test_what_server_memory_stored_outlasts_the_command_and_an_update_within_its
     make_plugin("memory", servers, {"CHANGES.md": "A new version."})
     assert remembered() == ["Ada"]
     assert remembered("--session", "other") == []
+
+
+@pytest.mark.parametrize("mode", ["legacy", STATELESS])
+async def test_the_official_client_uses_two_published_servers_through_the_one_endpoint(cli, make_plugin, mode):
+    async def sample(*_):
+        return types.CreateMessageResult(
+            role="assistant", model="m", content=types.TextContent(type="text", text="Ada")
+        )
+
+    memory = npm_server("server-memory", MEMORY_FILE_PATH="${PLUGIN_DATA}/memory.json")
+    plugin = make_plugin("both", {"everything": npm_server("server-everything"), "memory": memory})
+    command = StdioServerParameters(command=PLUGBOX, args=["mcp", "-p", str(plugin)], env=cli.env)
+    async with Client(command, read_timeout_seconds=90, mode=mode, sampling_callback=sample) as client:
+        assert (
+            "Ada" in (await client.call_tool("everything__trigger_sampling_request", {"prompt": "p"})).content[0].text
+        )
+        assert "entities" in (await client.call_tool("memory__read_graph", {})).content[0].text
+        assert {"everything__get_sum", "memory__read_graph"} <= {it.name for it in (await client.list_tools()).tools}
+        first = (await client.list_resources()).resources[0]
+        assert (await client.read_resource(first.uri)).contents[0].uri == first.uri
+        link = (await client.call_tool("everything__get_resource_links", {"count": 1})).content[-1]
+        assert (await client.read_resource(link.uri)).contents
+        assert (await client.get_prompt((await client.list_prompts()).prompts[0].name)).messages

@@ -39,6 +39,8 @@ class Fanout:
     def __init__(self, interrupt: Callable[[Call, str, Raw, OnAnswer], bool]) -> None:
         """`interrupt` puts a request to a 2026-07-28 client."""
         self.clients: list[Client] = []
+        #: The folders beside the workspace that the server is given as roots.
+        self.folders: Sequence[str] = ()
         self._interrupt = interrupt
         self._questions: dict[Id, _Question] = {}
         self._numbers = count(1)
@@ -105,7 +107,7 @@ class Fanout:
     def ask(self, calls: Sequence[Call], method: str, params: Raw, on_answer: OnAnswer, origin: Id | None) -> None:
         """Put the server's request `origin` to the first able client of `calls`; with no calls, to the newest one."""
         if method in ("roots/list", "ping"):
-            on_answer(jsonrpc.success(revisions.ROOTS if method == "roots/list" else {}))
+            on_answer(jsonrpc.success(revisions.roots(self.folders) if method == "roots/list" else {}))
             return
         feature = revisions.feature_for(method, params)
 

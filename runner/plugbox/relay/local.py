@@ -24,6 +24,13 @@ class LocalTool(Struct, frozen=True):
     description: str
     input_schema: Json
     run: Callable[[Json], Awaitable[Json]]
+    #: Its definition's `_meta`.
+    meta: Json = {}
+
+    @property
+    def definition(self) -> Json:
+        entry = {"name": self.name, "description": self.description, "inputSchema": self.input_schema}
+        return entry | ({"_meta": self.meta} if self.meta else {})
 
 
 class LocalPrompt(Struct, frozen=True):
@@ -93,7 +100,7 @@ class LocalServer:
         """Return the entries of the lists of `tools` and of `prompts`."""
         tools, prompts = self.tools.values(), self.prompts.values()
         return {
-            "tools": [{"name": it.name, "description": it.description, "inputSchema": it.input_schema} for it in tools],
+            "tools": [it.definition for it in tools],
             "prompts": [{"name": it.name, "description": it.description, "arguments": it.arguments} for it in prompts],
         }
 

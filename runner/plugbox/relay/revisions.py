@@ -1,6 +1,8 @@
 """What differs between the revisions of MCP, as pure rules."""
 
 import os
+from collections.abc import Iterable
+from pathlib import PurePosixPath
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -24,7 +26,6 @@ META_SUBSCRIPTION = RESERVED + "subscriptionId"
 ENVELOPE = (META_REVISION, META_CAPABILITIES, META_CLIENT, META_LEVEL)
 
 IDENTITY = {"name": "plugbox", "version": "1"}
-ROOTS = {"roots": [{"uri": f"file://{WORKSPACE}", "name": "workspace"}]}
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 #: Each list's notification, and its name in the filter of `subscriptions/listen`.
 LIST_CHANGES = {
@@ -42,6 +43,12 @@ _CACHEABLE = frozenset(
 _FEATURES = {"sampling": ("context", "tools"), "elicitation": ("form", "url")}
 _CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 _RESOURCE_NOT_FOUND = -32002
+
+
+def roots(folders: Iterable[str]) -> dict[str, Any]:
+    """The answer to `roots/list`: the workspace, and these folders."""
+    paths = map(PurePosixPath, dict.fromkeys([WORKSPACE, *folders]))
+    return {"roots": [{"uri": path.as_uri(), "name": path.name} for path in paths]}
 
 
 def announced_lists(capabilities: dict[str, dict[str, Any]]) -> dict[str, str]:

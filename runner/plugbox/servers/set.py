@@ -393,6 +393,8 @@ class ServerSet:
                 server.relay.recall(
                     prepared.remembered() if prepared else None, prepared.remember if prepared else None
                 )
+            folders = source.plugin.preferences.folders if source.plugin and isinstance(how, Launch) else ()
+            server.relay.fanout.folders = [it.path for it in folders]
             server.source, server.plan, server.network = source, how, change.permissions.network
             if server.relay.disable(disabled_for(name, self._composition.disabled_tools, change.sources)):
                 self._notify()

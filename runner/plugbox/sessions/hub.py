@@ -25,6 +25,8 @@ from plugbox.sessions.session import Session
 COMMAND_SECONDS = 600
 MAX_TEXT_BYTES = 200_000
 
+#: Claude Code otherwise shows its model only the tool's name, and so never the list of skills.
+_ALWAYS_LOAD = {"anthropic/alwaysLoad": True}
 _LOAD = """Load a skill: instructions for one kind of task. When a task matches a skill below, load it first, \
 and follow it. Give `file` to read a file that the skill refers to.
 
@@ -52,7 +54,8 @@ class _Components:
             listing = "\n".join(f"- {it.name}: {' '.join(it.description.split())}" for it in for_model)
             name = {"type": "string", "enum": [it.name for it in for_model]}
             file = {"type": "string", "description": "A path relative to the skill's folder."}
-            tools.append(LocalTool("skill", _LOAD + listing, _schema({"name": name}, {"file": file}), self._load))
+            schema = _schema({"name": name}, {"file": file})
+            tools.append(LocalTool("skill", _LOAD + listing, schema, self._load, _ALWAYS_LOAD))
         if self._skills:
             parameters = {"skill": {"type": "string"}, "command": {"type": "string"}}
             tools.append(LocalTool("run_skill_command", _RUN, _schema(parameters, {}), self._run))
