@@ -9,6 +9,7 @@ from plugbox.cli.output import print_json
 from plugbox.cli.progress import with_progress
 from plugbox.plugins.configuration.composition import Configuration, compose
 from plugbox.servers.installs.ahead import Preparation, prepare
+from plugbox.servers.installs.installs import Reviewed
 from plugbox.sessions.runner import Runner
 from plugbox.settings import Settings
 from plugbox.text import printable
@@ -26,7 +27,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 async def _prepare(options: argparse.Namespace) -> int:
-    report = await prepare_servers(*load_settings_and_configuration(options), refresh=options.refresh)
+    settings, configuration = load_settings_and_configuration(options)
+    reviewed = options.lock.reviewed(configuration) if options.lock else None
+    report = await prepare_servers(settings, configuration, refresh=options.refresh, reviewed=reviewed)
     if options.json:
         print_json({"servers": report})
     else:
@@ -42,11 +45,16 @@ async def _clear(options: argparse.Namespace) -> int:
 
 
 async def prepare_servers(
-    settings: Settings, configuration: Configuration, *, refresh: bool = False
+    settings: Settings,
+    configuration: Configuration,
+    *,
+    refresh: bool = False,
+    reviewed: dict[str, Reviewed] | None = None,
 ) -> list[Preparation]:
     """Install and list each stdio server, with progress on a terminal. A server's failure is in its entry."""
     report: list[Preparation] = []
     async with Runner(settings) as runner:
+        runner.installs.reviewed = reviewed or {}
         work = prepare(runner.installs, compose(configuration), report, refresh=refresh)
         await with_progress(work, lambda: [(each.name, each.state) for each in report])
     return report
