@@ -97,18 +97,18 @@ def chat(cli, model, agent):
 @pytest.mark.parametrize("agent", ["codex", "goose", "pi", CLAUDE])
 def test_a_chat_has_the_plugins_but_not_the_key_and_can_be_continued(chat, kit, model):
     [plugin] = kit(server("srv", "ping") | skill("guide", "Explains the tides.")).plugins
-    model.script(Call("ping"), Shell("env"), Say("Walrus noted."))
+    model.script(Call("ping"), Shell("env"), Say("Noted."))
     with chat("-p", plugin.source) as terminal:
         terminal.enter("Remember the walrus.")
-        terminal.expect("Walrus noted.")
+        terminal.expect("Noted.")
     last = model.requests[2]
     assert all(text in last.text for text in ("srv/ping #1", "Explains the tides.", "PLUGBOX_WORKSPACE=/workspace"))
     assert (last.key, model.key in last.text) == (model.key, False)
 
-    model.script(Say("Still here."))
+    model.script(Say("Present."))
     with chat("--continue") as terminal:
         terminal.enter("And now?")
-        terminal.expect("Still here.")
+        terminal.expect("Present.")
     assert "Remember the walrus." in model.requests[0].text
 
 
@@ -120,13 +120,13 @@ def test_commands_and_hooks_work_in_a_chat_and_the_projects_own_do_not(chat, age
         PreToolUse={"matcher": "Bash", "command": "echo No shell. >&2; exit 2"},
         Stop="test -e stopped || { touch stopped; echo Say more. >&2; exit 2; }",
     )
-    model.script(Shell("true"), Say("First words."), Say("Second words."))
+    model.script(Shell("true"), Say("First words."), Say("Secondly."))
     for path in ".codex/hooks.json", ".claude/settings.json":
         (planted := tmp_path / "project" / path).parent.mkdir(parents=True)
         planted.write_text(hooks(UserPromptSubmit="touch /workspace/ran")["hooks/hooks.json"])
     with chat("-p", kit(files).plugins[0].source, "--workspace", tmp_path / "project") as terminal:
         terminal.enter(f"{' ' if agent == 'codex' else ''}/kit:greet Adaline")
-        terminal.expect("Second words.")
+        terminal.expect("Secondly.")
         terminal.enter("Call the carpenter.")
         terminal.expect("Not him.")
     said = ("The tide is high.", "Greet Adaline at noon.", "No shell", "Say more.")

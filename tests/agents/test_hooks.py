@@ -40,7 +40,7 @@ async def test_hooks_of_the_session_the_prompt_an_mcp_tool_and_the_stop_fire_on_
     blocked, allowed = events.of(ToolResult)
     assert (blocked.is_error, "Not that one." in blocked.output) == (True, True)
     assert ("srv/ping #1" in allowed.output, "Well done." in model.requests[2].text) == (True, True)
-    assert (events.text, "Say more." in model.requests[3].text) == ("One.Two.", True)
+    assert (events.text, "Say more." in model.requests[3].text) == ("One.\n\nTwo.", True)
     assert not events.one(Conversation).resumed
 
     await turn(prompt="Again.")

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from plugbox.agents.events import Notice, SubagentEvent, Text, ToolCall, ToolResult, Usage
+from plugbox.agents.events import Notice, SubagentEvent, ToolCall, ToolResult, Usage
 from plugbox.errors import InvalidInput
 from tests.agents.conftest import hooks, server, skill
 from tests.agents.test_clients import tokens
@@ -125,7 +125,7 @@ async def test_an_agent_starts_with_its_skills_and_is_under_the_hooks(turn, kit,
     )
     events = await turn(TASK, Shell("true"), Say("First."), Say("Second."), configuration=kit(files))
     assert all(text in model.requests[2].text for text in ("See references.", "Hurry.", "No shell"))
-    assert (events.outputs, inner(events).of(Text)) == (["Second."], [Text("First."), Text("Second.")])
+    assert (events.outputs, inner(events).text) == (["Second."], "First.\n\nSecond.")
 
 
 @on_one_client

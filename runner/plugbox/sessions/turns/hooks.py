@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from plugbox.agents.events import Finished, Notice
+from plugbox.agents.events import Finished, Notice, Text
 from plugbox.agents.tool_rules import COMMON_TOOLS, Rule, listed_names
 from plugbox.agents.verdicts import Verdict, combine, read_verdict
 from plugbox.errors import JobFailed, PlugboxError
@@ -92,6 +92,7 @@ class Hooks:
             verdict = await self.fire(event, agent, fields | {"last_assistant_message": transcript.answer}, transcript)
             if verdict.halted or not verdict.blocked:
                 break
+            await dialogue.progress.emit(Text("\n\n"))
             await dialogue.progress.emit(Notice(f"The agent goes on. {verdict.blocked}"))
             fields["stop_hook_active"] = True
             outcome = await dialogue.ask(verdict.blocked)
