@@ -16,6 +16,8 @@ SERVER = """
 import json, os, sys, time
 label, delay, *tools = sys.argv[1:]
 time.sleep(float(delay))
+while os.path.exists("/workspace/hold"):
+    time.sleep(0.05)
 calls = 0
 for line in sys.stdin:
     request = json.loads(line)

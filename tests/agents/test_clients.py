@@ -27,6 +27,7 @@ from plugbox.agents.events import (
 )
 from plugbox.agents.model import PROVIDERS, Model
 from plugbox.errors import SessionBusy
+from plugbox.servers.installs.ahead import prepare
 from tests.agents.conftest import skill, stdio
 from tests.sessions.archives import saved
 from tests.support.agents import MORE, USUAL, Events, take_turn
@@ -304,6 +305,21 @@ async def test_a_server_that_is_slow_to_start_is_in_the_first_request(runner, pl
     seen = await asyncio.gather(*map(states, agents))
     assert seen == [["starting", "ready"]] * len(agents)
     assert [request.find(Call("wake")).description for request in model.requests] == ["slow/wake"] * len(seen)
+
+
+async def test_the_first_request_does_not_wait_for_a_server_whose_tools_are_remembered(
+    turn, session, runner, plugin, model
+):
+    await runner.open("s", Configuration(plugins=[plugin("kit", {"slow": stdio("slow", "wake")})]))
+    await prepare(runner.installs, session.composition, [])
+    await session.files.write("hold", b"")
+    await session.stop()
+    events = await turn(Shell("rm hold"), Call("wake"), timeout_seconds=60)
+    assert model.requests[0].find(Call("wake")).description == "slow/wake"
+    assert ([event.state for event in events.of(ServerStatus)], events.outputs[1]) == (
+        ["starting", "ready"],
+        "slow/wake #1",
+    )
 
 
 async def test_a_stream_that_breaks_adds_no_tokens_and_is_never_a_whole_answer(turn, session, agent, model):
