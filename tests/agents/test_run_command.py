@@ -1,14 +1,17 @@
 """`plugbox run`"""
 
+import base64
 import json
 import os
 import select
 import signal
+import subprocess
 import threading
 from contextlib import contextmanager
 
 import pytest
 
+from tests.agents.test_clients import PNG
 from tests.support.agents import client_path
 from tests.support.model import Call, Fail, Say, Shell
 from tests.support.sessions import NOTES
@@ -92,6 +95,19 @@ def test_a_file_of_the_project_is_replaced_only_on_request(cli, run, tmp_path):
     assert own.read_text() == "mine"
     cli(*run, "--file", other, "--overwrite", "Hi.")
     assert own.read_text() == "other"
+
+
+def test_an_endless_prompt_is_refused(cli, run):
+    with open("/dev/zero") as endless, cli.start(*run, "-", stdin=endless, stderr=subprocess.PIPE) as process:
+        assert ("--file" in process.stderr.read(), process.wait()) == (True, 1)
+
+
+def test_an_images_type_is_that_of_its_content(cli, run, model, tmp_path):
+    (image := tmp_path / "dot.jpg").write_bytes(base64.b64decode(PNG))
+    cli(*run, "--image", image, "Look.")
+    assert "data:image/png;" in model.requests[0].text
+    image.write_text("<html>")
+    assert "is not a PNG" in cli(*run, "--image", image, "Look.", status=1).stderr
 
 
 def test_a_file_past_the_disk_limit_is_refused_unread(cli, run, tmp_path):

@@ -25,6 +25,7 @@ from plugbox.sessions.turns.options import MAX_STEPS, TIMEOUT_SECONDS, TurnOptio
 from plugbox.sessions.turns.turn import Turn
 from plugbox.text import as_json, printable
 
+_PROMPT_BYTES = 32 << 20
 _WIDTH = 160
 _REASONS = {
     "max_steps": "it used up its steps (--max-steps)",
@@ -71,7 +72,9 @@ def agent_options(options: argparse.Namespace) -> TurnOptions:
 def run(options: argparse.Namespace) -> int:
     prompt = options.prompt
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        if len(data := sys.stdin.buffer.read(_PROMPT_BYTES + 1)) > _PROMPT_BYTES:
+            raise InvalidInput(f"The prompt has over {_PROMPT_BYTES} bytes. Give the text with --file.", param="prompt")
+        prompt = data.decode("utf-8-sig", "surrogateescape")
     if options.new and options.resume:
         raise InvalidInput("Give --new or --resume, not both.")
     turn_options = agent_options(options)

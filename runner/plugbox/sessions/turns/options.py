@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 MAX_STEPS = 400
 TIMEOUT_SECONDS = 7200.0
-_IMAGE_TYPES = {"png": "image/png", "jpg": "image/jpeg", "jpeg": "image/jpeg", "gif": "image/gif", "webp": "image/webp"}
 _UNSENDABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
@@ -48,12 +47,6 @@ class TurnOptions(TypedDict, total=False):
     timeout_seconds: float | None
 
 
-def image_type(path: str) -> str:
-    if not (media_type := _IMAGE_TYPES.get(path.rpartition(".")[2].lower())):
-        raise InvalidInput(f"The image {path!r} must end in .{', .'.join(_IMAGE_TYPES)}.", param="images")
-    return media_type
-
-
 def check(prompt: str, options: TurnOptions) -> None:
     """Raise `InvalidInput` for what no client could be given."""
     if unknown := options.keys() - TurnOptions.__annotations__.keys():
@@ -65,8 +58,6 @@ def check(prompt: str, options: TurnOptions) -> None:
     for name, budget in ("max_steps", options.get("max_steps")), ("timeout_seconds", options.get("timeout_seconds")):
         if budget is not None and not 0 < budget < 1 << 31:
             raise InvalidInput(f"`{name}` must be above 0, and below {1 << 31}.", param=name)
-    for path in options.get("images") or ():
-        image_type(path)
     model, env = options.get("model"), options.get("env") or {}
     if bad := [name for name in env if not name or "=" in name]:
         raise InvalidInput(f"{bad[0]!r} cannot be the name of a variable.", param="env")

@@ -1,5 +1,6 @@
 """Runs a turn: gives the client one prompt, and keeps it for the next turn."""
 
+import re
 from base64 import b64encode
 from collections.abc import Iterator
 
@@ -9,15 +10,19 @@ from plugbox.agents.adapter import ConversationLost, Image, Setup
 from plugbox.agents.events import Conversation, Finished, Notice
 from plugbox.agents.instructions import with_context
 from plugbox.agents.verdicts import Verdict
+from plugbox.errors import InvalidInput
 from plugbox.sandbox import layout
 from plugbox.sessions.turns.context import TurnSession
 from plugbox.sessions.turns.dialogue import Dialogue
 from plugbox.sessions.turns.hooks import BLOCKED
-from plugbox.sessions.turns.options import TurnOptions, image_type
+from plugbox.sessions.turns.options import TurnOptions
 from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.slot import ClientInputs
 from plugbox.sessions.turns.transcript import TurnTranscript
 from plugbox.sessions.turns.work import TurnWork
+
+#: How each format begins. A file's name often has the wrong one, and providers refuse a wrong media type.
+_IMAGE_START = re.compile(rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8)|(?P<webp>RIFF.{4}WEBP)")
 
 
 class PromptWork(TurnWork):
@@ -35,10 +40,7 @@ class PromptWork(TurnWork):
         if contents := self._options.get("files"):
             await files.write_all(contents)
             await self._context.home.inspect()
-        self._images = [
-            Image(f"{layout.WORKSPACE}/{path}", image_type(path), b64encode(await files.read(path)).decode())
-            for path in self._options.get("images") or ()
-        ]
+        self._images = [_image(path, await files.read(path)) for path in self._options.get("images") or ()]
         if "Stop" in self._hooks:
             self._progress.transcript = TurnTranscript()
         self._stack.push_async_callback(self._release_client)
@@ -88,3 +90,9 @@ class PromptWork(TurnWork):
                 self._slot.keep(dialogue.client, self._inputs(dialogue.setup))
             else:
                 await dialogue.aclose()
+
+
+def _image(path: str, data: bytes) -> Image:
+    if not (found := _IMAGE_START.match(data)):
+        raise InvalidInput(f"`{path}` is not a PNG, JPEG, GIF or WebP image.", param="images")
+    return Image(f"{layout.WORKSPACE}/{path}", f"image/{found.lastgroup}", b64encode(data).decode())

@@ -92,10 +92,8 @@ class TurnWork(ABC):
             model=self._model,
             env=env,
         )
-        self._servers, self._hooks = (
-            TurnServers(context, self._progress),
-            Hooks(context, self._progress, may_halt=not self._interactive),
-        )
+        self._servers = TurnServers(context, self._progress)
+        self._hooks = Hooks(context, self._progress, may_halt=not self._interactive)
         stack.push_async_callback(self._hooks.aclose)
         await self._choose_role()
         for name in env.keys() & (options.get("secret_env") or ()):
