@@ -6,10 +6,14 @@ import pytest
 
 from plugbox.errors import ServerFailed
 from plugbox.gate.oauth.errors import LoginRequired
+from plugbox.relay import hub
 from plugbox.servers import supervisor
 from plugbox.servers.logs import read_log
 from plugbox.servers.set import ServerSet
 from tests.servers.conftest import shell
+from tests.servers.test_hub import connect
+from tests.servers.test_remote import allowing, entry
+from tests.support.remote_mcp import RemoteServer
 from tests.support.sandboxes import eventually, run
 from tests.support.sessions import text_of
 
@@ -50,3 +54,29 @@ async def test_a_server_that_needs_a_login_comes_up_when_there_is_one(bench, mon
     assert text_of(await bench.servers.call("mock", "echo", {"value": "in"})) == "in"
     await host.heard("notifications/tools/list_changed")
     assert "echo" in await host.tools()
+
+
+@pytest.mark.parametrize("through_hub", [False, True])
+async def test_a_remote_server_that_listens_only_later_is_dialled_again(open_bench, monkeypatch, through_hub):
+    monkeypatch.setattr(supervisor, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(hub, "RETRY_SECONDS", (0.2, 0.2))
+    with RemoteServer() as gone:
+        pass
+    bench = await open_bench(allowing(gone))
+    await bench.apply(mcp_servers=[entry(gone)])
+    await bench.servers.settled()
+    assert bench.servers.status("far").state == "failed"
+    if through_hub:
+        host = await connect(bench)
+        assert await host.tools() == []
+
+    async def answers():
+        return "result" in await bench.stranger(server="far").request(
+            "tools/call", {"name": "echo", "arguments": {"text": ""}}
+        )
+
+    with RemoteServer(port=gone.port):
+        if through_hub:
+            await host.heard("notifications/tools/list_changed")
+            assert "far__echo" in await host.tools()
+        await eventually(answers)

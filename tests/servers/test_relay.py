@@ -6,7 +6,6 @@ import json
 import pytest
 
 from plugbox.errors import InvalidInput, ServerFailed, ServerNotFound
-from plugbox.relay import relay
 from plugbox.relay.client import BACKLOG_BYTES
 from tests.servers.conftest import mock
 from tests.support.sandboxes import eventually
@@ -99,32 +98,26 @@ async def test_a_question_to_a_client_whose_input_ends_is_failed_and_its_call_st
     assert await host.client.receive() is None
 
 
-async def test_a_new_handshake_waits_for_calls_in_flight_and_restores_subscriptions(bench, monkeypatch):
-    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 120)
+async def test_a_client_with_new_capabilities_gets_a_new_handshake_which_restores_subscriptions(bench):
     await bench.run()
     first = await bench.host()
     await first.request("resources/subscribe", {"uri": "a://1"})
     await first.request("logging/setLevel", {"level": "error"})
-    waiting = first.begin_call("wait")
-    second = bench.stranger(elicitation={"url": {}})
-    hello = second.begin_handshake()
-    assert (await first.facts("about"))["starts"] == 1
-    await first.call("release")
-    assert text_of((await first.answer(waiting))["result"]) == "released"
-    await second.answer(hello)
+    await bench.host(elicitation={"url": {}})
+    await bench.host(elicitation={"url": {}})
     assert [it["capabilities"] for it in await first.sent("initialize")] == [{"roots": {}, "elicitation": {"url": {}}}]
     assert await first.sent("resources/subscribe") == [{"uri": "a://1"}]
     assert await first.sent("logging/setLevel") == [{"level": "error"}]
-    await bench.host(elicitation={"url": {}})
     assert (await first.facts("about"))["starts"] == 2
 
 
-async def test_a_client_makes_do_with_the_old_handshake_if_calls_never_end(bench, monkeypatch):
-    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.05)
+async def test_a_server_that_has_run_a_tool_keeps_its_memory_and_learns_of_capabilities_at_its_next_start(bench):
     await bench.run()
-    (await bench.host()).begin_call("wait")
+    await bench.servers.call("mock", "add_tool", {"name": "in_memory"})
     second = await bench.host(sampling={})
-    assert (await second.facts("about"))["starts"] == 1
+    assert await second.call("in_memory") == "in_memory"
+    await second.answer(second.begin_call("die"))
+    assert "sampling" in (await second.sent("initialize"))[0]["capabilities"]
 
 
 async def test_a_client_that_is_there_from_the_start_costs_no_second_start(bench):

@@ -140,9 +140,9 @@ async def _report(session: Session, fatal: str | None) -> None:
     while True:
         for status in session.servers.statuses():
             error = None if (status.name, status.state) == (fatal, "failed") else status.error
-            before, said[status.name] = said.get(status.name, []), [*filter(None, [error]), *status.warnings]
-            for line in said[status.name]:
-                if line not in before:
+            if status.state != "starting":
+                before, said[status.name] = said.get(status.name, []), [*filter(None, [error]), *status.warnings]
+                for line in (it for it in said[status.name] if it not in before):
                     _say(f"The MCP server {status.name!r}: {line}")
         await session.servers.changed()
 

@@ -128,8 +128,6 @@ class Client:
         self.capabilities: dict[str, Any] = {}
         self.revision: str | None = None
         self.has_sent = self.has_listed = self.is_stateless = False
-        #: True once this client has stopped waiting for a new handshake, and uses the current one.
-        self.takes_any_handshake = False
         self.level: str | None = None
         self.resources: set[str] = set()
         #: The filter of each open `subscriptions/listen`.

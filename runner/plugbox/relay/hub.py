@@ -28,6 +28,8 @@ from plugbox_bridge.jsonrpc import Id, Malformed, Members, Message
 
 #: How long lists wait for a slow server, since some clients ask only once. A later answer is announced as a change.
 LIST_SECONDS = 3.0
+#: The first and the longest pause before a failed server is tried again. No client calls a tool that is not listed.
+RETRY_SECONDS = 3.0, 300.0
 MAX_INSTRUCTIONS = 4000
 
 _SEPARATOR = "__"
@@ -173,6 +175,7 @@ class _Connection:
         self._late: dict[tuple[str, _Branch], asyncio.Task[list[Members]]] = {}
         self._changed = asyncio.Event()
         self._waits_until: float | None = None
+        self._retrying: asyncio.Task[None] | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -184,8 +187,19 @@ class _Connection:
                 self._branches[prefix] = _Branch(prefix, relay, self.client, self._from_server)
                 self._greet(self._branches[prefix])
         self._changed.set()
+        if not self._retrying and not all(it.greeting or it.is_awaited for it in self._hub.relays.values()):
+            self._retrying = self._start(self._retry())
         for kind in [kind for kind, source in self._sources.items() if source != self._source(kind)]:
             self._announce(kind)
+
+    async def _retry(self) -> None:
+        pause, longest = RETRY_SECONDS
+        while not all(it.greeting for it in self._hub.relays.values()):
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, longest)
+            for relay in list(self._hub.relays.values()):
+                relay.on_refusing()
+        self._retrying = None
 
     # The `Endpoint` protocol
 
@@ -365,8 +379,6 @@ class _Connection:
 
     async def _list(self, method: str) -> Message:
         kind, member = OTHER_LISTS.get(method, ("tools", "tools"))
-        for branch in self._branches.values():
-            branch.relay.on_refusing()
         if (seconds := (self._waits_until or 0) - monotonic()) > 0:
             await within(
                 seconds, until(self._changed, lambda: not any(it.is_awaited for it in self._hub.relays.values()))

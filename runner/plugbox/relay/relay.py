@@ -28,7 +28,7 @@ from plugbox.tasks import Tasks
 from plugbox_bridge import jsonrpc
 from plugbox_bridge.jsonrpc import Malformed, Message
 
-#: How long a probe waits for a start, and a new handshake for other calls to end. Codex and Goose give up at 10 s.
+#: How long a probe waits for a start. Codex and Goose give up at 10 s.
 PATIENCE_SECONDS = 5.0
 #: How long a handshake waits for a new client's first message, whose capabilities could otherwise cost a restart.
 FIRST_MESSAGE_SECONDS = 0.25
@@ -53,7 +53,7 @@ class Relay:
         self.greeting: Greeting | None = None
         #: When a request last ended, by `time.monotonic`.
         self.last_used = time.monotonic()
-        #: Called whenever a call is held for lack of a server.
+        #: Called whenever a call comes while there is no server.
         self.on_held: Callable[[], None] = lambda: None
         #: Called before a request is refused for a failure, which it may end with `refuse(None)`.
         self.on_refusing: Callable[[], None] = lambda: None
@@ -67,8 +67,6 @@ class Relay:
         #: The server's latest run, and whether it takes calls now.
         self._server: Upstream | None = None
         self._serving = False
-        #: Whether a handshake has begun with a server that is still running.
-        self._greeted = False
         self._failure: str | None = None
         self._stand_in: Greeting | None = None
         self._held: dict[Call, asyncio.TimerHandle | None] = {}
@@ -76,9 +74,9 @@ class Relay:
         self._in_flight: dict[int, Call] = {}
         self._task_calls: dict[int, Call] = {}
         self._numbers = count(1)
-        #: The capabilities for the next handshake, and the features that the last one declared.
+        #: The capabilities for the next handshake, and the features that the running server's declared.
         self._wanted: dict[str, Any] = {"roots": {}}
-        self._declared: frozenset[str] = frozenset()
+        self._declared: frozenset[str] | None = None
 
     @property
     def busy(self) -> bool:
@@ -178,11 +176,11 @@ class Relay:
     async def open(self, peer: Peer) -> Upstream:
         """Make the handshake with a server that has just started, and list its tools."""
         peer.on_message, peer.redactor = partial(self._from_server, peer), self._redactor
-        self._greeted = False
+        self._declared = None
         with suppress(TimeoutError):
             async with asyncio.timeout(FIRST_MESSAGE_SECONDS):
                 await until(self.changed, lambda: all(it.has_sent or it.agent for it in self.fanout.clients))
-        self._greeted, self._declared = True, revisions.features(self._wanted)
+        self._declared = revisions.features(self._wanted)
         server = await handshake.greet(peer, self._wanted, self.fanout.ask)
         remembered = self.tools.definitions()
         await self.tools.load(server)
@@ -195,7 +193,7 @@ class Relay:
         return server
 
     async def serve(self, server: Upstream) -> None:
-        """Pass messages on. This returns when a client needs a new handshake and no call is in flight."""
+        """Pass messages on. This returns when a client needs a new handshake, and the server is unused."""
         server.watch(self.fanout.resources())
         server.set_level(self.fanout.level())
         self._server, self._serving = server, True
@@ -204,7 +202,7 @@ class Relay:
             tasks = [group.create_task(it) for it in (following, server.maintain(), self._compare_pages())]
             try:
                 self._release()
-                await until(self.changed, lambda: self._held and not self._in_flight)
+                await until(self.changed, lambda: not self._serving)
             finally:
                 self._serving = False
                 for task in tasks:
@@ -218,7 +216,7 @@ class Relay:
         """Fail the calls of a server that has ended, since they may have run. Held calls wait for the next."""
         self.fanout.withdraw_questions()
         self._task_calls.clear()
-        self._greeted = False
+        self._declared = None
         for call in list(self._in_flight.values()):
             self._finish(call, jsonrpc.failure(jsonrpc.UNAVAILABLE, f"The MCP server {self.name!r} stopped: {cause}"))
 
@@ -312,50 +310,52 @@ class Relay:
     # A call's way: offered, perhaps held, dispatched, finished
 
     def _offer(self, call: Call) -> None:
-        client, server = call.client, self._server if self._serving else None
-        declares = not client.agent and (call.revision is not None or call.method == "initialize")
-        needs_handshake = (
-            declares and not client.takes_any_handshake and not revisions.features(call.capabilities) <= self._declared
-        )
-        if declares and (needs_handshake or not server):
-            self._wanted = revisions.merged(self._wanted, call.capabilities)
+        needs_handshake = self._note_capabilities(call)
         if self._failure and call.id is not UNSET:
             self.on_refusing()
+        server = self._server if self._serving else None
         if self._failure:
             answer = self._stand_in and (handshake.at_once(call) or self._remembered_answer(call, self._stand_in))
             reason = f"The MCP server {self.name!r} is not running: {self._failure}"
             self._finish(call, answer or jsonrpc.failure(jsonrpc.UNAVAILABLE, reason))
         elif answer := handshake.at_once(call, forward_ping=bool(server and not server.stateless)):
             self._finish(call, answer)
-        elif server and not client.held_bytes and (server.stateless or not needs_handshake):
+        elif not server:
+            known = None if needs_handshake else self.greeting
+            if known and (answer := self._remembered_answer(call, known)):
+                self._finish(call, answer)
+            else:
+                self._hold(call)
+            self.on_held()
+        elif needs_handshake and not (server.stateless or server.has_run_tools or self._in_flight):
+            self._serving = False  # `serve` returns. A server that has run a tool may hold its results in memory.
+            self._hold(call)
+        else:
             try:
                 self._dispatch(call, server)
             except Malformed as error:
                 self._reject(call, error)
-        else:
-            is_too_late = needs_handshake and self._greeted
-            if (
-                self.greeting
-                and not (server or is_too_late)
-                and (answer := self._remembered_answer(call, self.greeting))
-            ):
-                self._finish(call, answer)
-            else:
-                timed = call.method == "server/discover" or (server and needs_handshake)
-                later = asyncio.get_running_loop().call_later
-                self._held[call] = later(PATIENCE_SECONDS, self._stop_waiting, call) if timed else None
-                client.held_bytes += call.weight
-                self.changed.set()
-            if not server:
-                self.on_held()
 
-    def _stop_waiting(self, call: Call) -> None:
-        if self._serving:
-            call.client.takes_any_handshake = True
-            self._release()
-        elif call.method == "server/discover":
-            self._unhold(call)
-            self._finish(call, handshake.use_initialize("is still starting"))
+    def _note_capabilities(self, call: Call) -> bool:
+        """Add what a call's client can do to the next handshake, and return whether the present one lacks some."""
+        if call.client.agent or (call.revision is None and call.method != "initialize"):
+            return False
+        is_new = not revisions.features(call.capabilities) <= (self._declared or frozenset())
+        if is_new or not self._serving:
+            self._wanted = revisions.merged(self._wanted, call.capabilities)
+        return is_new and self._declared is not None
+
+    def _hold(self, call: Call) -> None:
+        later = asyncio.get_running_loop().call_later
+        self._held[call] = (
+            later(PATIENCE_SECONDS, self._refuse_probe, call) if call.method == "server/discover" else None
+        )
+        call.client.held_bytes += call.weight
+        self.changed.set()
+
+    def _refuse_probe(self, call: Call) -> None:
+        self._unhold(call)
+        self._finish(call, handshake.use_initialize("is still starting"))
 
     def _release(self) -> None:
         held = list(self._held)
@@ -396,6 +396,7 @@ class Relay:
             return
         call.number = next(self._numbers)
         self._in_flight[call.number] = call
+        server.has_run_tools |= call.tool is not None
         if call.progress_token and "task" in call.params:
             self._task_calls[call.number] = call
             if len(self._task_calls) > MAX_TASKS:
@@ -469,13 +470,11 @@ class Relay:
         self._finish(call, jsonrpc.failure(error.code, f"The request was refused: {error}."))
 
     def _cancel(self, call: Call, params: jsonrpc.Members) -> None:
-        if was_held := call in self._held:
+        if call in self._held:
             self._unhold(call)
         elif self._server:
             self._server.cancel(call, params)
         self._finish(call, None)
-        if was_held and self._serving and not call.client.closed:
-            self._release()
 
     def _finish(self, call: Call, answer: Message | None) -> None:
         if call.done:
@@ -484,8 +483,7 @@ class Relay:
         if call.interception:
             call.interception.cancel()
         self.last_used = time.monotonic()
-        if self._in_flight.pop(call.number, None) and self._held:
-            self.changed.set()
+        self._in_flight.pop(call.number, None)
         if call.revision and call.id is not UNSET and call.client.listens.pop(call.id, None) and self._server:
             self._server.watch(self.fanout.resources())
         if not (call.revision and self._rounds.keeps(call, answer)):

@@ -167,6 +167,7 @@ class Tools:
     async def _read(self, server: Upstream, *, is_first: bool = False) -> None:
         """If a later listing gives no tool because it fails, the last list stands."""
         self._needs_check.clear()
+        self._listed_at = time.monotonic()
         entries, fault = await _read_pages(server)
         tools, warnings = usable(entries, self._redactor)
         if tools or is_first or not fault:

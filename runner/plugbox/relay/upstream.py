@@ -26,7 +26,7 @@ class Greeting(Struct, frozen=True):
 class Upstream:
     """Speaks to one run of a server in the server's own revision."""
 
-    stateless = False
+    stateless = has_run_tools = False
 
     def __init__(self, peer: Peer, greeting: Greeting) -> None:
         self.peer = peer
