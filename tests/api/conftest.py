@@ -7,6 +7,7 @@ import pytest
 from plugbox.settings import Network
 from tests.support.agents import client_path
 from tests.support.messages import tool_call
+from tests.support.postgres import environment_for
 from tests.support.sessions import NOTES, text_of
 from tests.support.worker import SESSIONS, inline, ok
 
@@ -43,8 +44,8 @@ def talkative(make_plugin):
 def start_agent_worker(start_worker, model):
     """Starts workers whose sandboxes have the real agents, and reach nothing but the mock model and `hosts`."""
 
-    def start(*hosts, **changes):
+    def start(*hosts, database_url="", **changes):
         env = {"PATH": client_path(), "OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key}
-        return start_worker(env, network=Network(policy="allowlist", allow_hosts=hosts), **changes)
+        return start_worker(env | environment_for(database_url), network=Network(policy="allowlist", allow_hosts=hosts), **changes)
 
     return start

@@ -103,8 +103,8 @@ def test_a_principals_turns_use_its_own_key_within_its_limits_and_are_counted(st
     assert model.key not in json.dumps(tokens(worker, "list"))
 
 
-def test_on_every_route_one_principals_objects_do_not_exist_for_another(start_agent_worker, model):
-    worker = start_agent_worker()
+def test_on_every_route_one_principals_objects_do_not_exist_for_another(start_agent_worker, model, any_database_url):
+    worker = start_agent_worker(database_url=any_database_url)
     acme = worker.tenant("acme")
     skill = {"name": "notes", "content": "---\nname: notes\ndescription: d\n---\n"}
     harness = ok(acme.post("/v1/harnesses", json={"base": "codex", "name": "private", "skills": [skill], **WITH_NOTES}))

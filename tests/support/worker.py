@@ -15,8 +15,9 @@ import msgspec
 import pytest
 
 from plugbox.sandbox.guest.trees import remove
+from plugbox.settings import Settings, Worker
 from plugbox.worker.principals import Principals
-from plugbox.worker.store.database import open_database
+from plugbox.worker.store.opening import open_database
 from tests.support.sessions import PLUGBOX
 
 SESSIONS = "/runner/v1/sessions"
@@ -83,7 +84,9 @@ class RunningWorker:
         """A client with the token of a new principal."""
 
         async def create():
-            async with open_database(self.home) as database:
+            url, key = (self.env.get(f"PLUGBOX_WORKER__DATABASE_{it}", "") for it in ("URL", "KEY"))
+            settings = Settings(home=self.home, worker=Worker(database_url=url, database_key=key))
+            async with open_database(settings) as database:
                 return (await Principals(database).create_token(name, {}, rotate=False))[1]
 
         with ThreadPoolExecutor() as pool:  # The test may have an event loop of its own.

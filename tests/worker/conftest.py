@@ -1,17 +1,34 @@
+import os
+import subprocess
+
 import pytest
 
-from plugbox.settings import Settings
+from plugbox.settings import Settings, Worker
+from tests.support.needs import ROOT
+from tests.support.postgres import KEY
 from plugbox.worker.session_rows import SessionRows
-from plugbox.worker.store.database import open_database
+from plugbox.worker.store.opening import open_database
 from plugbox.worker.transcript import Transcript, TurnSummary
 
-TURN = "turn" + "a" * 32
+TURN, KEPT = "turn" + "a" * 32, "turn" + "0" * 32
 
 
 @pytest.fixture
-async def rows(tmp_path):
-    async with open_database(tmp_path) as database:
-        yield SessionRows(database, Settings(home=tmp_path))
+async def rows(tmp_path, any_database_url):
+    settings = Settings(home=tmp_path, worker=Worker(database_url=any_database_url, database_key=KEY))
+    async with open_database(settings) as database:
+        yield SessionRows(database, settings)
+
+
+@pytest.fixture
+def format_1(settings, tmp_path):
+    """The folder of the one session in a state folder of format 1. Its turn is `KEPT`."""
+    subprocess.run(["tar", "xzf", ROOT / "tests/stored/format-1.tar.gz", "-C", tmp_path], check=True)
+    (tmp_path / "home").rename(settings.home)
+    if not os.geteuid():
+        owner = f"{settings.sandbox_uid}:{settings.sandbox_uid}"
+        subprocess.run(["chown", "-R", owner, *settings.home.glob("storage/*/*")], check=True)
+    return settings.home / "sessions/s"
 
 
 async def begin(rows, session="s", worker="gone"):

@@ -9,58 +9,49 @@ from contextlib import closing
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from sqlalchemy import text
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.schema import CreateTable
 
 from plugbox.errors import StateError
-from plugbox.worker.store import database, tables
+from plugbox.worker.store import engines, opening, tables
+from tests.worker.conftest import KEPT
 from tests.api.conftest import WITH_NOTES, S, call, data_of
 from tests.support.messages import tool_call
 from tests.support.needs import ROOT
 from tests.support.sessions import PLUGBOX
 from tests.support.worker import ok, refusal
 
-KEPT, EMPTY, CUT, UNSAVED = (f"turn{digit * 32}" for digit in "0123")
-
-
-@pytest.fixture
-def format_1(settings, tmp_path):
-    """The folder of the one session in a state folder of format 1."""
-    subprocess.run(["tar", "xzf", ROOT / "tests/stored/format-1.tar.gz", "-C", tmp_path], check=True)
-    (tmp_path / "home").rename(settings.home)
-    if not os.geteuid():
-        owner = f"{settings.sandbox_uid}:{settings.sandbox_uid}"
-        subprocess.run(["chown", "-R", owner, *settings.home.glob("storage/*/*")], check=True)
-    return settings.home / "sessions/s"
+EMPTY, CUT, UNSAVED = (f"turn{digit * 32}" for digit in "123")
 
 
 def sql(home, statement):
-    with closing(sqlite3.connect(home / database.FILE)) as connection, connection:
+    with closing(sqlite3.connect(home / engines.FILE)) as connection, connection:
         return connection.execute(statement).fetchall()
 
 
-async def test_the_migrations_make_the_tables_that_the_code_uses_in_types_that_postgresql_has(rows, tmp_path):
+async def test_the_migrations_make_the_tables_that_the_code_uses(rows, tmp_path):
     assert await rows.database.read(lambda it: compare_metadata(MigrationContext.configure(it), tables.metadata)) == []
-    assert sql(tmp_path, "SELECT * FROM alembic_version") == [(database.REVISION,)]
-    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("worker.sqlite*")} == {0o600}
-    for table in tables.metadata.sorted_tables:
-        assert "BLOB" not in str(CreateTable(table).compile(dialect=postgresql.dialect()))
+    assert await rows.database.rows(text("SELECT * FROM alembic_version")) == [(opening.REVISION,)]
+    assert all(stat.S_IMODE(path.stat().st_mode) == 0o600 for path in tmp_path.glob("worker.sqlite*"))
 
 
-async def test_a_database_of_a_later_version_is_refused_by_name(rows, tmp_path):
-    sql(tmp_path, "UPDATE alembic_version SET version_num = '999'")
+async def test_a_database_of_a_later_version_is_refused_by_name(settings):
+    async with opening.open_database(settings):
+        sql(settings.home, "UPDATE alembic_version SET version_num = '999'")
     with pytest.raises(StateError, match="later Plugbox"):
-        await rows.database.upgrade()
+        async with opening.open_database(settings):
+            pass
 
 
 async def test_a_migration_that_fails_loses_nothing_and_runs_again(format_1, settings):
     (format_1.parent / "t/configuration.json").mkdir(parents=True)
     with pytest.raises(StateError):
-        async with database.open_database(settings.home):
+        async with opening.open_database(settings):
             pass
     assert (format_1 / "turns" / f"{KEPT}.events").exists()
     (format_1.parent / "t/configuration.json").rmdir()
-    async with database.open_database(settings.home):
+    async with opening.open_database(settings):
         assert sql(settings.home, "SELECT session, id FROM turns") == [("s", KEPT)]
     assert not (format_1 / "turns").exists() and not (settings.home / "harnesses.sqlite").exists()
     assert b"notes" not in (format_1 / "configuration.json").read_bytes()
@@ -70,8 +61,8 @@ def test_a_damaged_summary_or_configuration_costs_that_record_alone_and_is_repor
     turns = format_1 / "turns"
     summary, events = (turns / f"{KEPT}.json").read_text(), (turns / f"{KEPT}.events").read_bytes()
     running = summary.replace('"completed"', '"in_progress"').rpartition('"ended"')[0] + '"ended":null}}'
-    for name, text, lines in (EMPTY, "", events), (CUT, running, events[:-9] + bytes(99)), (UNSAVED, running, events):
-        (turns / f"{name}.json").write_text(text.replace(KEPT, name))
+    for name, document, lines in (EMPTY, "", events), (CUT, running, events[:-9] + bytes(99)), (UNSAVED, running, events):
+        (turns / f"{name}.json").write_text(document.replace(KEPT, name))
         (turns / f"{name}.events").write_bytes(lines)
     (format_1 / "configuration.json").write_bytes((format_1 / "configuration.json").read_bytes()[:60])
 

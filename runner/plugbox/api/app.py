@@ -44,7 +44,7 @@ def build_app(service: Service, token: str, middleware: Wrapper | None = None) -
     api.state.dialects = {}
     routers = [it.router for it in (sessions, turns, files, mcp, logins, operation)]
     routers += [it.public for it in (logins, operation, discovery)]
-    if service.is_alone:
+    if service.serves_uhp:
         routers += [it.router for it in (responses, uhp_sessions, uhp_files, harnesses, discovery)]
         routers.append(uhp_sessions.public)
     for router in *routers, gateway_turns.router, gateway_workspace.router:

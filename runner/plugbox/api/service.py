@@ -18,8 +18,9 @@ class Service:
 
     def __init__(self, worker: Worker) -> None:
         self.worker, self.settings = worker, worker.settings
-        #: Whether this worker is the only one. Several share no database, so each would know only its own harnesses.
         self.is_alone = not (self.settings.sandbox == "kubernetes" and self.settings.kubernetes.address)
+        #: Several workers that share no database would each know only its own harnesses and tasks.
+        self.serves_uhp = self.is_alone or worker.database.shared
         self.bodies = Bodies(self.settings)
         self.mcp = Connections(worker.start)
         self.metrics = metrics = Metrics()

@@ -14,7 +14,8 @@ from plugbox.cli.output import add_json_flag, print_json
 from plugbox.errors import InvalidInput
 from plugbox.settings import Settings
 from plugbox.worker.principals import Principal, Principals
-from plugbox.worker.store.database import Database, open_database
+from plugbox.worker.store.database import Database
+from plugbox.worker.store.opening import open_database
 from plugbox.worker.usage import read_usage, this_month
 
 _LIMITS = {
@@ -59,7 +60,7 @@ def _limit(text: str) -> int | None:
 
 def run(options: argparse.Namespace) -> int:
     async def act() -> None:
-        async with open_database(Settings.load().home) as database:
+        async with open_database(Settings.load()) as database:
             await options.action(database, options)
 
     asyncio.run(act())

@@ -15,6 +15,10 @@ class Worker(Section, frozen=True, kw_only=True):
     allowed_hosts: tuple[str, ...] = ()
     #: Where browsers reach the worker, for the callbacks of logins. On loopback it is known without this.
     public_url: Annotated[str, Meta(pattern=r"^https?://[^/?#\s]+/?$")] | None = None
+    #: A postgresql:// URL, in place of the SQLite file in the state folder.
+    database_url: str = ""
+    #: Encrypts the secrets in that database.
+    database_key: str = ""
     #: One JSON request. A package of the largest size fits, as Base64.
     body_bytes: Count = GIB
     #: One file of a task, uploaded or inline.

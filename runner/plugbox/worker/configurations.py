@@ -17,12 +17,12 @@ from sqlalchemy import select
 from plugbox.errors import ConfigurationLost, DamagedRecord, InvalidInput, PlugboxError, PluginInvalid
 from plugbox.plugins.configuration.composition import Composition, compose
 from plugbox.plugins.configuration.parsing import parse_configuration
-from plugbox.plugins.packages.store import Store
 from plugbox.sessions.session import Session
 from plugbox.settings import Limits
 from plugbox.tasks import uninterrupted
 from plugbox.worker.harnesses import Harnesses
 from plugbox.worker.logins import Owner
+from plugbox.worker.packages import Packages
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.tables import sessions
 from plugbox.worker.stored import Stored
@@ -42,6 +42,8 @@ class Known:
     effective: Effective
     #: Why the configuration that the session had cannot be read. It runs no server and no command until it gets one.
     lost: ConfigurationLost | None = None
+    #: Whether the database has it.
+    saved: bool = False
     #: `Harnesses.changes` when its harness was last read.
     harness_changes: int = -1
 
@@ -49,9 +51,10 @@ class Known:
 class Configurations:
     """Loads, applies and stores the configurations of one principal's sessions."""
 
-    def __init__(self, rows: SessionRows, harnesses: Harnesses, limits: Limits, store: Store) -> None:
+    def __init__(self, rows: SessionRows, harnesses: Harnesses, limits: Limits, store: Packages) -> None:
         self._rows, self._harnesses, self._limits, self._store = rows, harnesses, limits, store
         self._known: WeakKeyDictionary[Session, Known] = WeakKeyDictionary()
+        self._saving: WeakKeyDictionary[Session, asyncio.Lock] = WeakKeyDictionary()
 
     async def parse(self, value: dict[str, object]) -> Effective:
         """A request's configuration, or that of the harness which it names."""
@@ -77,7 +80,7 @@ class Configurations:
         if session not in self._known:
             known = await self._read(session)
             first = self._known.setdefault(session, known) is known
-            if first and not (session.plan or known.lost) and self._rows.exist(session.id):
+            if first and known.saved and not session.plan:
                 session.login_owners = login_owners(session, known.effective.stored)
                 session.recall(known.effective.composition)
         return self._known[session]
@@ -90,7 +93,7 @@ class Configurations:
         known, changes = await self.recall(session), self._harnesses.changes
         if known.lost:
             raise known.lost.with_traceback(None)
-        if (old := known.effective.stored).harness and known.harness_changes != changes:
+        if (old := known.effective.stored).harness and (known.harness_changes != changes or self._rows.database.shared):
             harness = await self._harnesses.find(old.harness)
             if harness and (new := harness.configuration) != old:
                 if session.claimed and {*new.disabled_tools} <= {*old.disabled_tools} and new.network == old.network:
@@ -131,14 +134,16 @@ class Configurations:
         finally:
             if session.composition is not effective.composition or session.retired:
                 session.login_owners = earlier_owners
-            elif not (known and known.effective is effective and not known.lost and self._rows.exist(session.id)):
+            elif not (known and known.effective is effective and known.saved and self._rows.exist(session.id)):
                 await uninterrupted(self._save(session, effective))
 
     async def _save(self, session: Session, effective: Effective) -> None:
         document = msgspec.json.encode(effective.stored)
         update = sessions.update().filter_by(id=session.id).values(configuration=document, lost=False)
-        await self._rows.write(session.id, lambda connection: connection.execute(update))
-        earlier, self._known[session] = self._known.get(session), Known(effective)
+        async with self._saving.setdefault(session, asyncio.Lock()):  # So that the last one applied is the one kept.
+            await self._store.share(effective.stored.digests)
+            await self._rows.write(session.id, lambda connection: connection.execute(update))
+            earlier, self._known[session] = self._known.get(session), Known(effective, saved=True)
         if earlier and earlier.effective.stored.mcp_servers:  # They may have had credentials.
             await self._rows.database.erase_deleted()
 
@@ -148,13 +153,13 @@ class Configurations:
             return Known(empty)
         rows = await self._rows.database.rows(select(sessions).filter_by(id=session.id))
         try:
-            if not rows or rows[0].lost:
+            if rows[0].lost if rows else not self._rows.database.shared:
                 raise DamagedRecord("It stayed with another worker.")
-            if rows[0].configuration is None:
+            if not rows or rows[0].configuration is None:
                 return Known(empty)
             stored = msgspec.json.decode(rows[0].configuration, type=Stored)
             harness = await self._harnesses.find(stored.harness) if stored.harness else None
-            return Known(await self.load(harness.configuration if harness else stored))
+            return Known(await self.load(harness.configuration if harness else stored), saved=True)
         except (msgspec.DecodeError, UnicodeError, DamagedRecord, PluginInvalid, InvalidInput) as error:
             cause = error.message if isinstance(error, PlugboxError) else "Its record is damaged."
         session.log.warning("configuration_lost", cause=cause)

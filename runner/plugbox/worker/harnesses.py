@@ -8,10 +8,10 @@ from sqlalchemy import Row, select
 
 from plugbox.errors import DamagedRecord, HarnessNotFound
 from plugbox.log import log
-from plugbox.plugins.packages.store import Store
 from plugbox.settings import Settings
 from plugbox.worker.harness import Harness, written
 from plugbox.worker.logins import Owner
+from plugbox.worker.packages import Packages
 from plugbox.worker.store.database import Database
 from plugbox.worker.store.tables import harnesses
 
@@ -19,7 +19,7 @@ from plugbox.worker.store.tables import harnesses
 class Harnesses:
     """The harnesses of one principal."""
 
-    def __init__(self, database: Database, principal: str, settings: Settings, store: Store) -> None:
+    def __init__(self, database: Database, principal: str, settings: Settings, store: Packages) -> None:
         self._database, self._principal, self._settings, self._store = database, principal, settings, store
         #: How often one has been replaced by this process. A session that read its harness earlier reads it again.
         self.changes = 0
@@ -39,6 +39,7 @@ class Harnesses:
 
     async def create(self, value: dict[str, Any], harness_id: str | None = None) -> Harness:
         harness = await asyncio.to_thread(written, value, None, self._settings.limits, self._store, harness_id)
+        await self._store.share(harness.configuration.digests)
         row = {"principal": self._principal, "id": harness.id, "created": harness.created / 1000}
         await self._database.change(harnesses.insert().values(document=msgspec.json.encode(harness), **row))
         return harness
@@ -46,6 +47,7 @@ class Harnesses:
     async def replace(self, harness_id: str, value: dict[str, Any]) -> Harness:
         while row := await self._row(harness_id):
             harness = await asyncio.to_thread(written, value, _whole(row), self._settings.limits, self._store)
+            await self._store.share(harness.configuration.digests)
             # If another write came between, this starts again, so that it does not undo that one's credentials.
             update = harnesses.update().filter_by(principal=self._principal, id=harness_id, document=row.document)
             if await self._database.change(update.values(document=msgspec.json.encode(harness))):

@@ -79,6 +79,8 @@ class Recorder:
         self._ended: OrderedDict[Key, Transcript] = OrderedDict()
         self._recovering = anyio.Lock()
         self.draining = False
+        #: In a cluster, whether this worker owns a session. Only the owner knows that a turn of it was lost.
+        self.owns: Callable[[str], bool] = lambda _: True
         rows.on_new.append(self._forget)
         # A process holds the lock of its name while it lives, which tells a turn that runs from one that was lost.
         self._workers, self._name = settings.home / "workers", os.urandom(8).hex()
@@ -281,7 +283,7 @@ class Recorder:
         if run := self._run(key):
             return await run.started()
         transcript, worker = await self._load(key)
-        if transcript and worker:
+        if transcript and worker and self.owns(key[0]):
             if worker != self._name and self._is_alive(worker):
                 raise SessionBusy(f"Another worker is running turn `{key[1]}`.")
             with suppress(StateError):  # On a full disk it reads as ended all the same.

@@ -2,14 +2,14 @@
 
 A marker file in the folder says that the rows are this session's. Without it they belong to an earlier session of
 the same id, and are never read. An earlier Plugbox refuses the marker, and so cannot take the session as unconfigured.
+A shared database needs no marker, since its rows must serve workers that have other folders.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from plugbox.errors import StateError
@@ -17,7 +17,8 @@ from plugbox.sessions.records import Registry, principal_of
 from plugbox.settings import Settings
 from plugbox.state import replacing
 from plugbox.worker.logins import Owner
-from plugbox.worker.store.database import FILE, Database, open_database
+from plugbox.worker.store.database import Database
+from plugbox.worker.store.opening import open_database
 from plugbox.worker.store.tables import sessions
 
 T = TypeVar("T")
@@ -33,7 +34,8 @@ class SessionRows:
         self.on_new: list[Callable[[str], None]] = []
 
     def exist(self, session_id: str) -> bool:
-        return (self._registry.folder(session_id) / _MARKER).exists()
+        """False if any rows that the session has are those of an earlier one."""
+        return self.database.shared or (self._registry.folder(session_id) / _MARKER).exists()
 
     async def write(self, session_id: str, work: Callable[[Connection], T]) -> T:
         """Run `work` in a transaction in which the session has its row."""
@@ -44,10 +46,10 @@ class SessionRows:
                 connection.execute(sessions.delete().where(row))
 
         def run(connection: Connection) -> T:
-            marked = self.exist(session_id)
+            lost = (marked := self.exist(session_id)) and not self.database.shared
             if not connection.scalar(select(sessions.c.id).where(row)):
                 connection.execute(
-                    sessions.insert(), {"id": session_id, "principal": principal_of(session_id), "lost": marked}
+                    sessions.insert(), {"id": session_id, "principal": principal_of(session_id), "lost": lost}
                 )
             result = work(connection)
             if not marked:
@@ -65,30 +67,37 @@ class SessionRows:
         """Delete its rows and logins. On a full disk the rows stay, out of reach, until `delete_orphans`."""
         (self._registry.folder(session_id) / _MARKER).unlink(missing_ok=True)
         with suppress(StateError):
-            await self._delete_unmarked([session_id])
+            await self._delete(session_id)
 
     async def delete_orphans(self) -> None:
-        """Delete the rows of each session that was removed without this worker."""
+        """Delete the rows and logins of each session that was removed without this worker."""
 
         def find(connection: Connection) -> list[str]:
             return [name for name in connection.scalars(select(sessions.c.id)) if not self.exist(name)]
 
-        await self._delete_unmarked(await self.database.read(find))
+        for session_id in [] if self.database.shared else await self.database.read(find):
+            await self._delete(session_id)
 
-    async def _delete_unmarked(self, session_ids: list[str]) -> None:
+    async def _delete(self, session_id: str) -> None:
+        def is_gone() -> bool:  # Else a new session has taken the id meanwhile.
+            return self.database.shared or not self.exist(session_id)
+
         def delete(connection: Connection) -> int:
-            gone = (sessions.delete().where(sessions.c.id == name) for name in session_ids if not self.exist(name))
-            return sum(connection.execute(statement).rowcount for statement in gone)
+            return connection.execute(sessions.delete().filter_by(id=session_id)).rowcount if is_gone() else 0
 
-        for name in (name for name in session_ids if not self.exist(name)):
-            await Owner.of_session(name).logins(self._settings).delete_all()
-        count = await self.database.write(delete) if session_ids else 0
-        if count:
+        if is_gone():
+            await Owner.of_session(session_id).logins(self._settings).delete_all()
+        if await self.database.write(delete):
             await self.database.erase_deleted()
 
 
 async def delete_removed(home: Path) -> None:
+    async with open_database(settings := Settings(home=home)) as database:
+        await SessionRows(database, settings).delete_orphans()
+
+
+async def delete_sessions(settings: Settings, session_ids: Iterable[str]) -> None:
     """Delete what a worker keeps of the sessions that a command has just removed."""
-    if (home / FILE).exists():
-        async with open_database(home) as database:
-            await SessionRows(database, replace(Settings.load(), home=home)).delete_orphans()
+    async with open_database(settings) as database:
+        for session_id in session_ids:
+            await SessionRows(database, settings).delete(session_id)

@@ -14,17 +14,16 @@ from msgspec.structs import replace
 from plugbox.agents import catalogue
 from plugbox.agents.model import PROVIDERS, Model, resolve
 from plugbox.errors import InvalidInput, PlugboxError
-from plugbox.plugins.packages.store import Store
 from plugbox.sessions.records import check_id
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.worker.configurations import Configurations, Effective
 from plugbox.worker.harnesses import Harnesses
+from plugbox.worker.packages import Packages
 from plugbox.worker.principals import Principal
 from plugbox.worker.recorder import Extras, Recorder
 from plugbox.worker.session_rows import SessionRows
-from plugbox.worker.stored import shelf_of
 from plugbox.worker.transcript import Transcript
 from plugbox.worker.usage import read_usage, this_month
 
@@ -53,7 +52,7 @@ class Tenant:
         self.principal, self.name = principal, principal.name
         self.runner, self.settings, self.rows, self.turns = runner, runner.settings, rows, turns
         self.database = rows.database
-        self.store = Store(self.settings, shelf_of(self.name))
+        self.store = Packages(self.settings, self.database, self.name)
         self.harnesses = Harnesses(self.database, self.name, self.settings, self.store)
         self.configurations = Configurations(rows, self.harnesses, self.settings.limits, self.store)
         self._making: Counter[str] = Counter()
@@ -92,13 +91,23 @@ class Tenant:
         """As `session`, for a block that makes the session if it is new. Raises `QuotaExhausted`."""
         session = self.runner.session(session_id := self.id_of(name))
         self._making[session_id] += 1
+        is_first = self._making[session_id] == 1
         try:
+            if self.database.shared:
+                async with self.lock(session_id):
+                    if is_first and not session.running:
+                        await self._clear_leftovers(session)
             if (limit := self.principal.max_sessions) is not None and not session.running:
                 await self._check_room(session_id, limit)
             await self.configurations.recall(session)
             yield session
         finally:
             self._making -= Counter([session_id])
+
+    async def _clear_leftovers(self, session: Session) -> None:
+        """A new session must not get the rows of an earlier one that a command removed without this database."""
+        if not await self.runner.registry.find(session.id):
+            await self.rows.delete(session.id)
 
     async def _check_room(self, session_id: str, limit: int) -> None:
         if not await self.runner.registry.find(session_id):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal, Self
 
@@ -17,10 +17,12 @@ from plugbox.log import log
 from plugbox.sessions.records import principal_of
 from plugbox.worker.store import tables
 from plugbox.worker.store.database import Database
+from plugbox.worker.store.engines import DatabaseAway
 from plugbox.worker.usage import add_usage
 
 PAGE_BYTES = 1 << 20
 _ROW_BYTES = 64 << 10
+_AWAY_SECONDS = 120
 #: A line starts with its Unix time, in this many bytes, a space included.
 _STAMP_BYTES = 15
 LOST = Finished.failed("The worker stopped during the turn.", "plugbox_turn_lost")
@@ -103,16 +105,22 @@ class Transcript:
 
         def write(connection: Connection) -> None:
             rows = [{"session": self.session_id, "turn": self.id} | run for run in _runs(lines, self.count)]
+            if (
+                self._database.shared
+                and connection.execute(select(tables.events.c.until).filter_by(**rows[-1])).first()
+            ):
+                return  # An earlier try was committed, and only its answer was lost.
+            changes = {"document": _encode(summary)} | ({"worker": None} if last else {})
+            running = tables.turns.update().where(self._own_row, tables.turns.c.worker.is_not(None))
+            if not connection.execute(running.values(changes)).rowcount:
+                raise StateError("The turn has been deleted, or another worker has given it an end.")
             connection.execute(tables.events.insert(), rows)
-            if last or summary is not self.summary:
-                changes = {"document": _encode(summary)} | ({"worker": None} if last else {})
-                connection.execute(tables.turns.update().where(self._own_row).values(changes))
             if last and summary.model and not self.done:
                 add_usage(connection, principal_of(self.session_id), summary.model, summary.usage or Usage())
 
         try:
-            await self._database.write(write, synced=last)
-        except StateError:
+            await _patiently(lambda: self._database.write(write, synced=last))
+        except (StateError, DatabaseAway):
             if last:
                 self._show(lines[-1:], summary)
             raise
@@ -157,7 +165,7 @@ class Transcript:
 
         def read(connection: Connection) -> list[bytes]:
             page, size = list[bytes](), 0
-            with connection.execute(query.order_by(until).execution_options(yield_per=1)) as rows:
+            with connection.execute(query.order_by(until).execution_options(yield_per=16)) as rows:
                 for end, lines in rows:
                     page += lines.split(b"\n")[:-1][since + len(page) - end :]
                     if (size := size + len(lines)) > PAGE_BYTES:
@@ -173,6 +181,16 @@ class Transcript:
         self.count, self.size, self.summary = self.count + len(lines), self.size + size, summary
         self._latest = lines if size < _ROW_BYTES else lines[-1:] if self.done else []
         self._changed.set()
+
+
+async def _patiently(write: Callable[[], Awaitable[None]]) -> None:
+    """A turn goes on through a restart or a failover of the database."""
+    deadline = time.monotonic() + _AWAY_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(DatabaseAway):
+            return await write()
+        await asyncio.sleep(1)
+    return await write()
 
 
 def _runs(lines: Sequence[bytes], first: int) -> Iterator[dict[str, object]]:

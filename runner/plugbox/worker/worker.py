@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from sqlalchemy import select
 
 from plugbox.errors import SessionNotFound
+from plugbox.sessions.records import principal_of
 from plugbox.sessions.runner import Runner
 from plugbox.worker.background import Start, background
 from plugbox.worker.installed_agents import InstalledAgents
@@ -13,7 +14,8 @@ from plugbox.worker.logins import Owner
 from plugbox.worker.principals import Principal, Principals
 from plugbox.worker.recorder import Recorder
 from plugbox.worker.session_rows import SessionRows
-from plugbox.worker.store.database import Database, open_database
+from plugbox.worker.store.database import Database
+from plugbox.worker.store.opening import open_database
 from plugbox.worker.store.tables import harnesses
 from plugbox.worker.tasks.sessions import TaskSessions
 from plugbox.worker.tenant import Tenant, session_id_of
@@ -40,6 +42,16 @@ class Worker:
         tenant.principal = principal
         return tenant
 
+    async def take_over(self, session_id: str) -> None:
+        """Drop what is in memory of a stopped session that has been with a worker of another state folder."""
+        session, principal = self.runner.session(session_id), principal_of(session_id)
+        lost = not self.database.shared and await self.runner.registry.find(session_id) is not None
+        if not self.database.shared:
+            await self.rows.delete(session_id)
+        await (self._tenants.get(principal) or self.tenant(Principal(principal))).configurations.forget(
+            session, lost=lost
+        )
+
     async def has(self, owner: Owner) -> bool:
         """Whether the session or harness still exists."""
         if owner.kind == "session":
@@ -65,7 +77,7 @@ class Worker:
 
 @asynccontextmanager
 async def open_worker(runner: Runner) -> AsyncIterator[Worker]:
-    async with open_database(runner.settings.home) as database, background() as start:
+    async with open_database(runner.settings) as database, background() as start:
         worker = Worker(runner, database, start)
         try:
             yield worker

@@ -12,7 +12,9 @@ import pytest
 from plugbox.settings import Network
 from tests.api.cluster.calls import CONFIGURATION, begin, call, notes, path
 from tests.support.kubernetes import until, with_kubernetes
-from tests.support.model import Say
+from tests.api.uhp.conftest import sdk
+from tests.support.model import Call, Say, Shell
+from tests.support.postgres import environment_for
 from tests.support.worker import ok, refusal
 
 pytestmark = pytest.mark.kubernetes
@@ -23,6 +25,42 @@ def pair(start_worker, settings, model):
     table = with_kubernetes(settings, address="127.0.0.1", lease_seconds=10).kubernetes
     env = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key}
     return [start_worker(env, kubernetes=table, network=Network(policy="none")) for _ in range(2)]
+
+
+@pytest.fixture
+def start_sharing(start_worker, settings, model, database_url):
+    """Starts a worker that has a state folder of its own, and shares PostgreSQL with the others."""
+    table = with_kubernetes(settings, address="127.0.0.1", lease_seconds=10).kubernetes
+    env = {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key} | environment_for(database_url)
+    return lambda: start_worker(env, kubernetes=table, network=Network(policy="none"))
+
+
+def test_with_postgresql_any_worker_serves_a_task_and_a_session_outlives_its_owner(start_sharing, model, pause):
+    owner, other = start_sharing(), start_sharing()
+    harness = ok(owner.http.post("/v1/harnesses", json={"base": "pi", "defaultModel": "mock"} | CONFIGURATION))["id"]
+    asked = {"input": "Hello", "metadata": {"harness_id": harness}}
+    model.script(Call("add", {"text": "kept"}, server="notes"), Shell("echo made > file"), Say("Saved it."))
+    with sdk(owner) as near, sdk(other) as far:
+        first = near.responses.create(**asked, extra_headers={"Idempotency-Key": "first"})
+        assert far.responses.create(**asked, extra_headers={"Idempotency-Key": "first"}) == first
+        session = first.metadata["session_id"]
+        link = ok(other.http.post(f"/v1/sessions/{session}/share"))["url"]
+
+        model.script(Say("Half done.", pause=pause))
+        again = {"input": "More", "previous_response_id": first.id, "extra_headers": {"Idempotency-Key": "again"}}
+        with far.responses.create(**again, stream=True) as events:
+            next(it for it in events if it.type == "response.output_text.delta")
+        assert [it["status"] for it in ok(other.http.get("/v1/sessions"))["sessions"]] == ["in_progress"]
+        assert ok(other.http.get(link))["turns"][-1]["assistant"] == "Half"
+        owner.stop(signal.SIGKILL)
+
+        cut_off = far.with_options(max_retries=5).responses.create(**again)
+        assert (cut_off.status, cut_off.error.detail, cut_off.output_text) == ("failed", {"reason": "interrupted"}, "Half")
+        assert len(model.requests) == 1, "the repeated key started nothing"
+        model.script(Say("Going on."))
+        assert far.responses.create(input="And?", previous_response_id=cut_off.id).output_text == "Going on."
+    assert "Saved it." in model.requests[0].text and notes(other.http, session) == "kept"
+    assert other.http.get(first.output[-1].content[0].annotations[0].download_url).content == b"made\n"
 
 
 def test_any_worker_answers_for_any_session(pair, cluster):

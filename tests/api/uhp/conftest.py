@@ -10,8 +10,8 @@ def sdk(worker, http=None):
 
 
 @pytest.fixture
-def worker(start_agent_worker):
-    return start_agent_worker()
+def worker(start_agent_worker, any_database_url):
+    return start_agent_worker(database_url=any_database_url)
 
 
 @pytest.fixture

@@ -190,7 +190,7 @@ def test_files_and_images_reach_the_agent_and_what_it_makes_is_cited_once(worker
     refusal(worker.http.get(page.download_url.replace("content", "pdf")), 501, "preview_unavailable")
     for name in cited(first)["gone"].file_id, upload.id, "out":
         refusal(worker.http.get(page.download_url.replace(page.file_id, name)), 404, "file_not_found")
-    assert list((worker.home / "uploads-v1").iterdir()) == []
+    refusal(worker.http.get(f"/v1/files/{upload.id}/content"), 404, "file_not_found")
 
 
 def test_a_shared_session_opens_without_a_token_takes_no_write_and_ends_with_its_link(worker, client, model):

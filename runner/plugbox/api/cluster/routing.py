@@ -10,15 +10,13 @@ from functools import partial
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered, hops_of
+from plugbox.api.cluster.locating import locate
 from plugbox.api.cluster.peers import Peers
-from plugbox.api.middleware import session_of
-from plugbox.api.service import TENANT
 from plugbox.errors import OwnerLost, SandboxError, SessionBusy
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.heartbeat import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
 from plugbox.worker.background import Start, background
-from plugbox.worker.tenant import Tenant
 from plugbox.worker.worker import Worker
 from plugbox_bridge.urls import authority
 
@@ -47,11 +45,14 @@ class _Routing:
         self._forwarder, self._peers = forwarder, Peers(self.heartbeat, start)
         self._serving: Counter[str] = Counter()
         self._start = start
+        if worker.database.shared:
+            worker.turns.owns = registry.ownership.holds
 
     async def route(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        if (name := session_of(scope)) is None or TENANT not in scope:
+        session_id, receive = await locate(scope, receive)
+        if session_id is None:
             return await app(scope, receive, send)
-        self._serving[session_id := scope[TENANT].id_of(name)] += 1
+        self._serving[session_id] += 1
         try:
             if not await self._forwarded(session_id, scope, receive, send):
                 await app(scope, receive, send)
@@ -67,7 +68,7 @@ class _Routing:
         deadline, hops = time.monotonic() + 2 * self.heartbeat.seconds, hops_of(scope)
         ownership = self._registry.ownership
         owner = None if hops or ownership.holds(session_id) else self._peers.recall(session_id)
-        while owner := owner or await ownership.take(session_id, partial(self._arrive, scope[TENANT])):
+        while owner := owner or await ownership.take(session_id, self._arrive):
             if not owner.url:
                 raise SessionBusy(
                     f"Session `{session_id}` is in use by a command, or by a worker with no kubernetes.address. "
@@ -95,17 +96,16 @@ class _Routing:
         except (Interrupted, TimeoutError):
             raise OwnerLost(session_id, "was lost during the request, which may have had its effect") from None
 
-    async def _arrive(self, tenant: Tenant, session_id: str) -> None:
+    async def _arrive(self, session_id: str) -> None:
         """This worker may have owned the session before another did."""
         worker = self._worker
         session = worker.runner.session(session_id)
         await worker.leave(session_id)
         await session.stop()
         await self._registry.clear_folder(session_id)
-        await worker.rows.delete(session_id)
-        exists = await self._registry.find(session_id) is not None
-        await tenant.configurations.forget(session, lost=exists)
-        if exists:
+        await worker.take_over(session_id)
+        if await self._registry.find(session_id):
+            self._registry.make_folder(session_id)
             session.log.info("session_taken_over")
 
     def _looks_unused(self, session_id: str) -> bool:

@@ -33,8 +33,8 @@ class ModelNotFound(PlugboxError):
 
 @public.get("/uhp")
 async def discover(request: Request) -> dict[str, Any]:
-    """UHP's discovery document. It needs no token. One of several workers claims no class."""
-    served = service_of(request).is_alone
+    """UHP's discovery document. It needs no token. Workers that share no database claim no class."""
+    served = service_of(request).serves_uhp
     return {
         "object": "uhp.discovery",
         "protocol": "uhp",

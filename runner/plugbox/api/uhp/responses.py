@@ -1,7 +1,6 @@
 """The routes that start, read, cancel and delete tasks."""
 
 import asyncio
-import os
 import sys
 from contextlib import suppress
 from typing import Annotated
@@ -19,7 +18,8 @@ from plugbox.api.uhp.request import Input, TaskRequest
 from plugbox.errors import HarnessNotFound, InvalidInput, PlugboxError, SessionNotFound
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.worker.harness import Harness
-from plugbox.worker.tasks.responses import Asked, Responses, Task, response_id_for
+from plugbox.worker.store.engines import DatabaseAway
+from plugbox.worker.tasks.responses import Asked, Responses, Task, first_session_of, response_id_for
 from plugbox.worker.tasks.uploads import Uploads
 from plugbox.worker.tenant import Tenant
 
@@ -82,11 +82,11 @@ async def _start(request: Request, asked: TaskRequest, response_id: str, digest:
         given.items,
     )
     options = _options(tenant, asked, given, harness)
-    async with tenant.making(previous.session_name if previous else f"hsess{os.urandom(16).hex()}") as session:
+    async with tenant.making(previous.session_name if previous else first_session_of(response_id)) as session:
         try:
             return await Responses(tenant).start(session, harness, response_id, digest, kept, given.prompt, options)
         except PlugboxError as error:
-            if not previous:  # Nobody has its id.
+            if not (previous or isinstance(error, DatabaseAway)):  # Nobody has its id.
                 with suppress(SessionNotFound):
                     await service_of(request).worker.remove(session.id)
             if isinstance(error, InvalidInput) and error.param == "model.key":

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from plugbox.errors import StateError
 
 
-def migrate(connection: Connection, home: Path) -> bool:
+def migrate(connection: Connection, home: Path | None) -> bool:
     """Run the next migration in the caller's transaction, so that it happens whole or not at all. False if none is."""
     scripts = ScriptDirectory(Path(__file__).parent)
     current = MigrationContext.configure(connection).get_current_revision()

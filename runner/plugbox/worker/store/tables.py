@@ -16,8 +16,10 @@ from sqlalchemy import (
     LargeBinary,
     MetaData,
     Table,
-    Text,
 )
+
+from plugbox.worker.store.columns import CleanText as Text
+from plugbox.worker.store.columns import Sealed
 
 metadata = MetaData()
 
@@ -40,7 +42,7 @@ harnesses = Table(
     _key("principal"),
     _key("id"),
     _required("created", Double),
-    _required("document", LargeBinary),
+    _required("document", Sealed),
 )
 
 #: What the worker keeps of a session hangs on its row here.
@@ -49,7 +51,7 @@ sessions = Table(
     metadata,
     _key("id"),
     _required("principal", Text, index=True),
-    Column("configuration", LargeBinary),
+    Column("configuration", Sealed),
     # The session had a configuration that this store does not have.
     _required("lost", Boolean),
 )
@@ -76,7 +78,7 @@ events = Table(
     ForeignKeyConstraint(["session", "turn"], ["turns.session", "turns.id"], ondelete="CASCADE"),
 )
 
-principals = Table("principals", metadata, _key("name"), _required("document", LargeBinary))
+principals = Table("principals", metadata, _key("name"), _required("document", Sealed))
 
 tokens = Table(
     "tokens",
@@ -155,3 +157,17 @@ uploads = Table(
     _required("size", BigInteger),
     _required("created", Double),
 )
+
+#: The bytes of uploads and, in a shared database, of packages.
+blobs = Table(
+    "blobs",
+    metadata,
+    _key("name"),
+    _key("part", kind=BigInteger),
+    _required("last", Boolean),
+    _required("used", Double),
+    _required("data", LargeBinary),
+)
+
+#: One known value, sealed with the database's key.
+key_check = Table("key_check", metadata, _key("id"), _required("sealed", Sealed))

@@ -18,6 +18,7 @@ from plugbox.sessions.turns.options import TurnOptions
 from plugbox.worker.harness import Harness
 from plugbox.worker.recorder import Extras, Recorder
 from plugbox.worker.store.database import Database
+from plugbox.worker.store.engines import DatabaseAway
 from plugbox.worker.store.tables import expired_responses, responses, task_sessions
 from plugbox.worker.tasks.artifacts import Artifact, update_artifacts
 from plugbox.worker.tenant import Tenant
@@ -64,6 +65,11 @@ def response_id_for(principal: str, key: str | None) -> str:
     """The id follows from the idempotency key, so the response itself is the record that the key was used."""
     seed = f"{principal}/{key}".encode(errors="backslashreplace") if key else os.urandom(32)
     return f"resp_{sha256(seed).hexdigest()[:32]}"
+
+
+def first_session_of(response_id: str) -> str:
+    """The session that a task makes. Repeats of a key lead to the same one, and so to the same worker."""
+    return f"hsess{sha256(response_id.encode()).hexdigest()[:32]}"
 
 
 def _turn_of(response_id: str) -> str:
@@ -140,7 +146,8 @@ class Responses:
             cited = msgspec.json.encode(update_artifacts(connection, session.id, found, inputs, turn.created))
             connection.execute(responses.update().filter_by(id=response_id).values(cited=cited))
 
-        await self._database.write(store, synced=False)
+        with suppress(DatabaseAway):  # The next task finds them.
+            await self._database.write(store, synced=False)
 
 
 async def tasks_of(database: Database, turns: Recorder, session_id: str) -> list[Task]:

@@ -1,12 +1,9 @@
-"""Keeps the files that a principal has uploaded for its tasks: their bytes in a folder, and the rest in a table."""
+"""Keeps the files that a principal has uploaded for its tasks."""
 
 import asyncio
 import os
-import shutil
 import time
 from collections.abc import AsyncIterator
-from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 from msgspec import Struct
@@ -14,15 +11,11 @@ from msgspec.structs import asdict
 from sqlalchemy import Connection, func, select
 
 from plugbox.errors import FileNotFound
-from plugbox.settings import Settings
-from plugbox.state import private_folder, replacing, using_state
-from plugbox.worker.store.database import Database
+from plugbox.worker.store import blobs
 from plugbox.worker.store.tables import uploads
 from plugbox.worker.tenant import QuotaExhausted, Tenant
 
-_PIECE_BYTES = 1 << 20
 _MOST_UPLOADS = 10_000
-_GRACE_SECONDS = 3600
 
 
 class Upload(Struct, frozen=True):
@@ -41,15 +34,10 @@ class Uploads:
 
     def __init__(self, tenant: Tenant) -> None:
         self._database, self._principal, self._settings = tenant.database, tenant.name, tenant.settings
-        self._folder = _folder(tenant.settings)
 
     async def add(self, filename: str, purpose: str, content: IO[bytes], size: int) -> Upload:
         upload = Upload(f"file_{os.urandom(16).hex()}", self._principal, filename, purpose, size, time.time())
-        limit, path = self._settings.limits.disk_bytes, self._folder / upload.id
-
-        def copy() -> None:
-            with using_state(), replacing(private_folder(self._folder) / upload.id) as file:
-                shutil.copyfileobj(content, file)
+        limit = self._settings.limits.disk_bytes
 
         def insert(connection: Connection) -> None:
             held = select(func.count(), func.sum(uploads.c.size)).where(uploads.c.principal == self._principal)
@@ -58,11 +46,11 @@ class Uploads:
                 raise QuotaExhausted(f"A token may keep {_MOST_UPLOADS} uploads, and {limit} bytes; delete some first.")
             connection.execute(uploads.insert(), asdict(upload))
 
-        await asyncio.to_thread(copy)
+        await blobs.put(self._database, upload.id, content)
         try:
             await self._database.write(insert)
-        except Exception:
-            path.unlink()
+        except QuotaExhausted:
+            await blobs.delete(self._database, upload.id)
             raise
         return upload
 
@@ -77,36 +65,15 @@ class Uploads:
         return found[0]
 
     async def content(self, upload: Upload) -> AsyncIterator[bytes]:
-        try:
-            file = await asyncio.to_thread((self._folder / upload.id).open, "rb")
-        except FileNotFoundError:
-            raise _missing() from None
-        with file:
-            while data := await asyncio.to_thread(file.read, _PIECE_BYTES):
-                yield data
+        parts = blobs.parts(self._database, upload.id, _missing)
+        while data := await asyncio.to_thread(next, parts, b""):
+            yield data
 
     async def delete(self, file_id: str) -> None:
         upload = await self.get(file_id)
-        await asyncio.to_thread((self._folder / upload.id).unlink, missing_ok=True)
         await self._database.change(uploads.delete().filter_by(id=upload.id))
-
-
-async def sweep_uploads(database: Database, settings: Settings, before: float) -> None:
-    """Delete the uploads that are older than `before`, and the files that no row names."""
-    await database.change(uploads.delete().where(uploads.c.created < before))
-    kept, settled = {row.id for row in await database.rows(select(uploads.c.id))}, time.time() - _GRACE_SECONDS
-
-    def remove() -> None:
-        for path in _folder(settings).glob("*"):
-            with suppress(FileNotFoundError):
-                if path.name not in kept and path.stat().st_mtime < max(before, settled):
-                    path.unlink()
-
-    await asyncio.to_thread(remove)
-
-
-def _folder(settings: Settings) -> Path:
-    return settings.home / "uploads-v1"
+        await blobs.delete(self._database, upload.id)
+        await self._database.erase_deleted()
 
 
 def _missing() -> FileNotFound:

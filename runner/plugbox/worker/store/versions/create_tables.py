@@ -23,7 +23,7 @@ def _column(name: str, kind: Any = sa.Text, *arguments: Any, nullable: bool = Fa
     return sa.Column(name, kind, *arguments, nullable=nullable, autoincrement=False, **options)
 
 
-def upgrade(home: Path) -> None:
+def upgrade(home: Path | None) -> None:
     harnesses = op.create_table(
         "harnesses",
         _column("principal", primary_key=True),
@@ -68,6 +68,9 @@ def upgrade(home: Path) -> None:
         *(_column(name, primary_key=True) for name in ("principal", "month", "model")),
         *(_column(name, sa.BigInteger) for name in counts),
     )
+
+    if not home:
+        return
 
     def insert(table: sa.Table, **row: object) -> None:
         op.get_bind().execute(table.insert(), row)

@@ -17,7 +17,7 @@ def _of_session(name: str, **options: Any) -> sa.Column[str]:
     return sa.Column(name, sa.Text, sa.ForeignKey("sessions.id", ondelete="CASCADE"), nullable=False, **options)
 
 
-def upgrade(home: Path) -> None:
+def upgrade(home: Path | None) -> None:
     op.create_table(
         "task_sessions",
         _of_session("id", primary_key=True),

@@ -11,7 +11,9 @@ from plugbox.state import replacing
 revision, down_revision = "2", "1"
 
 
-def upgrade(home: Path) -> None:
+def upgrade(home: Path | None) -> None:
+    if not home:
+        return
     for name in op.get_bind().scalars(text("SELECT id FROM sessions")):
         if (folder := home / "sessions" / name).is_dir():
             with replacing(folder / "configuration.json") as marker:
