@@ -46,6 +46,8 @@ def start_agent_worker(start_worker, model):
 
     def start(*hosts, database_url="", **changes):
         env = {"PATH": client_path(), "OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key}
-        return start_worker(env | environment_for(database_url), network=Network(policy="allowlist", allow_hosts=hosts), **changes)
+        return start_worker(
+            env | environment_for(database_url), network=Network(policy="allowlist", allow_hosts=hosts), **changes
+        )
 
     return start

@@ -4,11 +4,11 @@ import subprocess
 import pytest
 
 from plugbox.settings import Settings, Worker
-from tests.support.needs import ROOT
-from tests.support.postgres import KEY
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.opening import open_database
 from plugbox.worker.transcript import Transcript, TurnSummary
+from tests.support.needs import ROOT
+from tests.support.postgres import KEY
 
 TURN, KEPT = "turn" + "a" * 32, "turn" + "0" * 32
 

@@ -1,6 +1,5 @@
 """The database: its migrations, and what a damaged record costs."""
 
-import os
 import sqlite3
 import stat
 import subprocess
@@ -10,17 +9,14 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
-from sqlalchemy.dialects import postgresql
-from sqlalchemy.schema import CreateTable
 
 from plugbox.errors import StateError
 from plugbox.worker.store import engines, opening, tables
-from tests.worker.conftest import KEPT
 from tests.api.conftest import WITH_NOTES, S, call, data_of
 from tests.support.messages import tool_call
-from tests.support.needs import ROOT
 from tests.support.sessions import PLUGBOX
 from tests.support.worker import ok, refusal
+from tests.worker.conftest import KEPT
 
 EMPTY, CUT, UNSAVED = (f"turn{digit * 32}" for digit in "123")
 
@@ -61,7 +57,11 @@ def test_a_damaged_summary_or_configuration_costs_that_record_alone_and_is_repor
     turns = format_1 / "turns"
     summary, events = (turns / f"{KEPT}.json").read_text(), (turns / f"{KEPT}.events").read_bytes()
     running = summary.replace('"completed"', '"in_progress"').rpartition('"ended"')[0] + '"ended":null}}'
-    for name, document, lines in (EMPTY, "", events), (CUT, running, events[:-9] + bytes(99)), (UNSAVED, running, events):
+    for name, document, lines in (
+        (EMPTY, "", events),
+        (CUT, running, events[:-9] + bytes(99)),
+        (UNSAVED, running, events),
+    ):
         (turns / f"{name}.json").write_text(document.replace(KEPT, name))
         (turns / f"{name}.events").write_bytes(lines)
     (format_1 / "configuration.json").write_bytes((format_1 / "configuration.json").read_bytes()[:60])

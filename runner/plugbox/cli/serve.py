@@ -16,8 +16,10 @@ from msgspec.structs import replace
 from plugbox import log
 from plugbox.api.app import build_app
 from plugbox.api.http.access import find_token, token_file
+from plugbox.api.monitoring import counting_sessions
 from plugbox.api.server import listen, serve
 from plugbox.api.service import Service
+from plugbox.api.tracing import traced
 from plugbox.cli import network
 from plugbox.cli.output import print_json
 from plugbox.errors import InvalidInput
@@ -103,4 +105,6 @@ async def _serve(settings: Settings, token: str, listener: socket.socket, as_jso
             from plugbox.api.cluster.routing import open_routing
 
             routing = await stack.enter_async_context(open_routing(worker, listener.getsockname()[1]))
-        await serve(build_app(service, token, routing), service, listener, announce)
+        stack.enter_context(counting_sessions(service))
+        app = stack.enter_context(traced(build_app(service, token, routing)))
+        await serve(app, service, listener, announce)

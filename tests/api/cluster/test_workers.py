@@ -11,8 +11,8 @@ import pytest
 
 from plugbox.settings import Network
 from tests.api.cluster.calls import CONFIGURATION, begin, call, notes, path
-from tests.support.kubernetes import until, with_kubernetes
 from tests.api.uhp.conftest import sdk
+from tests.support.kubernetes import until, with_kubernetes
 from tests.support.model import Call, Say, Shell
 from tests.support.postgres import environment_for
 from tests.support.worker import ok, refusal
@@ -55,7 +55,11 @@ def test_with_postgresql_any_worker_serves_a_task_and_a_session_outlives_its_own
         owner.stop(signal.SIGKILL)
 
         cut_off = far.with_options(max_retries=5).responses.create(**again)
-        assert (cut_off.status, cut_off.error.detail, cut_off.output_text) == ("failed", {"reason": "interrupted"}, "Half")
+        assert (cut_off.status, cut_off.error.detail, cut_off.output_text) == (
+            "failed",
+            {"reason": "interrupted"},
+            "Half",
+        )
         assert len(model.requests) == 1, "the repeated key started nothing"
         model.script(Say("Going on."))
         assert far.responses.create(input="And?", previous_response_id=cut_off.id).output_text == "Going on."
