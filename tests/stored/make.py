@@ -14,9 +14,8 @@ from msgspec.structs import replace
 from plugbox import Settings, load
 from plugbox.agents import events
 from plugbox.plugins.installed import installation
-from plugbox.sessions.records import Registry
 from plugbox.worker.session_rows import SessionRows
-from plugbox.worker.store.database import open_database
+from plugbox.worker.store.opening import open_database
 from plugbox.worker.transcript import Transcript, TurnSummary
 from tests.api.conftest import WITH_NOTES, S, call
 from tests.support.sessions import NOTES
@@ -49,13 +48,13 @@ def fill(root):
     (root / "checkpoint.tar.gz").write_bytes(worker.http.get(f"{S}/checkpoint").content)
     worker.stop()
     (settings.home / "settings.toml").unlink()
-    asyncio.run(store_turn(settings.home))
+    asyncio.run(store_turn(settings))
 
 
-async def store_turn(home):
-    async with open_database(home) as database:
+async def store_turn(settings):
+    async with open_database(settings) as database:
         transcript = Transcript(database, "s", TurnSummary(id=TURN, session="s", created=1))
-        await SessionRows(database, Registry(home)).write("s", lambda it: transcript.insert(it, "gone"))
+        await SessionRows(database, settings).write("s", lambda it: transcript.insert(it, "gone"))
         await transcript.append(*EVENTS)
 
 
