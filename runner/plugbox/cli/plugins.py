@@ -4,7 +4,7 @@ import argparse
 import os
 import shlex
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -150,10 +150,22 @@ def _update(options: argparse.Namespace, settings: Settings) -> None:
         else:
             changed.append(name)
             lines += _summary(plugin, old if isinstance(old, Plugin) else None)
+            if isinstance(old, Plugin) and record.enabled and not options.no_prepare:
+                lines += _changed_behaviour(old, plugin, settings)
     _review(options, "Update?" if changed else None, lines)
     installation.update(plugins, settings)
     _report(options, settings, plugins if options.json else changed, "Updated")
     _prepare([plugins[name] for name in changed], options, settings)
+
+
+def _changed_behaviour(old: Plugin, new: Plugin, settings: Settings) -> Sequence[str]:
+    """The dependencies and tool definitions that differ, as clean sandboxes find them."""
+    from plugbox.cli.lock import describe_update
+
+    try:
+        return describe_update(old, new, settings)
+    except PlugboxError as error:
+        return [one_line(f"The tools of {new.name} were not compared: {error.message}")]
 
 
 def _prepare(plugins: list[Plugin], options: argparse.Namespace, settings: Settings) -> None:
