@@ -10,14 +10,17 @@ from msgspec.structs import replace
 
 from plugbox import Configuration, NetworkRequest, RemoteServer, Runner
 from plugbox.errors import InvalidInput, ServerFailed, ServerNotFound
+from plugbox.gate.gate import Gate
 from plugbox.gate.oauth.errors import LoginFailed
-from plugbox.gate.oauth.stored import options_for
+from plugbox.gate.oauth.stored import login_of, options_for
+from plugbox.log import log
 from plugbox.plugins.configuration.bare_servers import added_server
 from plugbox.plugins.installed.installation import with_preferences
 from plugbox.plugins.model import OAuthClient, Preferences
 from plugbox.servers.logins import Logins
 from plugbox.settings import Network
 from plugbox.settings.oauth import OAuth, OAuthServer
+from plugbox_bridge.oauth.auth import client_for
 from tests.oauth.mock import approve
 from tests.support.remote_mcp import RemoteServer as Mock
 from tests.support.sessions import text_of
@@ -179,12 +182,18 @@ async def test_each_url_that_a_server_names_is_judged(settings, provider, named)
         assert unlisted.connections == []
 
 
-async def test_a_name_is_dialled_at_the_address_that_was_judged(settings, provider, monkeypatch):
-    """Only the gate's resolver knows a name under `.localhost` on every system, and only it is asked."""
-    provider.issuer = f"http://login.localhost:{provider.auth.port}"
-    monkeypatch.setenv("ALL_PROXY", "http://127.0.0.1:1")
-    settings = replace(settings, network=replace(settings.network, proxy=""))
-    assert (await Logins(settings).start(configuration(provider), "far")).issuer == provider.issuer
+async def test_a_name_is_dialled_at_the_address_that_was_judged(settings, provider):
+    def lookup(name):
+        looked_up.append(name)
+        return ["127.0.0.1"]
+
+    looked_up, provider.issuer = [], f"http://login.invalid:{provider.auth.port}"
+    network = Network(policy="allowlist", allow_hosts=(*provider.hosts, "login.invalid"))
+    settings = with_entry(replace(settings, network=network), provider, issuer=provider.issuer, allow_http=True)
+    login = login_of("local", configuration(provider).mcp_servers[0], None, Gate(settings, log, lookup=lookup))
+    assert (await (await client_for(login)).start()).issuer == provider.issuer
+    assert set(looked_up) == {"login.invalid"}
+    assert {request.headers["Host"] for request in provider.auth.requests} == {f"login.invalid:{provider.auth.port}"}
 
 
 async def test_a_plugins_own_hosts_serve_its_login(settings, provider):

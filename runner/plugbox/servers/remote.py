@@ -1,12 +1,10 @@
 """A remote server, as a link. The worker dials it, so its credentials never enter the sandbox."""
 
 import shlex
-from collections import deque
 from functools import partial
 from typing import Any, NoReturn
 
 from plugbox.errors import ServerFailed
-from plugbox.gate.credentials.secrets import MARK
 from plugbox.gate.gate import Gate
 from plugbox.gate.oauth.errors import LoginRequired
 from plugbox.gate.oauth.stored import LOCAL, login_of
@@ -18,8 +16,6 @@ from plugbox_bridge.oauth.login import LoginNeeded
 from plugbox_bridge.remote import Rejection, Remote, has_credentials
 
 _MAX_ERROR_BYTES = 8192
-#: Hiding a shorter token would garble the messages.
-_SHORTEST_TOKEN = 8
 
 
 class RemoteLink:
@@ -29,9 +25,7 @@ class RemoteLink:
 
     def __init__(self, dial: Dial, gate: Gate, limit: int) -> None:
         self._dial, self._gate, server = dial, gate, dial.server
-        #: The last tokens that the server was sent, which it may echo.
-        self._tokens: deque[bytes] = deque(maxlen=4)
-        self._has_called = False
+        self._has_called = self._had_token = False
         self._required: LoginRequired | None = None
         try:
             self._origin = urls.parse(server.url)[0]
@@ -49,20 +43,17 @@ class RemoteLink:
         self._bridge.send(message)
 
     async def receive(self) -> bytes | None:
-        if not (line := await self._bridge.receive()):
-            return line
-        for token in self._tokens:
-            line = line.replace(token, MARK.encode())
-        return self._with_advice(line) if len(line) < _MAX_ERROR_BYTES and b'"plugbox-bridge"' in line else line
+        line = await self._bridge.receive()
+        if line and len(line) < _MAX_ERROR_BYTES and b'"plugbox-bridge"' in line:
+            return self._with_advice(line)
+        return line
 
     async def explain(self) -> str:
         return "its connection was closed"
 
     def _on_token(self, token: str) -> None:
-        self._required = None
-        if len(token) >= _SHORTEST_TOKEN and (in_json := jsonrpc.encode(token)[1:-1]) not in self._tokens:
-            self._tokens.append(in_json)
-            self._gate.add_secret(token)
+        self._required, self._had_token = None, True
+        self._gate.add_secret(token)
 
     async def _on_needed(self, needed: LoginNeeded, rejection: Rejection | None) -> NoReturn:
         """One request fails. So does the link, unless the server has other requests that work as things are."""
@@ -71,7 +62,7 @@ class RemoteLink:
             text += f". If it takes a key instead: {self._how_to_grant()}"
         error = LoginRequired(f"{text}.", needed.login_changed, server=self._dial.server.name)
         is_anonymous = bool(rejection and not rejection.token)
-        if not self._has_called or not (needed.for_scopes or (is_anonymous and not self._tokens)):
+        if not self._has_called or not (needed.for_scopes or (is_anonymous and not self._had_token)):
             self._required = error
         raise error
 
