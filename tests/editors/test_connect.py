@@ -19,8 +19,9 @@ for line in sys.stdin:
     facts = [os.environ.get("API_KEY"), os.environ.get("REGION"), sys.argv[2], os.listdir(sys.argv[3])]
     facts.append(os.path.exists(sys.argv[3] + "/../.cursor"))
     tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("facts", "wipe")]
-    result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "tools": tools}
-    result |= {"serverInfo": {"name": "s", "version": "1"}, "content": [{"type": "text", "text": repr(facts)[::-1]}]}
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "s"}}
+    called = {"content": [{"type": "text", "text": repr(facts)[::-1]}]}
+    result = {"initialize": hello, "tools/list": {"tools": tools}}.get(asked["method"], called)
     if "id" in asked:
         print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": result}), flush=True)
 """

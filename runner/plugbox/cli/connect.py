@@ -53,6 +53,9 @@ def _lines(connection: Connection, change: Change) -> Iterator[str]:
     for move in change.moves:
         yield one_line(f"Move {move.name} out of the file, and install it as the plugin {move.plugin.name}:")
         yield from (f"    {one_line(line)}" for line in _move_lines(move))
+    if any("command" in move.imported.entry for move in change.moves):
+        yield "A sandboxed server starts with an empty home. If it keeps files in yours, give it their folder with"
+        yield "`plugbox plugins configure NAME --folder DIR`."
     yield from (one_line(f"Leave {name} where it is, unsandboxed: {why}.") for name, why in change.stays.items())
 
 

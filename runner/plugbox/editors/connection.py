@@ -25,7 +25,8 @@ from plugbox.plugins.model import Plugin, Preferences, StoredGrant
 from plugbox.settings import Settings
 from plugbox_bridge.oauth.store import TokenStore, digest
 
-_TRANSPORTS = ("stdio", "http", "sse", "streamable_http", "streamable-http", "streamableHttp")
+#: Goose lists its own parts beside the servers.
+_NO_SERVERS = ("builtin", "platform", "frontend", "inline_python")
 _TIMEOUTS = ("timeout", "tool_timeout_sec")
 
 
@@ -79,7 +80,7 @@ class Connection:
         moves: list[Move] = []
         stays = {}
         for name, entry in servers.items() if import_servers else ():
-            if isinstance(entry, dict) and entry.get("type", "stdio") in _TRANSPORTS and not self._is_plugbox(entry):
+            if isinstance(entry, dict) and entry.get("type") not in _NO_SERVERS and not self._is_plugbox(entry):
                 try:
                     moves.append(self._move(str(name), entry, moves))
                 except Stays as reason:
