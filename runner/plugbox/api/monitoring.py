@@ -63,7 +63,8 @@ class _Counters:
 
     def turn_ended(self, turn: TurnSummary) -> None:
         for field, count in asdict(turn.usage).items() if turn.usage else ():
-            self._tokens.labels(turn.agent or "", field.removesuffix("_tokens")).inc(max(count, 0))
+            if 0 <= count < 1 << 53:  # A model's server can claim any number.
+                self._tokens.labels(turn.agent or "", field.removesuffix("_tokens")).inc(count)
 
     def logged(self, event: str, rows: list[dict[str, Any]]) -> None:
         for row in rows:
