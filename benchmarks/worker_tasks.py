@@ -1,8 +1,11 @@
-"""UHP's tasks with Codex and an instant model: the time to the first text, beside the worker's own turns route."""
+"""UHP's tasks with Codex and an instant model: the time to the first text, beside the worker's own turns route,
+and on PostgreSQL beside SQLite."""
 
 import asyncio
 import json
 import os
+from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,22 +13,31 @@ from time import perf_counter
 
 import httpx
 
-from benchmarks.harness import BIN, Result, interleaved, put_clients_on_path
+from benchmarks.harness import BIN, Result, interleaved, put_clients_on_path, tool
 from benchmarks.worker import QUIET_SECONDS, SESSIONS, TOKEN, connect, serving
 from tests.support.model import MockModel
+from tests.support.postgres import Postgres, environment_for
 
 
 def measure(rounds: int) -> list[Result]:
     put_clients_on_path()
-    with TemporaryDirectory() as folder, MockModel() as model:
-        env = os.environ | {"PLUGBOX_HOME": str(Path(folder, "home")), "PLUGBOX_TOKEN": TOKEN}
-        env |= {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key, "PLUGBOX_NETWORK__POLICY": "none"}
-        with serving([BIN / "plugbox", "serve", "--sandbox", "bubblewrap", "--port", "PORT"], env) as port:
-            return asyncio.run(_compare(3 * rounds, port))
+    tool("postgres")
+    with TemporaryDirectory() as folder, TemporaryDirectory() as data, MockModel() as model, ExitStack() as stack:
+        env = os.environ | {"PLUGBOX_TOKEN": TOKEN, "PLUGBOX_NETWORK__POLICY": "none"}
+        env |= {"OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": model.key}
+        (postgres := Postgres(Path(data))).start()
+        stack.callback(postgres.stop)
+        command = [BIN / "plugbox", "serve", "--sandbox", "bubblewrap", "--port", "PORT"]
+        ports = [
+            stack.enter_context(serving(command, env | {"PLUGBOX_HOME": f"{folder}/{name}"} | environment_for(url)))
+            for name, url in (("sqlite", ""), ("postgres", postgres.new_database()))
+        ]
+        return asyncio.run(_compare(3 * rounds, *ports))
 
 
-async def _compare(rounds: int, port: int) -> list[Result]:
-    (await connect(port)).transport.close()
+async def _compare(rounds: int, port: int, postgres_port: int) -> list[Result]:
+    for each in port, postgres_port:
+        (await connect(each)).transport.close()
     headers = {"Authorization": f"Bearer {TOKEN}", "Accept": "text/event-stream"}
     http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False)
     names, latest = count(), {}
@@ -40,11 +52,11 @@ async def _compare(rounds: int, port: int) -> list[Result]:
                     times.setdefault((event := json.loads(line[5:]))["type"], perf_counter())
         return (times[kind] - began) * 1000, event
 
-    async def task(later: bool) -> float:
-        body = {"input": "Hello.", "stream": True, "previous_response_id": latest.get("id") if later else None}
-        elapsed, end = await first_text("/v1/responses", body, "response.output_text.delta")
+    async def task(later: bool, at: int = port) -> float:
+        body = {"input": "Hello.", "stream": True, "previous_response_id": latest.get(at) if later else None}
+        elapsed, end = await first_text(f"http://127.0.0.1:{at}/v1/responses", body, "response.output_text.delta")
         if later:
-            latest.update(end["response"])
+            latest[at] = end["response"]["id"]
         else:
             await http.delete(f"/v1/sessions/{end['response']['metadata']['session_id']}")
         return elapsed
@@ -59,6 +71,7 @@ async def _compare(rounds: int, port: int) -> list[Result]:
     results = []
     async with http:
         for name, later in ("First task, to its first text", False), ("Later task, to its first text", True):
-            ms = await interleaved(rounds, {"task": lambda at=later: task(at), "turn": lambda at=later: turn(at)})
+            ms = await interleaved(rounds, {"task": partial(task, later), "turn": partial(turn, later)})
             results.append(Result(name, "ms", ms["task"], "the turns route", ms["turn"], target=0.8))
-    return results
+        ms = await interleaved(rounds, {"sqlite": partial(task, True), "postgres": partial(task, True, postgres_port)})
+    return [*results, Result("Later task on PostgreSQL", "ms", ms["postgres"], "SQLite", ms["sqlite"], target=1 / 1.3)]
