@@ -15,6 +15,8 @@ services:
       PLUGBOX_HOME: &home /var/lib/plugbox/${COMPOSE_PROJECT_NAME}
       # Each of these is passed on if it is set.
       PLUGBOX_TOKEN:
+      PLUGBOX_WORKER__DATABASE_URL:
+      PLUGBOX_WORKER__DATABASE_KEY:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:
       ANTHROPIC_API_KEY:

@@ -39,6 +39,7 @@ async def serve(app: ASGIApp, service: Service, listener: socket.socket, on_read
     config = uvicorn.Config(
         app,
         http=Protocol,
+        ssl_context_factory=(lambda *_: tls.server) if (tls := service.tls) else None,
         ws="none",
         lifespan="off",
         interface="asgi3",

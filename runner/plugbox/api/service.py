@@ -3,6 +3,7 @@
 from starlette.requests import Request
 
 from plugbox.api.http.bodies import Bodies
+from plugbox.api.http.tls import load_tls
 from plugbox.api.mcp.connections import Connections
 from plugbox.api.metrics import Metrics
 from plugbox.log import dropped_lines
@@ -21,6 +22,8 @@ class Service:
         self.is_alone = not (self.settings.sandbox == "kubernetes" and self.settings.kubernetes.address)
         #: Several workers that share no database would each know only its own harnesses and tasks.
         self.serves_uhp = self.is_alone or worker.database.shared
+        self.tls = load_tls(self.settings.worker)
+        self.scheme = "https" if self.tls else "http"
         self.bodies = Bodies(self.settings)
         self.mcp = Connections(worker.start)
         self.metrics = metrics = Metrics()

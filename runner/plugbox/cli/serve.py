@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
 async def _serve(settings: Settings, token: str, listener: socket.socket, as_json: bool) -> None:
     def announce() -> None:
         host, port = listener.getsockname()[:2]
-        url = f"http://{authority(host, port)}"
+        url = f"{service.scheme}://{authority(host, port)}"
         kept = None if os.environ.get("PLUGBOX_TOKEN", "").strip() else str(token_file(settings))
         log.log.info("listening", url=url, sandbox=settings.sandbox)
         if as_json:
@@ -104,7 +104,7 @@ async def _serve(settings: Settings, token: str, listener: socket.socket, as_jso
         if settings.sandbox == "kubernetes":
             from plugbox.api.cluster.routing import open_routing
 
-            routing = await stack.enter_async_context(open_routing(worker, listener.getsockname()[1]))
+            routing = await stack.enter_async_context(open_routing(service, listener.getsockname()[1]))
         stack.enter_context(counting_sessions(service))
         app = stack.enter_context(traced(build_app(service, token, routing)))
         await serve(app, service, listener, announce)

@@ -15,6 +15,11 @@ class Worker(Section, frozen=True, kw_only=True):
     allowed_hosts: tuple[str, ...] = ()
     #: Where browsers reach the worker, for the callbacks of logins. On loopback it is known without this.
     public_url: Annotated[str, Meta(pattern=r"^https?://[^/?#\s]+/?$")] | None = None
+    #: PEM files. With a certificate the worker speaks only TLS. It may hold its key too.
+    tls_certificate: str = ""
+    tls_key: str = ""
+    #: The authorities that other workers' certificates are checked against, in place of the system's.
+    tls_authority: str = ""
     #: A postgresql:// URL, in place of the SQLite file in the state folder.
     database_url: str = ""
     #: Encrypts the secrets in that database.

@@ -11,6 +11,8 @@ from yarl import URL
 
 from plugbox.api.http.bodies import STALL_SECONDS
 from plugbox.api.http.responses import while_connected
+from plugbox.api.http.tls import Tls
+from plugbox.log import log
 
 HOPS = b"x-plugbox-hops"
 #: RFC 9110 §7.6.1, and what each worker adds itself.
@@ -36,9 +38,10 @@ def hops_of(scope: Scope) -> int:
 class Forwarder:
     """The caller's own credential goes with the request, so the other worker checks it as it does any other."""
 
-    def __init__(self) -> None:
+    def __init__(self, tls: Tls | None) -> None:
+        self._tls = tls
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls.client if tls else True),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
@@ -46,6 +49,8 @@ class Forwarder:
         )
 
     async def forward(self, url: str, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._tls and not url.startswith("https:"):  # The request has a token in it.
+            raise NotDelivered
         given = [(name, value) for name, value in scope["headers"] if name not in _NOT_PASSED]
         headers = [(name.decode(), value.decode(errors="replace")) for name, value in given]
         headers.append((HOPS.decode(), "+" * (hops_of(scope) + 1)))
@@ -54,13 +59,15 @@ class Forwarder:
 
         async def exchange() -> None:
             options: dict[str, Any] = {"headers": headers, "data": caller.body(), "allow_redirects": False}
-            options["middlewares"] = (caller.only_once,)
+            options |= {"middlewares": (caller.only_once,), "server_hostname": self._tls and self._tls.peer_name}
             async with self._session.request(scope["method"], URL(url + target, encoded=True), **options) as answer:
                 await _relay(answer, send)
 
         try:
             await while_connected(caller.after_body, exchange())
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            if isinstance(error, aiohttp.ClientSSLError):
+                log.warning("peer_not_trusted", url=url, cause=str(error))
             raise (Interrupted if caller.begun else NotDelivered) from None
         except aiohttp.ClientError:
             raise Interrupted from None

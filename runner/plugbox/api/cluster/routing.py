@@ -12,12 +12,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered, hops_of
 from plugbox.api.cluster.locating import locate
 from plugbox.api.cluster.peers import Peers
+from plugbox.api.service import Service
 from plugbox.errors import OwnerLost, SandboxError, SessionBusy
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.heartbeat import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
 from plugbox.worker.background import Start, background
-from plugbox.worker.worker import Worker
 from plugbox_bridge.urls import authority
 
 #: The first worker may go by an owner that it remembers. The second asks the cluster.
@@ -26,22 +26,22 @@ _RETRY_SECONDS = 0.5
 
 
 @asynccontextmanager
-async def open_routing(worker: Worker, port: int) -> AsyncIterator[Callable[[ASGIApp], ASGIApp]]:
+async def open_routing(service: Service, port: int) -> AsyncIterator[Callable[[ASGIApp], ASGIApp]]:
     """Join the cluster. Gives the middleware that routes this worker's requests."""
-    async with aclosing(Forwarder()) as forwarder, background() as start:
-        routing = _Routing(worker, port, forwarder, start)
+    async with aclosing(Forwarder(service.tls)) as forwarder, background() as start:
+        routing = _Routing(service, port, forwarder, start)
         await routing.heartbeat.announce()
         start(routing.collect)
         yield lambda app: partial(routing.route, app)
 
 
 class _Routing:
-    def __init__(self, worker: Worker, port: int, forwarder: Forwarder, start: Start) -> None:
-        registry = worker.runner.registry
+    def __init__(self, service: Service, port: int, forwarder: Forwarder, start: Start) -> None:
+        registry = (worker := service.worker).runner.registry
         assert isinstance(registry, ClusterRegistry)
         self._worker, self._registry, self.heartbeat = worker, registry, registry.backend.heartbeat
         if address := worker.settings.kubernetes.address:
-            self.heartbeat.url = f"http://{authority(address, port)}"
+            self.heartbeat.url = f"{service.scheme}://{authority(address, port)}"
         self._forwarder, self._peers = forwarder, Peers(self.heartbeat, start)
         self._serving: Counter[str] = Counter()
         self._start = start
