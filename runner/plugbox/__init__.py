@@ -23,10 +23,16 @@ if TYPE_CHECKING:
     from plugbox.plugins.loading import load as load
     from plugbox.plugins.loading import load_files as load_files
     from plugbox.plugins.loading import load_skill as load_skill
+    from plugbox.plugins.model import Agent as Agent
+    from plugbox.plugins.model import Command as Command
+    from plugbox.plugins.model import Hook as Hook
+    from plugbox.plugins.model import OAuthClient as OAuthClient
     from plugbox.plugins.model import Plugin as Plugin
     from plugbox.plugins.model import RemoteServer as RemoteServer
     from plugbox.plugins.model import Skill as Skill
     from plugbox.sandbox.backend import Workspace as Workspace
+    from plugbox.servers.logins import LoggedIn as LoggedIn
+    from plugbox.servers.logins import Logins as Logins
     from plugbox.sessions.report import Report as Report
     from plugbox.sessions.runner import Runner as Runner
     from plugbox.sessions.session import Session as Session
@@ -34,6 +40,8 @@ if TYPE_CHECKING:
     from plugbox.settings import Limits as Limits
     from plugbox.settings import Network as Network
     from plugbox.settings import Settings as Settings
+    from plugbox.settings.oauth import OAuth as OAuth
+    from plugbox.settings.oauth import OAuthServer as OAuthServer
 else:
     _MODULES = {
         "agents": ["events"],
@@ -46,13 +54,15 @@ else:
         "plugins.configuration.parsing": ["parse_configuration"],
         "plugins.configuration.precomposed": ["compose_lists"],
         "plugins.loading": ["load", "load_files", "load_skill"],
-        "plugins.model": ["Plugin", "RemoteServer", "Skill"],
+        "plugins.model": ["Agent", "Command", "Hook", "OAuthClient", "Plugin", "RemoteServer", "Skill"],
         "sandbox.backend": ["Workspace"],
+        "servers.logins": ["LoggedIn", "Logins"],
         "sessions.report": ["Report"],
         "sessions.runner": ["Runner"],
         "sessions.session": ["Session"],
         "sessions.turns.turn": ["Turn"],
         "settings": ["Limits", "Network", "Settings"],
+        "settings.oauth": ["OAuth", "OAuthServer"],
     }
     __all__ = [name for names in _MODULES.values() for name in names]
 

@@ -59,10 +59,10 @@ async def _remove(runner: Runner, options: argparse.Namespace) -> None:
             await runner.get(session_id)
     for session_id in ids:
         await runner.remove(session_id)
-    if (runner.settings.home / "worker.sqlite").exists():
-        from plugbox.worker.session_rows import delete_removed
+    if runner.settings.worker.database_url or (runner.settings.home / "worker.sqlite").exists():
+        from plugbox.worker.session_rows import delete_sessions
 
-        await delete_removed(runner.settings.home)
+        await delete_sessions(runner.settings, ids)
     if options.json:
         print_json({"removed": ids})
 
