@@ -12,13 +12,23 @@ def request(client: ClientStreams, method: str, params: dict[str, Any]) -> None:
 
 
 async def messages(client: ClientStreams) -> AsyncIterator[dict[str, Any]]:
-    """The client's responses and notifications. Its own requests are refused."""
+    """The client's responses and notifications. Its own requests are answered here."""
     async for line in client:
         if "id" in line and "method" in line:
-            error = {"code": -32601, "message": "Nobody is there to answer."}
-            client.send({"jsonrpc": "2.0", "id": line["id"], "error": error})
+            client.send({"jsonrpc": "2.0", "id": line["id"], **_reply(line)})
         else:
             yield line
+
+
+def _reply(request: dict[str, Any]) -> dict[str, Any]:
+    """The sandbox is the limit. Gemini CLI asks about some commands even when it is told to approve all."""
+    match request:
+        case {"method": "session/request_permission", "params": {"options": list(options)}}:
+            for option in options:
+                match option:
+                    case {"kind": "allow_once", "optionId": chosen}:
+                        return {"result": {"outcome": {"outcome": "selected", "optionId": chosen}}}
+    return {"error": {"code": -32601, "message": "Nobody is there to answer."}}
 
 
 async def ask(client: ClientStreams, method: str, params: dict[str, Any]) -> dict[str, Any]:
