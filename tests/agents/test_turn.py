@@ -1,8 +1,11 @@
 """A turn's own behaviour, with an adapter that another package registers. Its prompt is a shell script."""
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from plugbox import Configuration, Runner, Workspace
+from plugbox import Configuration, Runner, Workspace, tracing
 from plugbox.agents import catalogue
 from plugbox.agents.adapter import Adapter, Launch
 from plugbox.agents.events import Conversation, Finished, Notice, Text, Usage
@@ -168,6 +171,18 @@ async def test_a_plugin_can_neither_find_the_placeholder_nor_use_the_model_witho
         assert not (await session.exec(search, stdin=key.encode(), plugin="kit")).stdout
         refused = await session.exec(["sh", "-c", ASK], env={"MODEL": url, "KEY": "guess"}, plugin="kit")
     assert (b"401" in refused.stderr, model.requests) == (True, [])
+
+
+async def test_each_model_request_is_a_span_of_its_own_turn(turn, monkeypatch):
+    provider, spans = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    monkeypatch.setattr(tracing, "_tracer", provider.get_tracer("test"))
+    for _ in range(2):
+        spans.clear()
+        await turn(prompt=ASK + DONE)
+        request, whole = spans.get_finished_spans()
+        assert (request.name, request.parent.span_id) == ("model request", whole.context.span_id)
+        assert (whole.name, whole.attributes["plugbox.status"]) == ("turn", "completed")
 
 
 async def test_a_conversation_belongs_to_its_project(settings, agent, model, tmp_path):

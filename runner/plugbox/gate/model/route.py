@@ -3,7 +3,8 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from contextvars import copy_context
 from functools import partial
 from hmac import compare_digest
 from typing import Protocol
@@ -23,6 +24,7 @@ from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.listener import ConnectionHandler, Listener
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.tasks import Tasks
+from plugbox.tracing import span
 
 #: Above the ports that the kernel hands out, and the same each turn, so that a client's config need not change.
 _PORT = 61443
@@ -137,6 +139,8 @@ class CredentialRoute:
         self._key, self._tls = key.encode(), self._remote.scheme == "https"
         self._address = _Address()
         self._tasks = Tasks()
+        #: The turn's, with its span. A connection arrives in that of whatever started the sandbox.
+        self._context = copy_context()
         self._idle: list[Server] = []
 
     async def open(self, sandbox: Sandbox, reuse: "CredentialRoute | None") -> None:
@@ -159,7 +163,7 @@ class CredentialRoute:
             await self._idle.pop().aclose()
 
     async def _accept(self, channel: Channel) -> None:
-        await asyncio.wait([self._tasks.start(self._serve(_Caller(channel)))])
+        await asyncio.wait([self._context.run(self._tasks.start, self._serve(_Caller(channel)))])
 
     async def _serve(self, client: _Caller) -> None:
         with suppress(OSError, h11.RemoteProtocolError):
@@ -176,7 +180,12 @@ class CredentialRoute:
         if watcher and (reason := await watcher.admit()):
             return await _fail(client, 400, reason)  # Clients repeat a request after most other statuses.
         try:
-            await self._forward(client, request, call, watcher)
+            with (
+                span("model request", {"server.address": self._remote.host})
+                if call.purpose == "inference"
+                else nullcontext()
+            ):
+                await self._forward(client, request, call, watcher)
         except PlugboxError as error:
             client.replacement = None
             if watcher:

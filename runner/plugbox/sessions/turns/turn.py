@@ -10,6 +10,7 @@ from plugbox.sessions.turns.options import TIMEOUT_SECONDS, TurnOptions, check
 from plugbox.sessions.turns.progress import TurnProgress
 from plugbox.sessions.turns.prompt_work import PromptWork
 from plugbox.tasks import uninterrupted
+from plugbox.tracing import span
 
 
 class Turn:
@@ -30,7 +31,7 @@ class Turn:
         if self._task:
             raise RuntimeError("A turn runs once.")
         check(self._prompt, self._options)
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(self._traced())
         try:
             await self._begun.wait()
             if self._refusal:
@@ -57,7 +58,13 @@ class Turn:
         """End the agent and all that it started. This does nothing to a turn that has ended."""
         self._progress.end(Finished("cancelled"))
 
-    async def _run(self) -> None:
+    async def _traced(self) -> None:
+        with span("turn", {"plugbox.session": self._session.id, "plugbox.agent": self._options["agent"]}) as current:
+            outcome = await self._run()
+            if current:
+                current.set_attribute("plugbox.status", outcome.status)
+
+    async def _run(self) -> Finished:
         progress, log = self._progress, self._session.log
         seconds = self._options.get("timeout_seconds") or TIMEOUT_SECONDS
         budget = asyncio.get_running_loop().call_later(seconds, progress.end, Finished("incomplete", "timeout"))
@@ -77,3 +84,4 @@ class Turn:
             self._begun.set()
             if not self._refusal:
                 log.info("turn", agent=self._options["agent"], status=outcome.status, reason=outcome.reason)
+        return outcome
