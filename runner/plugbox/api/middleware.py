@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from urllib.parse import parse_qsl
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -10,7 +11,7 @@ from plugbox.api.http.access import SHARES, Access
 from plugbox.api.http.problems import error_response, public
 from plugbox.api.service import SERVICE, TENANT, Service
 from plugbox.api.uhp.versions import check_version, version_header
-from plugbox.errors import ShuttingDown
+from plugbox.errors import AtCapacity, ShuttingDown
 from plugbox.log import log
 
 SESSIONS = "/runner/v1/sessions"
@@ -42,9 +43,10 @@ class Middleware:
 
         async def answer(message: Message) -> None:
             nonlocal status, waited, checked
-            if tenant and tenant.name and time.perf_counter() > checked + _RECHECK_SECONDS:
+            if message.get("more_body") and tenant and tenant.name and time.perf_counter() > checked + _RECHECK_SECONDS:
                 checked = time.perf_counter()
-                await self._access.check(scope["path"], headers)  # A revocation ends the streams that are open too.
+                with suppress(AtCapacity):  # A revocation ends an open stream, but an outage of the database does not.
+                    await self._access.check(scope["path"], headers)
             if not status:
                 status, waited = message["status"], time.perf_counter() - began
                 message["headers"] = [*message.get("headers", ()), *added]
