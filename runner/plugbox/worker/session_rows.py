@@ -7,7 +7,6 @@ A shared database needs no marker, since its rows must serve workers that have o
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from sqlalchemy import Connection, select
@@ -89,11 +88,6 @@ class SessionRows:
             await Owner.of_session(session_id).logins(self._settings).delete_all()
         if await self.database.write(delete):
             await self.database.erase_deleted()
-
-
-async def delete_removed(home: Path) -> None:
-    async with open_database(settings := Settings(home=home)) as database:
-        await SessionRows(database, settings).delete_orphans()
 
 
 async def delete_sessions(settings: Settings, session_ids: Iterable[str]) -> None:
