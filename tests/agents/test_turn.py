@@ -185,6 +185,17 @@ async def test_each_model_request_is_a_span_of_its_own_turn(turn, monkeypatch):
         assert (whole.name, whole.attributes["plugbox.status"]) == ("turn", "completed")
 
 
+@pytest.mark.parametrize("released", [True, False])
+async def test_a_turn_can_be_held_back_once_it_has_begun(session, agent, released):
+    held = session.turn(f"touch ran\n{DONE}", agent=agent, timeout_seconds=60 if released else 2)
+    held.may_run.clear()
+    async with held:
+        if released:
+            held.may_run.set()
+        events = [event async for event in held]
+    assert (events[-1].status, len(await session.files.list())) == (("completed", 1) if released else ("incomplete", 0))
+
+
 async def test_a_conversation_belongs_to_its_project(settings, agent, model, tmp_path):
     async def conversation(project):
         workspace = project and Workspace(tmp_path / project)

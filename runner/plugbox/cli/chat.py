@@ -50,7 +50,7 @@ async def _chat(options: argparse.Namespace, turn_options: TurnOptions) -> int:
         work = ChatWork(session, turn_options, progress, _attach)
         reading = asyncio.create_task(_show(progress))
         try:
-            await work.run(lambda: None)
+            await work.run()
         finally:
             outcome = progress.finish()
             await reading

@@ -24,6 +24,9 @@ class Turn:
         self._session, self._prompt, self._options = session, prompt, options
         self._progress = TurnProgress()
         self._begun = asyncio.Event()
+        #: Clear this before entering, to keep the hooks and the agent waiting until it is set again.
+        self.may_run = asyncio.Event()
+        self.may_run.set()
         self._refusal: Exception | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -58,6 +61,10 @@ class Turn:
         """End the agent and all that it started. This does nothing to a turn that has ended."""
         self._progress.end(Finished("cancelled"))
 
+    async def _begin(self) -> None:
+        self._begun.set()
+        await self.may_run.wait()
+
     async def _traced(self) -> None:
         with span("turn", {"plugbox.session": self._session.id, "plugbox.agent": self._options["agent"]}) as current:
             outcome = await self._run()
@@ -69,7 +76,7 @@ class Turn:
         seconds = self._options.get("timeout_seconds") or TIMEOUT_SECONDS
         budget = asyncio.get_running_loop().call_later(seconds, progress.end, Finished("incomplete", "timeout"))
         try:
-            await PromptWork(self._session, self._prompt, self._options, progress).run(self._begun.set)
+            await PromptWork(self._session, self._prompt, self._options, progress).run(self._begin)
         except Exception as error:
             if not self._begun.is_set():
                 self._refusal = error

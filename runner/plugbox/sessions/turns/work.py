@@ -3,7 +3,7 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
@@ -52,14 +52,15 @@ class TurnWork(ABC):
         self._watcher = ModelWatcher(options.get("max_steps") or MAX_STEPS, progress)
         self._stack = AsyncExitStack()
 
-    async def run(self, begun: Callable[[], None]) -> None:
-        """Call `begun` once nothing can refuse the turn. Its outcome is left in the progress."""
+    async def run(self, begun: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Await `begun` once nothing can refuse the turn. Its outcome is left in the progress."""
         progress = self._progress
         # The stack is the outer block, so that an interruption never cuts its clean-up short.
         async with self._stack as stack, progress.until_ended():
             await self._prepare()
             await progress.emit(Started(self._agent, self._model.name))
-            begun()
+            if begun:
+                await begun()
             for notice in self._notices():
                 await progress.emit(notice)
             following = Tasks()
