@@ -93,6 +93,8 @@ class LoginAuth:
     async def _renew(self, rejection: Rejection | None) -> str:
         import asyncio
 
+        for each in () if self._first(self._stamps()) else self._logins:
+            await asyncio.to_thread(each.stored_token)  # A store that others share may not have looked yet.
         if not (login := self._first(stamps := self._stamps())):
             raise LoginNeeded
         self._next_look = 0

@@ -101,8 +101,8 @@ class Login:
 
     def stamp(self) -> object:
         """Something that changes with the stored tokens. None if there are none."""
-        # The test of the folder spares those who never log in the import of hashlib.
-        return self.store.stamp(self.tokens_name) if os.path.isdir(self.store.folder) else None
+        # This spares those who never log in the import of hashlib.
+        return None if self.store.is_empty else self.store.stamp(self.tokens_name)
 
     def stored_token(self, *, ask_keyring: bool = True) -> AccessToken | None:
         text = self.store.get(self.tokens_name, ask_keyring=ask_keyring)

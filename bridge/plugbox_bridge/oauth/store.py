@@ -27,6 +27,11 @@ class TokenStore:
     def __init__(self, folder: str, use_keyring: Callable[[], bool] = bool) -> None:
         self.folder, self._use_keyring = os.path.join(os.path.abspath(folder), "v1"), use_keyring
 
+    @property
+    def is_empty(self) -> bool:
+        """True only if nothing has ever been stored."""
+        return not os.path.isdir(self.folder)
+
     def stamp(self, name: str) -> object:
         """Something that changes whenever the value does. None if there is no value."""
         try:

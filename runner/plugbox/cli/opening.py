@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from plugbox.cli import network
 from plugbox.sandbox.backend import Workspace
+from plugbox.sessions.plan import Plan, checked_workspace, composed
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
 from plugbox.settings import BackendName, Settings
@@ -110,9 +111,16 @@ def load_settings_and_configuration(
 
 @asynccontextmanager
 async def open_session(
-    options: argparse.Namespace, *, start: Collection[str] | None = None, plugins: Sequence[Plugin] = ()
+    options: argparse.Namespace,
+    *,
+    start: Collection[str] | None = None,
+    plugins: Sequence[Plugin] = (),
+    early: bool = False,
 ) -> AsyncIterator[Session]:
-    """Yield the session that the flags describe. Its servers, or those in `start`, are starting."""
+    """Yield the session that the flags describe. Its servers, or those in `start`, are starting.
+
+    With `early`, a sandbox that is slow to start is left to the session's first use, and clients can connect at once.
+    """
     configuration: Configurable
     reviewed = None
     if options.grant_env or options.locked:  # Grants and pins follow the packages, so those must load first.
@@ -126,6 +134,12 @@ async def open_session(
             runner.installs.reviewed = reviewed
         session = runner.session(options.session)
         session.checks_sources = True  # Unlike a program, the user of a command may not know what a session has held.
+        if early and not runner.starts_quickly:
+            composition = composed(configuration() if callable(configuration) else configuration)
+            names, shared = None if start is None else frozenset(start), checked_workspace(options.workspace)
+            await session.preload(Plan(composition, shared, names, session.login_owners))
+            yield session
+            return
         yield await runner.open(options.session, configuration, workspace=options.workspace, start=start, wait=False)
 
 

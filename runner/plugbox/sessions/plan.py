@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput
 from plugbox.sandbox.backend import PluginFolder, Workspace
@@ -47,3 +48,13 @@ def composed(configuration: Configuration | Composition) -> Composition:
             f"Give a `plugbox.Configuration`, not {type(configuration).__name__}.", param="configuration"
         )
     return configuration if isinstance(configuration, Composition) else compose(configuration)
+
+
+def checked_workspace(workspace: Workspace | Path | str | None) -> Workspace | None:
+    """Return the workspace with its real path. Raises `InvalidInput` if that is no folder."""
+    if workspace is None:
+        return None
+    given = workspace if isinstance(workspace, Workspace) else Workspace(Path(workspace))
+    if not (path := Path(given.path).expanduser().resolve()).is_dir():
+        raise InvalidInput(f"The workspace {given.path} is not a folder.", param="workspace")
+    return replace(given, path=path)

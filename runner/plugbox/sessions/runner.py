@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from plugbox.errors import InvalidInput, PlugboxError, SessionNotFound
+from plugbox.errors import PlugboxError, SessionNotFound
 from plugbox.log import configure
 from plugbox.sandbox.backend import Backend, Workspace, open_backend
 from plugbox.sessions.capacity import Capacity
-from plugbox.sessions.plan import Plan
+from plugbox.sessions.plan import Plan, checked_workspace
 from plugbox.sessions.provisioner import Provisioner
 from plugbox.sessions.records import Record, Registry, principal_of
 from plugbox.sessions.session import Session
@@ -73,6 +73,11 @@ class Runner:
         return len(self._capacity.members)
 
     @property
+    def starts_quickly(self) -> bool:
+        """Whether a sandbox is up about as soon as a configuration has loaded."""
+        return self._provisioner.starts_without_plan and not self._provisioner.backend.clustered
+
+    @property
     def running_ids(self) -> set[str]:
         return {session.id for session in self._sessions.values() if session.running}
 
@@ -112,7 +117,7 @@ class Runner:
         session = self.session(session_id)
         if session.claimed:
             raise session.turn_is_running()
-        await session.replan(configuration, None if workspace is None else _checked(workspace), start, login_owners)
+        await session.replan(configuration, checked_workspace(workspace), start, login_owners)
         if wait:
             await session.settled()
         return session
@@ -186,10 +191,3 @@ def _registry_of(backend: Backend) -> Registry:
 
     assert isinstance(backend, KubernetesBackend)
     return ClusterRegistry(backend)
-
-
-def _checked(workspace: Workspace | Path | str) -> Workspace:
-    given = workspace if isinstance(workspace, Workspace) else Workspace(Path(workspace))
-    if not (path := Path(given.path).expanduser().resolve()).is_dir():
-        raise InvalidInput(f"The workspace {given.path} is not a folder.", param="workspace")
-    return replace(given, path=path)

@@ -162,6 +162,14 @@ class Session:
                 live = await self._still_running()
                 await (self._apply(plan, live) if live else self._start(workspace, plan))
 
+    async def preload(self, plan: Plan) -> None:
+        """Give a stopped session its plan, so that clients get remembered lists while its next use starts a sandbox."""
+        async with self._lock:
+            if self.live:
+                raise SessionBusy(f"Session `{self.id}` is running.")
+            await self.servers.commit(await self._prepare(plan))
+            self.plan = plan
+
     def recall(self, composition: Composition | None) -> None:
         """Give a stopped session the configuration that its caller has stored for it. This starts nothing."""
         self.plan = None if composition is None else Plan(composition, login_owners=self.login_owners)

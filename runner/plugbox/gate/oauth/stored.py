@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -19,8 +20,14 @@ from plugbox_bridge.remote import Route
 LOCAL = "local"
 
 
+#: By state folder, the stores that take the place of its files. A worker with a shared database puts its own here.
+shared_stores: dict[Path, TokenStore] = {}
+
+
 def token_store(settings: Settings) -> TokenStore:
-    return TokenStore(str(settings.home / "logins"), lambda: settings.secret_store == "keyring")
+    return shared_stores.get(settings.home) or TokenStore(
+        str(settings.home / "logins"), lambda: settings.secret_store == "keyring"
+    )
 
 
 def login_of(owner: str, server: RemoteServer, plugin: str | None, gate: Gate) -> Login:
