@@ -58,7 +58,7 @@ def test_a_trace_continues_the_callers_and_holds_no_prompt_or_secret(start, mode
     ours = {span.span_id.hex(): span for span in spans if span.trace_id.hex() == TRACE}
     [request] = [span for span in ours.values() if span.parent_span_id.hex() not in ours]
     assert (request.name, request.parent_span_id.hex()) == ("POST /runner/v1/sessions/{id}/turns", CALLER)
-    assert {"sandbox start", "tools/call add"} <= {span.name for span in ours.values()}
+    assert {"sandbox start", "turn", "model request", "tools/call add"} <= {span.name for span in ours.values()}
     assert [span.name for span in spans if span.trace_id.hex() != TRACE] == ["GET"]
     assert not re.search(f"private-|{TOKEN}|{model.key}".encode(), b"".join(bodies))
 
