@@ -108,7 +108,7 @@ def _filled(lock: Lock, composition: Composition, found: Mapping[str, LockedServ
 def _conclude(options: argparse.Namespace, old: Lock | None, new: Lock) -> int:
     path = options.lockfile
     differences = lock_differences(old or Lock(format=1, network=new.network), new)
-    if differences and not options.check:
+    if new != old and not options.check:
         write_lock(path, new)
     if options.json:
         print_json({"lockfile": os.fspath(path), "differences": differences})

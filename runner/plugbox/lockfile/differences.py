@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from plugbox.lockfile.model import Lock, LockedPlugin, LockedServer
+from plugbox.servers.installs.installers import npm_packages
 
 T = TypeVar("T")
 _SAME_VERSION = "the same version with other contents"
@@ -44,8 +45,7 @@ def behaviour_differences(name: str, old: LockedServer, new: LockedServer) -> It
 def versions(pins: Sequence[str] | None) -> dict[str, tuple[str, str]]:
     """Each dependency's version and its whole entry, from a `package-lock.json` or a list of requirements."""
     text = "\n".join(pins or ())
-    if text.startswith("{"):
-        packages = json.loads(text).get("packages", {})
+    if packages := npm_packages(text):
         return {
             path.removeprefix("node_modules/"): (entry.get("version", ""), json.dumps(entry, sort_keys=True))
             for path, entry in packages.items()

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from plugbox.errors import InvalidInput
 from plugbox.plugins.configuration.composition import NetworkRequest
+from plugbox.servers.installs.installers import npm_packages
 from plugbox.state import replacing
 
 _MAX_BYTES = 64 << 20
@@ -25,6 +26,9 @@ class LockedServer(_Part, frozen=True, kw_only=True):
     dependencies: list[str] | None = None
     #: Each definition by name. None only outside a file, for a server that could not be listed.
     tools: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        npm_packages("\n".join(self.dependencies or ()))
 
 
 class LockedPlugin(_Part, frozen=True, kw_only=True):

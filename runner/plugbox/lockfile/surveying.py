@@ -132,4 +132,4 @@ async def _resolve(name: str, server: PreparedServer) -> str | None:
 
 
 def _lines(pins: str | None) -> list[str] | None:
-    return pins.splitlines() if pins else None
+    return pins.split("\n") if pins else None

@@ -93,7 +93,7 @@ class Build:
         await self._begin()
         await self._follow(steps)
         pins = await self._sandbox.ask(jobs.read, file, identity=self._identity, max_bytes=_PINS_BYTES)
-        return pins.decode(errors="replace").replace(self._request.plugin_root, ROOT_IN_PINS)
+        return pins.decode(errors="replace").strip().replace(self._request.plugin_root, ROOT_IN_PINS)
 
     async def _begin(self) -> list[str]:
         """Return the folders in which anything that the installer leaves would be missing in a session."""

@@ -4,7 +4,9 @@ import json
 import posixpath
 import re
 from collections.abc import Collection
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from plugbox.servers.installs.jobs import DOWNLOADS, VENV
@@ -24,6 +26,17 @@ class Steps(Struct, frozen=True):
     files: dict[str, str] = {}
     #: Whether the last command prints the path of a virtual environment that it has made in its cache.
     prints_environment: bool = False
+
+
+class _PackageLock(Struct):
+    """What matters here of a `package-lock.json`."""
+
+    packages: dict[str, dict[str, Any]] = {}
+
+
+def npm_packages(pins: str) -> dict[str, dict[str, Any]]:
+    """The entries of a `package-lock.json` by path; none for Python's pins. Raises `msgspec.DecodeError`."""
+    return msgspec.json.decode(pins, type=_PackageLock).packages if pins.startswith("{") else {}
 
 
 def installer_environment(request: InstallRequest, root: str) -> dict[str, str]:
@@ -52,7 +65,7 @@ def install_steps(request: InstallRequest, root: str, tools: Collection[str]) ->
         case "node-project":
             return Steps(cwd, [options], {f"{cwd}/package-lock.json": pins} if pins else {})
         case "npx" | "bunx" if pins:
-            manifest = json.dumps({"dependencies": json.loads(pins)["packages"][""]["dependencies"]})
+            manifest = json.dumps({"dependencies": npm_packages(pins).get("", {}).get("dependencies", {})})
             files = {f"{cwd}/package.json": manifest, f"{cwd}/package-lock.json": pins}
             return Steps(cwd, [["npm", "ci", *_NPM_FLAGS, *options]], files)
         case "bunx" if "bun" in tools:
