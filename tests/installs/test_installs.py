@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from plugbox import Configuration, NetworkRequest, Runner, load
 from plugbox.servers.installs.store import DAY, InstallStore
 from tests.support.needs import tool
-from tests.support.sandboxes import eventually
+from tests.support.sandboxes import eventually, every_backend
 from tests.support.sessions import text_of
 
 NPX, UVX = "npx -y memo", "uvx py-memo"
@@ -24,7 +24,6 @@ PYPROJECT = '[project]\nname = "own"\nversion = "1"\ndependencies = ["py-memo"]\
 SERVE = "import py_memo\npy_memo.main()\n"
 
 both_launchers = pytest.mark.parametrize("command", [NPX, UVX])
-on_each_engine = pytest.mark.parametrize("backend_name", ["bubblewrap", "docker"])
 
 
 @pytest.fixture
@@ -59,7 +58,7 @@ def make_old(store, days):
         os.utime(file, (then, then))
 
 
-@on_each_engine
+@every_backend
 @both_launchers
 async def test_a_new_session_needs_no_network_and_keeps_its_own_writes(runner, settings, configured, registry, command):
     first = await runner.open("first", configuration := configured(command))
