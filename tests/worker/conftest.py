@@ -7,6 +7,7 @@ from plugbox.settings import Settings, Worker
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.opening import open_database
 from plugbox.worker.transcript import Transcript, TurnSummary
+from tests.api.conftest import start_agent_worker  # noqa: F401
 from tests.support.needs import ROOT
 from tests.support.postgres import KEY
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 
+import psycopg
 import pytest
 from msgspec.structs import replace
 
@@ -114,3 +115,16 @@ async def test_while_the_database_is_away_requests_get_503_and_a_turn_goes_on(
     events = list(data_of(worker.http.get(f"{url}/events")))
     assert "".join(it.get("text", "") for it in events) == "Half done." and events[-1]["status"] == "completed"
     refusal(worker.http.get("/v1/harnesses/a%00b"), 404, "harness_not_found")
+
+
+async def test_an_agent_does_nothing_until_its_turn_is_stored(start_agent_worker, database_url, model):
+    worker, turn = start_agent_worker(database_url=database_url), {"prompt": "Go.", "agent": "codex", "model": "mock"}
+    list(data_of(worker.http.post(f"{S}/turns", json=turn, headers={"Accept": "text/event-stream"})))
+    with psycopg.connect(database_url) as blocker:
+        blocker.execute("LOCK TABLE turns")
+        starting = asyncio.create_task(asyncio.to_thread(worker.http.post, f"{S}/turns", json=turn))
+        await asyncio.sleep(1.5)
+        asked = len(model.requests)
+    ok(await starting, 202)
+    assert asked == 1
+    await eventually(lambda: len(model.requests) == 2)

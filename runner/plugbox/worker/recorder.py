@@ -205,10 +205,12 @@ class Recorder:
 
     async def _record(self, turn_id: str, run: _Run) -> None:
         log, ending = run.session.log.bind(turn=turn_id), _NOT_RECORDED
+        run.turn.may_run.clear()  # Else a turn that could not be stored might act, and then be sent again.
         try:
             async with run.turn:
                 run.transcript = await self._create(run.session.id, turn_id, run.extras)
                 run.begun.set()
+                run.turn.may_run.set()
                 log.info("turn_started")
                 ending = await self._store_events(run, run.transcript)
             if run.extras:
