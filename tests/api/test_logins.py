@@ -7,6 +7,7 @@ from plugbox.settings import Network
 from tests.api.conftest import S
 from tests.oauth.mock import approve, running_provider
 from tests.support.messages import tool_call
+from tests.support.postgres import environment_for
 from tests.support.sandboxes import eventually
 from tests.support.worker import SESSIONS, ok, refusal
 
@@ -18,8 +19,10 @@ def provider():
 
 
 @pytest.fixture
-def worker(start_worker, provider):
-    return start_worker(network=Network(policy="allowlist", allow_hosts=provider.hosts))
+def worker(start_worker, provider, any_database_url):
+    return start_worker(
+        environment_for(any_database_url), network=Network(policy="allowlist", allow_hosts=provider.hosts)
+    )
 
 
 @pytest.fixture
@@ -74,3 +77,23 @@ def test_a_harnesss_login_serves_its_sessions_and_a_gateway_can_take_the_callbac
     assert ok(http.delete(f"{owner}/logins/far")) == {"deleted": True, "revoked": True}
     assert not is_logged_in(http)
     refusal(http.post(f"{owner}/logins", json={"server": "near"}), 404, "plugbox_server_not_found")
+
+
+async def test_with_postgresql_a_login_at_one_worker_serves_at_another(
+    start_worker, provider, far, postgres, database_url
+):
+    network = Network(policy="allowlist", allow_hosts=provider.hosts)
+    first, second = (start_worker(environment_for(database_url), network=network) for _ in range(2))
+    harness = ok(first.http.post("/v1/harnesses", json={"base": "codex"} | far))["id"]
+    owner = f"/runner/v1/harnesses/{harness}"
+    assert ok(second.http.put(S, json={"harness": harness}))["servers"][0]["state"] == "needs_login"
+    ok(second.http.post(f"{owner}/logins/callback", json={"url": approved(first.http, owner)}))
+    assert ok(first.http.put(f"{SESSIONS}/t", json={"harness": harness}))["servers"][0]["state"] == "ready"
+    await eventually(lambda: is_logged_in(second.http))
+    provider.access.clear()
+    assert is_logged_in(first.http, f"{SESSIONS}/t") and is_logged_in(second.http)
+    assert len(provider.refreshes) == 1, "the second worker took the token that the first had refreshed"
+    dump = postgres.run("pg_dump", database_url)
+    assert not any(token.encode().hex().encode() in dump for token in provider.access)
+    ok(first.http.delete(f"{owner}/logins/far"))
+    await eventually(lambda: not is_logged_in(second.http))

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from sqlalchemy import select
 
 from plugbox.errors import SessionNotFound
+from plugbox.gate.oauth.stored import shared_stores
 from plugbox.sessions.records import principal_of
 from plugbox.sessions.runner import Runner
 from plugbox.worker.background import Start, background
@@ -15,6 +16,7 @@ from plugbox.worker.principals import Principal, Principals
 from plugbox.worker.recorder import Recorder
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.store.database import Database
+from plugbox.worker.store.logins import SharedTokenStore
 from plugbox.worker.store.opening import open_database
 from plugbox.worker.store.tables import harnesses
 from plugbox.worker.tasks.sessions import TaskSessions
@@ -79,6 +81,8 @@ class Worker:
 async def open_worker(runner: Runner) -> AsyncIterator[Worker]:
     async with open_database(runner.settings) as database, background() as start:
         worker = Worker(runner, database, start)
+        if isinstance(logins := shared_stores.get(runner.settings.home), SharedTokenStore):
+            start(logins.follow)
         try:
             yield worker
         finally:

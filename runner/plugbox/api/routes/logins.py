@@ -54,9 +54,9 @@ async def _owned(request: Request, kind: Kind, id: str) -> tuple[Logins, Composi
 
 
 def _own_origin(request: Request) -> str | None:
-    """Where a browser reaches this very worker, if that is known."""
+    """Where a browser reaches a worker that knows the login, if that is known."""
     service = service_of(request)
-    if not service.is_alone:
+    if not service.serves_uhp:
         return None
     return service.settings.worker.public_url or (
         str(request.base_url) if is_loopback(request.url.hostname or "") else None

@@ -8,15 +8,17 @@ from pathlib import Path
 from sqlalchemy import Connection, inspect, select, text
 
 from plugbox.errors import StateError
+from plugbox.gate.oauth.stored import shared_stores
 from plugbox.log import log
 from plugbox.settings import Settings
 from plugbox.worker.store import tables
 from plugbox.worker.store.blobs import put_file
 from plugbox.worker.store.database import Database
 from plugbox.worker.store.engines import FILE, DatabaseAway, Postgres, Sqlite
+from plugbox.worker.store.logins import SharedTokenStore
 
 #: The newest of `versions/`. Knowing it spares most starts the import of Alembic.
-REVISION = "4"
+REVISION = "5"
 _KEY_CHECK = b"plugbox"
 
 
@@ -29,11 +31,17 @@ async def open_database(settings: Settings) -> AsyncIterator[Database]:
             await _upgrade(database, None if url else home)
         except DatabaseAway as error:
             raise StateError(f"PostgreSQL cannot be reached: {str(error.__cause__).splitlines()[0]}") from None
-        if url:
-            await database.write(_check_key)
-            if await asyncio.to_thread(_has_own_store, home):
-                await _move(home, database)
-        yield database
+        if not url:
+            yield database
+            return
+        await database.write(_check_key)
+        if await asyncio.to_thread(_has_own_store, home):
+            await _move(home, database)
+        shared_stores[home] = SharedTokenStore(database)
+        try:
+            yield database
+        finally:
+            shared_stores.pop(home, None)
 
 
 async def _upgrade(database: Database, home: Path | None) -> None:

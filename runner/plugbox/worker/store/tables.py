@@ -171,3 +171,8 @@ blobs = Table(
 
 #: One known value, sealed with the database's key.
 key_check = Table("key_check", metadata, _key("id"), _required("sealed", Sealed))
+
+#: OAuth logins, in a shared database. `stamp` changes with each `value`.
+logins = Table(
+    "logins", metadata, _key("name"), _required("stamp", Text), _required("value", Sealed), Column("expires", Double)
+)
