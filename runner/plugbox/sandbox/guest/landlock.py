@@ -34,16 +34,31 @@ def version() -> int:
     return found if found > 1 else 0
 
 
+def host_paths() -> list[str]:
+    """Where plugins' folders are mounted at the host's own paths, which are private too. The back end links to each."""
+    links = f"{PRIVATE}-folders/.host-paths"
+    return [os.readlink(it.path) for it in os.scandir(links)] if os.path.isdir(links) else []
+
+
+def _shared(folder: str, closed: list[str]) -> list[str]:
+    """The largest folders below this one that hold nothing private."""
+    found = []
+    for it in os.scandir(folder):
+        if it.is_dir(follow_symlinks=False) and not it.path.startswith(PRIVATE) and it.path not in closed:
+            found += _shared(it.path, closed) if any(path.startswith(it.path + "/") for path in closed) else [it.path]
+    return found
+
+
 def restrict(version: int, writable: list[str], readable: list[str], sockets: str) -> None:
     """Of what is private, grant only the named folders that exist, and connections to the sockets in `sockets`."""
     connect = _CONNECT if version >= 9 else 0
     everything = _ALL | (_TRUNCATE if version >= 3 else 0) | connect
     attributes = struct.pack("3Q", everything, 0, _SIGNALS_AND_ABSTRACT_SOCKETS if version >= 6 else 0)
     ruleset = checked(libc.syscall(_CREATE_RULESET, attributes, len(attributes), 0))
-    shared = [it.path for it in os.scandir("/") if it.is_dir(follow_symlinks=False) and not it.path.startswith(PRIVATE)]
+    shared = _shared("/", host_paths())
     rights = dict.fromkeys(shared, everything & ~connect) | dict.fromkeys([*readable, "/proc"], _READ)
     rights |= dict.fromkeys(writable, everything)
-    # A host's path can link to only one plugin's mount of a folder. A rule on the folder itself holds in any mount.
+    # A rule on the folder itself holds in each of its mounts, and so also at the host's path.
     for parent in (it for it in writable if it.startswith(HOST_FOLDERS) and os.path.isdir(it)):
         for it in os.scandir(parent):
             rights[it.path] = _READ if os.statvfs(it.path).f_flag & os.ST_RDONLY else everything

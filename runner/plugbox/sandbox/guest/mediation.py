@@ -13,9 +13,10 @@ import os
 import select
 import struct
 
-from plugbox.sandbox.guest.landlock import PRIVATE, checked, libc
+from plugbox.sandbox.guest.landlock import PRIVATE, checked, host_paths, libc
 from plugbox.sandbox.guest.loop import EventLoop
 from plugbox.sandbox.guest.system import pids
+from plugbox.sandbox.layout import HOST_FOLDERS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,8 +78,13 @@ class Mediator:
         is_own: Callable[[int], bool],
     ) -> None:
         self._loop, self._listener, self._calls, self._is_own = loop, listener, calls, is_own
-        self._writable = tuple(f"{folder}/" for folder in writable)
-        self._granted = writable + readable
+        closed = host_paths()
+        mounts = [it.path for top in writable if top.startswith(HOST_FOLDERS) and closed for it in _entries(top)]
+        mounts = [mount for mount in mounts if not os.statvfs(mount).f_flag & os.ST_RDONLY]
+        own = [path for path in closed if any(os.path.samefile(path, mount) for mount in mounts)]
+        self._private = (PRIVATE, "/proc/", "/dev/pts/", *(f"{path}/" for path in closed))
+        self._writable = tuple(f"{folder}/" for folder in writable + own)
+        self._granted = writable + readable + closed
         self._call = self._pid = 0
         self._poller = select.poll()
         self._poller.register(listener, select.POLLIN)
@@ -163,7 +169,7 @@ class Mediator:
         file = self._open(folder, path, follow=not flags & _AT_SYMLINK_NOFOLLOW)
         try:
             real = os.readlink(link := f"/proc/self/fd/{file}") + "/"
-            if real.startswith((PRIVATE, "/proc/", "/dev/pts/")) and not real.startswith(self._writable):
+            if real.startswith(self._private) and not real.startswith(self._writable):
                 raise OSError(errno.EPERM, "")
             change(link)
         finally:
@@ -201,6 +207,10 @@ class Mediator:
             fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, _DESCRIPTOR.pack(self._call, _ADD_AND_SEND, fd, 0, flags))
         finally:
             os.close(fd)
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    return list(os.scandir(folder)) if os.path.isdir(folder) else []
 
 
 def _group(pid: int) -> int:
