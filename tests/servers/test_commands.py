@@ -166,3 +166,10 @@ def test_a_plugins_configured_folder_is_among_its_roots(cli, kit, tmp_path):
     cli("plugins", "install", "--yes", kit, "--folder", f"{folder}:ro")
     roots = json.loads(cli("call", "mock", "ask", '{"method": "roots/list"}').stdout)["roots"]
     assert [it["uri"] for it in roots] == ["file:///workspace", folder.as_uri()]
+
+
+def test_a_server_saves_when_mcp_ends(cli, make_plugin):
+    script = f'python3 -IS mock.py {LATEST}; sleep 1.2; echo saved > "$PLUGIN_DATA/last"'
+    kit = make_plugin("kit", {"mock": shell(script)}, {"mock.py": MOCK})
+    cli("mcp", "-p", kit, "mock", input=lines(tool_call("echo", 1)))
+    assert cli("exec", "--", "cat", "/plugbox/data/kit/last").stdout == "saved\n"

@@ -4,7 +4,11 @@ import asyncio
 from collections import deque
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from plugbox import tracing
 from plugbox.errors import InvalidInput
 from plugbox.relay.local import LocalServer, LocalTool, text_result
 from plugbox_bridge.lines import LineSplitter
@@ -150,3 +154,19 @@ async def test_an_agent_can_be_given_tools_of_plugboxs_own(bench):
     await bench.servers.expose_local("own", server("hail"))
     await host.heard("notifications/tools/list_changed")
     assert (await host.tools(), bench.servers.statuses()) == (["hail"], [])
+
+
+async def test_a_calls_span_is_a_child_of_its_callers_or_of_its_agents_turn(bench, monkeypatch):
+    provider, spans = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    await bench.run()
+    await bench.servers.expose("mock")
+    monkeypatch.setattr(tracing, "_tracer", provider.get_tracer("test"))
+    with tracing.span("turn"):
+        host = await agent(bench)
+    with tracing.span("request"):
+        await host.call("echo")
+        await bench.servers.call("mock", "give", {"result": {"isError": True}})
+    turn, echo, give, request = spans.get_finished_spans()
+    assert (echo.name, echo.parent, give.parent) == ("tools/call echo", turn.context, request.context)
+    assert give.attributes == {"server": "mock", "error.type": "tool_error"}

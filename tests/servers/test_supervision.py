@@ -12,6 +12,7 @@ from plugbox.servers import logs, supervisor
 from plugbox.servers.logs import read_log
 from plugbox.settings.network import EnvGrant, Grants
 from tests.servers.conftest import MOCK, mock, shell
+from tests.support.logs import Recorded
 from tests.support.sandboxes import eventually, host_processes, python, run
 from tests.support.sessions import text_of
 
@@ -250,3 +251,12 @@ async def test_a_server_behind_a_launcher_has_time_to_save_after_sigterm(bench, 
     await eventually(lambda: list(bench.logs.glob("*")) and read_log(bench.logs, "mock"))
     await bench.servers.aclose()
     assert "saved" in read_log(bench.logs, "mock")
+
+
+async def test_a_log_with_no_folder_yet_is_written_once_it_has_one(tmp_path):
+    log = logs.ServerLog(None, "spare", str, Recorded([]))
+    await log.write(b"early\n")
+    await log.flush()
+    log.keep_in(tmp_path)
+    await log.flush()
+    assert read_log(tmp_path, "spare") == "early\n"
