@@ -1,11 +1,13 @@
 """A plugin's commands, and the skills and programs that go with them."""
 
+import json
 import re
 
 import pytest
 
 from plugbox.agents.events import Notice
 from plugbox.errors import InvalidInput
+from tests.agents.conftest import hooks
 from tests.support.model import Shell
 
 GREET = """---
@@ -29,6 +31,13 @@ async def test_only_a_command_at_the_start_of_a_prompt_is_run(turn, kit, model):
     for prompt in "Please /greet Ada", "/greeting Ada", "/greet/x":
         await turn(prompt=prompt, configuration=kit({"commands/greet.md": GREET}), resume=False)
         assert (prompt in model.requests[0].text, "Said:" in model.requests[0].text) == (True, False)
+
+
+@on_one_client
+async def test_a_command_gets_the_id_by_which_hooks_know_the_conversation(turn, session, kit, model):
+    files = {"commands/id.md": "<${CLAUDE_SESSION_ID}>"} | hooks(Stop="cat > seen")
+    await turn(prompt="/id", configuration=kit(files))
+    assert f"<{json.loads(await session.files.read('seen'))['session_id']}>" in model.requests[0].text
 
 
 @on_one_client

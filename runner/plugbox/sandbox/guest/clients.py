@@ -88,6 +88,8 @@ def _mend(path: str, conversation: str) -> bool:
     """Whether the file is empty or cut. A log then loses its last, partial line, and any other file is set aside."""
     # Gemini CLI names a file for the start of the id. A database holds all conversations.
     ours = conversation in path or f"-{conversation[:8]}." in path
+    if ours and path.endswith(".jsonl.zstd") and os.path.isfile(path):
+        return _frames_are_cut(path)  # DeepSeek Harness mends its log by itself, but in silence.
     if os.path.islink(path) or not (path.endswith(".db") or (ours and path.endswith((".json", ".jsonl")))):
         return False
     if path.endswith(".jsonl") and os.path.getsize(path):
@@ -105,6 +107,23 @@ def _mend(path: str, conversation: str) -> bool:
     for each in filter(os.path.exists, (path, f"{path}-wal", f"{path}-shm")):
         os.replace(each, f"{each}.damaged")
     return True
+
+
+def _frames_are_cut(path: str) -> bool:
+    """Follow the headers of Zstandard's frames and blocks (RFC 8878), which must lead to the file's very end."""
+    with open(path, "rb") as file:
+        while len(head := file.read(5)) == 5:
+            flags = head[4]
+            has_window = not flags & 0x20
+            file.seek(has_window + (0, 1, 2, 4)[flags & 3] + (not has_window, 2, 4, 8)[flags >> 6], os.SEEK_CUR)
+            block = 0
+            while not block & 1:
+                if len(head := file.read(3)) < 3:
+                    return True
+                block = int.from_bytes(head, "little")
+                file.seek(1 if block & 6 == 2 else block >> 3, os.SEEK_CUR)
+            file.seek(flags & 4, os.SEEK_CUR)  # The checksum.
+        return bool(head) or file.tell() != os.path.getsize(path)
 
 
 def _journal_is_cut(path: str) -> bool:

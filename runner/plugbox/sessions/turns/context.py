@@ -28,6 +28,7 @@ class TurnSession(SessionInterface, Protocol):
 class TurnContext(Struct, frozen=True, kw_only=True):
     """The running session, and the client and model that the caller chose."""
 
+    session_id: str
     live: Live
     composition: Composition
     #: The adapter's name.
@@ -40,7 +41,9 @@ class TurnContext(Struct, frozen=True, kw_only=True):
 
     def places(self, plugin: Plugin) -> Places:
         root = layout.plugin_root(plugin.name, plugin.package.digest)
-        return Places(root=root, data=layout.plugin_data(plugin.name), project=layout.WORKSPACE)
+        return Places(
+            root=root, data=layout.plugin_data(plugin.name), project=layout.WORKSPACE, session=self.session_id
+        )
 
     def plugin(self, name: str) -> Plugin:
         return next(plugin for plugin in self.composition.plugins if plugin.name == name)

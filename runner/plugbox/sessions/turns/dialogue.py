@@ -51,12 +51,13 @@ class Dialogue:
         client = self.client
         assert client
         self._watcher.client, client.model_calls, client.images = client, self._watcher.calls, images
-        reusable = False
+        resumes, reusable = self.setup.resume and not self._opened, False
         try:
             async with client.supervised():
-                reported = await self._converse(client, prompt) or await self._explain_exit(client)
-            outcome = self._watcher.outcome(reported)
-            if damaged and self.setup.resume and outcome.error and not self._watcher.asked:
+                reported = await self._converse(client, prompt)
+                outcome = self._watcher.outcome(reported or await self._explain_exit(client))
+            if resumes and outcome.error and not self._watcher.asked and (damaged or (reported and not self._opened)):
+                await self.progress.emit(Notice(f"The saved conversation may be damaged. {outcome.error.message}"))
                 raise ConversationLost
             reusable = client.warm = outcome.status == "completed" and self._context.adapter.stays
             return outcome
@@ -89,8 +90,8 @@ class Dialogue:
                         return event
                     case Conversation(id=conversation):
                         self.setup = replace(self.setup, conversation=conversation, resume=True)
-                        if self._on_open and not self._opened:
-                            self._opened = True
+                        first, self._opened = not self._opened, True
+                        if self._on_open and first:
                             await self._on_open(self.setup)
                     case Usage():
                         if not adapter.overheard:

@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from plugbox.agents.events import Notice
 from plugbox.plugins.configuration.invocation import Shell, expand_command, skill_command
 from plugbox.plugins.formats.placeholders import Places, fill_text
@@ -26,7 +28,7 @@ async def command_prompt(
     plugin, places = _owner(context, command)
     identity = PluginIdentity.of(plugin) if plugin else context.home.identity
     pieces = []
-    for part in expand_command(command, arguments, plugin, places):
+    for part in expand_command(command, arguments, plugin, replace(places, session=conversation)):
         if isinstance(part, Shell):
             env = part.env | {"CLAUDE_CODE_SESSION_ID": conversation}
             done = await run_command(
@@ -88,4 +90,4 @@ def _owner(context: TurnContext, command: Command) -> tuple[Plugin | None, Place
         return plugin, context.places(plugin)
     skill = next(skill for skill in context.composition.skills if skill.name == command.name)
     root = skill_path(skill, context.composition).removesuffix(skill.folder).rstrip("/")
-    return None, Places(root=root, data=layout.HOME, project=layout.WORKSPACE)
+    return None, Places(root=root, data=layout.HOME, project=layout.WORKSPACE, session=context.session_id)

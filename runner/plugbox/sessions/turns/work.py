@@ -85,6 +85,7 @@ class TurnWork(ABC):
         env = _with_programs(options.get("env") or {}, composition, live.sandbox)
         home = AgentHome(live.sandbox, self._agent, self._adapter, AgentIdentity.of(composition))
         self._context = context = TurnContext(
+            session_id=session.id,
             live=live,
             composition=composition,
             agent=self._agent,
