@@ -117,3 +117,11 @@ async def test_a_missing_default_image_is_built_with_progress(settings, docker_c
         docker_client.remove_image(recipe.tag)
         assert (await run(sandbox, "ls", "/built")).status == 0
     assert "Step 4/4" in capsys.readouterr().err
+
+
+async def test_plugboxs_two_images_share_their_installs(settings):
+    async def toolchain(agents):
+        async with aclosing(open_backend(with_docker(settings, agents=agents))) as backend:
+            return await backend.toolchain()
+
+    assert await toolchain(True) == await toolchain(False)

@@ -99,7 +99,7 @@ class DockerBackend(Backend):
         return instance
 
     async def toolchain(self) -> str:
-        return (await self.images.prepare(choose_user(*self._users, None, None, None))).id
+        return f"{await self.images.runtimes()} {choose_user(*self._users, None, None, None)}"
 
     async def has_install(self, install: Install) -> bool:
         return await self._owner(install.id) is not None

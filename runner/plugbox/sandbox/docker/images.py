@@ -41,6 +41,7 @@ class Images:
     def __init__(self, engine: Engine, settings: Docker) -> None:
         self._engine = engine
         self._source = settings.image or (recipes.agents() if settings.agents else recipes.sandbox())
+        self._runtimes = settings.image or recipes.sandbox()
         self.name = _name(self._source)
         self._making = asyncio.Lock()
 
@@ -56,6 +57,10 @@ class Images:
         environment = {name: value for name, _, value in pairs if name not in _PERSONAL}
         architecture: str = details["Architecture"]
         return Image(details["Id"], _MACHINES.get(architecture, architecture), environment)
+
+    async def runtimes(self) -> str:
+        """The id of the image that brings Python and Node. Plugbox's image with the agents only adds to that one."""
+        return str((await self._ensure(self._runtimes))["Id"])
 
     async def inspect(self, name: str) -> Details | None:
         try:
