@@ -41,6 +41,7 @@ async def test_a_folder_is_at_its_path_and_in_the_home_of_its_plugin_alone(start
     folder = PluginFolder("a", user / ".kube", read_only=True)
     sandbox = await start_sandbox(folders=[folder])
     assert await run(sandbox, "sh", "-c", f"cat ~/.kube/config {user}/.kube/config", identity=A) == (0, "keykey", "")
+    assert await works(sandbox, A, f"test $(realpath {folder.path}) = {folder.path}")
     assert not await works(sandbox, A, "touch ~/.kube/new")
     assert not await works(sandbox, A, f"ls {user}/notes")
     for other in (B, AGENT):
@@ -53,8 +54,15 @@ async def test_a_writable_folder_is_protected_like_a_workspace(start_sandbox, us
     folders = [PluginFolder("a", user / "notes"), PluginFolder("a", user / "notes/drafts", read_only=True)]
     sandbox = await start_sandbox(workspace=Workspace(user / "notes/project"), folders=folders)
     assert await works(sandbox, A, f"echo mine > {user}/notes/new; touch /workspace/file ~/notes/project/file")
+    assert await works(sandbox, AGENT, f"cat {user}/notes/project/file; ! cat {user}/notes/new")
     assert (user / "notes/new").stat().st_uid == user.stat().st_uid
-    for refused in ("touch ~/notes/.git/x", "touch ~/notes/drafts/x", "chmod u+s ~/notes/new"):
+    for refused in (
+        "touch ~/notes/.git/x",
+        "touch ~/notes/drafts/x",
+        f"touch {user}/notes/drafts/x",
+        f"touch {user}/notes/.git/x",
+        "chmod u+s ~/notes/new",
+    ):
         assert not await works(sandbox, A, refused)
 
 
@@ -65,6 +73,9 @@ async def test_two_plugins_have_one_folder_each_with_its_own_access(start_sandbo
     assert await works(sandbox, B, f"echo new > {path}/new")
     assert await works(sandbox, A, f"cat {path}/new ~/.kube/new")
     assert not await works(sandbox, A, f"touch {path}/other")
+    assert await works(sandbox, B, f"chmod 600 {path}/new")
+    for other in (A, AGENT):
+        assert not await works(sandbox, other, f"chmod 666 {path}/new")
 
 
 async def test_what_the_plugin_had_at_that_place_in_its_home_is_kept(start_sandbox, user):

@@ -55,7 +55,7 @@ class PluginFolder(Struct, frozen=True):
 
     @property
     def target(self) -> str:
-        """Where it is mounted. The host's path, and the same path below the plugin's home, are links to this."""
+        """Where it is mounted. It is also at the host's path, and is linked from the plugin's home."""
         from hashlib import sha256
 
         return f"{layout.plugin_host_folders(self.plugin)}/{sha256(bytes(self.path)).hexdigest()[:16]}"

@@ -35,12 +35,16 @@ class Mount(NamedTuple):
 class SharedFolders:
     """One sandbox's use of the user's folders: the workspace, and those of its plugins. Making and releasing block."""
 
-    def __init__(self, workspace: Workspace | None, folders: Sequence[PluginFolder], home: Path) -> None:
-        """All paths are resolved."""
-        self._home = home
+    def __init__(
+        self, workspace: Workspace | None, folders: Sequence[PluginFolder], home: Path, taken: Sequence[str] = ()
+    ) -> None:
+        """All paths are resolved. No plugin's folder is shown at a path that overlaps one of `taken`."""
+        self._home, self._taken = home, [PurePath(path) for path in taken]
+        #: The host's paths at which plugins' folders are shown.
+        self._shown: list[Path] = []
         #: Each comes after those that it lies in.
         self.mounts: list[Mount] = []
-        #: Links to make at the host's paths, with their targets.
+        #: Links to make in the sandbox's root, with their targets.
         self.links: dict[PurePath, str] = {}
         self.home_links: dict[str, dict[str, str]] = {}
         #: Whether programs may set the set-gid bit, which every subfolder of a set-gid folder has and `chmod` keeps.
@@ -49,7 +53,7 @@ class SharedFolders:
         self._protects_git = bool(workspace and not workspace.read_only and not workspace.git)
         self._writable: list[Path] = []
         with ExitStack() as self._stack:
-            # A folder comes before those in it, and of two plugins' mounts of one folder the writable one is linked.
+            # A folder comes before those in it, and of two plugins' mounts of one folder the writable one is shown.
             for folder in sorted(filter(self._is_usable, folders), key=lambda it: (it.path, it.read_only)):
                 self._add_folder(folder, workspace)
             if workspace:
@@ -76,15 +80,23 @@ class SharedFolders:
     def _add_folder(self, folder: PluginFolder, workspace: Workspace | None) -> None:
         places, own = [PurePath(folder.target)], PurePath(layout.plugin_host_folders(folder.plugin))
         outer = next((it for it in self.mounts if it.target.parent == own and it.base in folder.path.parents), None)
-        if outer:  # Its links lead here too.
+        if outer:  # It lies in each mount of that one.
             places.append(outer.target / folder.path.relative_to(outer.base))
+            places += [folder.path] if any(it.target == outer.base for it in self.mounts) else []
         elif Path.home().resolve() in folder.path.parents:
             in_home = f"{layout.plugin_home(folder.plugin)}/{folder.path.relative_to(Path.home().resolve())}"
             self.home_links.setdefault(folder.plugin, {})[in_home] = folder.target
+        shown = [*self._shown, *([workspace.path] if workspace else [])]
+        if not can_show_at_own_path(folder.path) or any(_overlap(folder.path, path) for path in self._taken):
+            log.warning("folder_not_at_own_path", plugin=folder.plugin, folder=str(folder.path), shown_at=folder.target)
+        elif not any(map(folder.path.is_relative_to, shown)):
+            self._shown.append(folder.path)
+            if folder.path.is_relative_to("/tmp"):  # A mount there would be open to every program.
+                self.links[folder.path] = folder.target
+            else:  # By this link the guest knows to close the path to others.
+                self.links[PurePath(f"{layout.HOST_FOLDERS}/.host-paths/{len(self._shown)}")] = str(folder.path)
+                places.append(folder.path)
         self._add(Workspace(folder.path, folder.read_only), places)
-        shown = [*self.links, *([workspace.path] if workspace else [])]
-        if can_show_at_own_path(folder.path) and not any(map(folder.path.is_relative_to, shown)):
-            self.links[folder.path] = folder.target
 
     def _add_workspace(self, workspace: Workspace) -> None:
         root = workspace.path
@@ -94,7 +106,11 @@ class SharedFolders:
             _hold_placeholder(root / ".git", self._stack)
         # Git in a linked work tree or a submodule needs the repository, at the path that `.git` names.
         linked = git.linked_repository(root)
-        if linked and self._is_free(linked) and not any(_overlap(linked, other) for other in (root, self._home)):
+        if (
+            linked
+            and self._is_free(linked)
+            and not any(_overlap(linked, it) for it in (root, self._home, *self._shown))
+        ):
             self.mounts.append(Mount(linked, PurePath(), linked, "writable" if workspace.git else "read-only"))
         self._add(workspace, [PurePath(layout.WORKSPACE), *([root] if self._is_free(root) else [])])
 

@@ -80,9 +80,10 @@ class Launcher:
             command += arguments.memory_limit(self._settings.limits.memory_bytes, self.cgroup.name, data)
             command += ["--bind", sources.get(state, state), layout.STATE]
             if shared:
-                from plugbox.sandbox.bubblewrap.workspace import links, mounts
+                from plugbox.sandbox.bubblewrap.workspace import mounts
 
-                command += mounts(shared.mounts, sources, keep) + links(shared.links, tools)
+                command += mounts(shared.mounts, sources, keep)
+                command += [word for path, target in shared.links.items() for word in ("--symlink", target, str(path))]
             if not workspace:
                 command += ["--bind", sources.get(work, work), layout.WORKSPACE]
             rules = seccomp.program(
@@ -99,7 +100,7 @@ class Launcher:
     def _share(self, workspace: Workspace | None, folders: Sequence[PluginFolder], home: Path) -> "SharedFolders":
         from plugbox.sandbox.protected_paths import SharedFolders
 
-        self.shared = SharedFolders(workspace, folders, home)
+        self.shared = SharedFolders(workspace, folders, home, self._tools.paths)
         return self.shared
 
     def _spawn(self, command: list[str], passed: list[int]) -> None:

@@ -9,8 +9,6 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 from plugbox.errors import SandboxError
-from plugbox.log import log
-from plugbox.sandbox.bubblewrap.toolchains import Toolchains, inside
 
 if TYPE_CHECKING:
     from plugbox.sandbox.protected_paths import Mount
@@ -26,17 +24,6 @@ def open_without_links(folder: str) -> int:
         os.close(fd)
         raise SandboxError(f"The sandbox did not start: {folder} has just become a symlink.")
     return fd
-
-
-def links(wanted: Mapping[PurePath, str], tools: Toolchains) -> list[str]:
-    """Arguments for the links at the host's paths. A toolchain, which every program needs, keeps its place."""
-    arguments, taken = [], [*tools.paths, *dict(tools.links)]
-    for path, target in wanted.items():
-        if inside(str(path), taken) or any(inside(each, [str(path)]) for each in taken):
-            log.warning("folder_not_at_own_path", folder=str(path), shown_at=target, reason="A toolchain lies there.")
-        else:
-            arguments += ["--symlink", target, str(path)]
-    return arguments
 
 
 def mounts(planned: Sequence["Mount"], sources: Mapping[str, str], keep: Keep) -> list[str]:

@@ -29,7 +29,7 @@ class HostMounts(Struct, frozen=True):
 
     @property
     def links(self) -> dict[str, str]:
-        return {str(path): target for path, target in self.shared.links.items() if not path.is_relative_to(_CLOSED)}
+        return {str(path): target for path, target in self.shared.links.items()}
 
 
 def share(workspace: Workspace | None, folders: Sequence[PluginFolder], home: Path, socket: str | None) -> HostMounts:
@@ -40,7 +40,7 @@ def share(workspace: Workspace | None, folders: Sequence[PluginFolder], home: Pa
             raise InvalidInput(f"{folder.path} holds the Docker engine's socket; name a folder that does not.")
         with suppress(FileNotFoundError):
             owners.append((folder, User((status := os.stat(folder.path)).st_uid, status.st_gid)))
-    shared = SharedFolders(workspace, folders, home.resolve())
+    shared = SharedFolders(workspace, folders, home.resolve(), [_CLOSED])
     mounts: list[dict[str, Any]] = []
     inodes: list[tuple[str, int | None]] = []
     for base, path, target, access in shared.mounts:
