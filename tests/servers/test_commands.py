@@ -173,3 +173,37 @@ def test_a_server_saves_when_mcp_ends(cli, make_plugin):
     kit = make_plugin("kit", {"mock": shell(script)}, {"mock.py": MOCK})
     cli("mcp", "-p", kit, "mock", input=lines(tool_call("echo", 1)))
     assert cli("exec", "--", "cat", "/plugbox/data/kit/last").stdout == "saved\n"
+
+
+@pytest.mark.parametrize("server", [["mock"], []])
+def test_mcp_tells_a_waiting_client_why_its_sandbox_cannot_start(cli, kit, tmp_path, server):
+    env = {"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"}
+    call = lines(tool_call("echo" if server else "mock__echo", 1))
+    done = cli("mcp", "--sandbox", "docker", "-p", kit, *server, input=call, env=env, status=1)
+    assert "No Docker engine" in done.stderr and "No Docker engine" in json.loads(done.stdout)["error"]["message"]
+
+
+def test_mcp_on_docker_serves_tools_and_skills_that_are_asked_for_before_its_sandbox_is_up(
+    cli, make_plugin, docker_client
+):
+    kit = make_plugin("kit", {"mock": mock()}, SKILLFUL)
+    with cli.start("mcp", "--sandbox", "docker", "-p", kit) as process:
+        editor = Editor(process)
+        assert editor.call("run_skill_command", skill="count", command="sh $SKILL_DIR/count.sh a") == "1\n"
+        assert editor.call("mock__echo", value="hi") == "hi"
+    with cli.start("mcp", "--sandbox", "docker", "-p", kit, "mock") as process:
+        editor = Editor(process)
+        assert "echo" in [it["name"] for it in editor.ask("tools/list")["tools"]]
+        assert json.loads(editor.call("about"))["starts"] == 2
+    cli("sessions", "rm", "default")
+
+
+def test_a_plugin_with_a_folder_leaves_a_running_mcp_when_it_is_disabled(cli, make_plugin, tmp_path):
+    (folder := tmp_path / "notes").mkdir()
+    cli("plugins", "install", "--yes", make_plugin("kit", {"mock": mock()}, {"mock.py": MOCK}), "--folder", folder)
+    with cli.start("mcp") as process:
+        editor = Editor(process)
+        assert editor.call("mock__echo", value="in") == "in" and editor.ask("tools/list")["tools"]
+        cli("plugins", "disable", "kit")
+        editor.read(lambda it: it.get("method") == "notifications/tools/list_changed")
+        assert editor.ask("tools/list") == {"tools": []}

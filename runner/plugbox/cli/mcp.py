@@ -19,12 +19,13 @@ from plugbox.cli.opening import (
     settings_for,
 )
 from plugbox.cli.stdio import Stdio
-from plugbox.errors import InvalidInput, PlugboxError, ServerFailed
+from plugbox.errors import InvalidInput, PlugboxError, ServerFailed, SessionBusy
 from plugbox.sessions.session import Session
 from plugbox.text import printable
 
 if TYPE_CHECKING:
     from plugbox.plugins.model import Plugin
+    from plugbox.sessions.live import Live
 
 #: How often the installed plugins are checked for a change.
 POLL_SECONDS = 1.0
@@ -93,10 +94,7 @@ async def _serve(options: argparse.Namespace) -> int:
     plugins = [] if options.server_command is None else [_bare_server(options)]
     name: str | None = options.server
     stamp = None if name else _installed(options)
-    async with (
-        open_session(options, start=[name] if name else None, plugins=plugins) as session,
-        session.using() as live,
-    ):
+    async with open_session(options, start=[name] if name else None, plugins=plugins, early=True) as session:
         from plugbox.relay.pump import pump
 
         caller, servers = _Caller(), session.servers
@@ -110,10 +108,24 @@ async def _serve(options: argparse.Namespace) -> int:
         def failure() -> str | None:
             return status.error if name and (status := servers.status(name)).state == "failed" else None
 
-        async def end_with_the_server() -> None:
-            """A client knows what to do about a server that exits, and not about one that refuses everything."""
-            while not (failure() or live.sandbox.cause):
-                await servers.changed()
+        live: Live | None = None
+        start_error: PlugboxError | None = None
+
+        async def keep_running() -> None:
+            """Start the sandbox if need be, and end the client when there can be no more answers.
+
+            A client knows what to do about a server that exits, and not about one that refuses everything.
+            """
+            nonlocal live, start_error
+            try:
+                async with session.using() as live:
+                    while name and not (failure() or live.sandbox.cause):
+                        await servers.changed()
+                if not name:
+                    await _follow_installed(options, session, stamp)
+            except PlugboxError as error:
+                start_error = error
+                servers.fail_waiting(error.message)
             client.end_after_answering()
 
         async def end_with_the_caller() -> None:
@@ -121,13 +133,13 @@ async def _serve(options: argparse.Namespace) -> int:
             client.close()
 
         async with asyncio.TaskGroup() as group:
-            watchers = [end_with_the_caller(), _report(session, fatal=name)]
-            watchers.append(end_with_the_server() if name else _follow_installed(options, session, stamp))
-            tasks = [group.create_task(it) for it in watchers]
+            tasks = [group.create_task(it) for it in (keep_running(), end_with_the_caller(), _report(session, name))]
             await pump(caller, client)
             for task in tasks:
                 task.cancel()
-        if name:
+        if start_error:
+            raise start_error
+        if name and live:
             live.sandbox.check()
         if cause := failure():
             raise ServerFailed(f"The MCP server {name!r} failed: {cause}", server=name)
@@ -155,16 +167,22 @@ def _installed(options: argparse.Namespace) -> object:
 
 
 async def _follow_installed(options: argparse.Namespace, session: Session, stamp: object) -> None:
+    """Apply each change of the installed plugins, if those are what the command serves. This never returns."""
     from plugbox.plugins.installed.records import installed_stamp
 
     if not (session.composition.servers or session.composition.skills or session.composition.commands):
         _say("There is nothing to serve yet. Install a plugin with `plugbox plugins install`, or name one with -p.")
-    while not (options.plugin or options.config):
-        await asyncio.sleep(POLL_SECONDS)
-        before, stamp = stamp, installed_stamp(session.settings.home)
+    while True:
+        # Being in use spares the servers an idle stop. It ends for a change, which may need a new sandbox.
+        with session.in_use():
+            while options.plugin or options.config or (latest := installed_stamp(session.settings.home)) == stamp:
+                await asyncio.sleep(POLL_SECONDS)
+        before, stamp = stamp, latest
         try:
-            if stamp != before:
-                await session.configure(lambda: load_settings_and_configuration(options)[1])
+            await session.configure(lambda: load_settings_and_configuration(options)[1])
+        except SessionBusy:
+            stamp = before
+            await asyncio.sleep(POLL_SECONDS)
         except PlugboxError as error:
             _say(f"The change of plugins was not applied: {error.message}")
 
