@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from plugbox.errors import InvalidInput
 from plugbox.plugins.configuration.invocation import Shell, expand_command
 from plugbox.plugins.formats.placeholders import Places
 from plugbox.plugins.model import Command
@@ -37,6 +38,10 @@ def rendered(prompt, arguments, cwd=None, **fields):
         ("!`printf '<%s>' \"x $ARGUMENTS\" 'y $0'`", "a  b", "<x a  b><y a>"),
         ("!`printf '<%s>' \"$(printf %s '$0')\"`", "'a  b'", "<a  b>"),
         ("```!\nprintf '<%s>' ${CLAUDE_PLUGIN_ROOT}/x\n```", "", "</root dir/x>"),
+        ("!`printf '<%s>' from=$0 to=$1`", "main", "<from=main><to=>"),
+        ("```!\n# don't\nprintf '<%s>' $0 a#b\n```", "x", "<x><a#b>"),
+        ("```!\ncat <<EOF\nit's $ARGUMENTS $((1+1))\nEOF\nprintf %s $0\n```", "a b", "it's a b 2\na"),
+        ("```!\ncat <<'EOF'\n$ARGUMENTS $HOME \\ $(id)\nEOF\n```", "$(id) 'b'", "$(id) 'b' $HOME \\ $(id)\n"),
         ("Hello!`echo no`", "", "Hello!`echo no`"),
     ],
 )
@@ -56,3 +61,10 @@ def test_no_argument_becomes_shell_code(tmp_path):
         prompt = '!`: $ARGUMENTS $0 "$(echo $1)"; printf %s "$ARGUMENTS" \'$ARGUMENTS\'`'
         assert rendered(prompt, arguments, tmp_path) == arguments * 2
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("script", ["[[ $0 -gt 0 ]]", "echo $(( $ARGUMENTS + 1 ))"])
+def test_an_argument_that_arithmetic_would_run_is_refused(script):
+    with pytest.raises(InvalidInput, match="passes its arguments to a shell"):
+        rendered(f"!`{script}`", "'a[$(echo ran)]'")
+    assert rendered("$0 !`printf ok`", "'a[$(echo ran)]'") == "a[$(echo ran)] ok"

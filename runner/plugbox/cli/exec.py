@@ -5,7 +5,7 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from plugbox.cli.opening import add_session_flags, open_session, run_async
@@ -68,12 +68,14 @@ async def _run_attached(sandbox: Sandbox, command: list[str], identity: Identity
     return status
 
 
-async def attach(process: Process, *, terminal: bool, background: bool = False) -> int:
+async def attach(
+    process: Process, *, terminal: bool, background: bool = False, keys: AsyncIterable[bytes] | None = None
+) -> int:
     """Connect a process to this one's input and output until it ends, and return its status."""
     with _raw_terminal(process) if terminal else nullcontext():
         try:
             async with asyncio.TaskGroup() as group:
-                feeding = group.create_task(feed(process.stdio, b"" if background else Stdio()))
+                feeding = group.create_task(feed(process.stdio, b"" if background else keys or Stdio()))
                 group.create_task(_show(process.stdio, Stdio(sink=1), process))
                 group.create_task(_show(process.stderr, Stdio(sink=2), process))
                 await process.wait()

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TypeVar
 
 from msgspec import Struct
@@ -18,6 +18,8 @@ from plugbox.plugins.model import Agent, Command, Plugin, Skill
 Component = TypeVar("Component", bound=Agent | Command | Skill)
 _SHELL = r"(?ms)^```!\n(.*?)(?:\n```$|\Z)|(?<!\S)!`([^`\n]++)`"
 _PLACEHOLDER = r"\$(?:ARGUMENTS\[(\d{1,4})\]|(\d{1,4})(?!\w)|\{([\w.-]++)\}|([A-Za-z_]\w*+))"
+_COMMENT = re.compile(r"(?<![^\s;&|(])#.*")
+_HERE_DOCUMENT = re.compile(r"""(?P<operator><<-?)[ \t]*(?P<quote>['"]?)(?P<end>[A-Za-z_]\w*)(?P=quote)""")
 
 
 class Shell(Struct, frozen=True):
@@ -100,20 +102,52 @@ class _Values:
     def in_script(self, script: str) -> Shell:
         """Each value goes into a variable, and the script only refers to it."""
         env = {name: value for name, value in self._variables.items() if name.isidentifier()}
-
-        def pieces() -> Iterator[str]:
-            quotes = [""]  # The open quote, for the script and for each `$(` within it.
-            for found in re.finditer(rf"(?s){_PLACEHOLDER}|\$\(|\\[^']|.", script):
-                if (value := self._value(found)) is None:
+        text, at = ['PLUGBOX_WORDS=("$@"); set --; '], 0
+        quotes = [""]  # The open quote, for the script and for each `$(` within it.
+        documents: list[re.Match[str]] = []  # The here-documents whose bodies follow this line.
+        tokens = re.compile(rf"(?s){_PLACEHOLDER}|\$\(|\\[^']|<<<|.")
+        while at < len(script):
+            if not quotes[-1] and (found := _COMMENT.match(script, at)):
+                pass
+            elif not quotes[-1] and (found := _HERE_DOCUMENT.match(script, at)):
+                documents.append(found)
+                text.append(f"{found['operator']}{found['end']}")
+            elif found := tokens.match(script, at):
+                quote, variable = quotes[-1], self._variable(found, env)
+                if not variable:
                     _follow_quotes(quotes, found[0])
-                    yield found[0]
-                elif found[0] in ("$ARGUMENTS", "${ARGUMENTS}") and not quotes[-1]:
-                    yield '"$@"'
+                    text.append(found[0])
+                elif found[0] in ("$ARGUMENTS", "${ARGUMENTS}") and not quote:
+                    text.append('"${PLUGBOX_WORDS[@]}"')
                 else:
-                    env[name := f"PLUGBOX_VALUE_{len(env)}"] = value
-                    yield f'{quotes[-1]}"${name}"{quotes[-1]}'
+                    text.append(f'{quote}"{variable}"{quote}')
+            assert found
+            at = found.end()
+            while documents and found[0] == "\n" and not quotes[-1]:
+                body, at = self._here_document(documents.pop(0), script, at, env)
+                text.append(body)
+        return Shell(("bash", "-c", "".join(text), "", *self._words), env)
 
-        return Shell(("bash", "-c", "".join(pieces()), "bash", *self._words), env)
+    def _here_document(self, head: re.Match[str], script: str, at: int, env: dict[str, str]) -> tuple[str, int]:
+        """Return the body that starts at `at`, for a delimiter without quotes, and where the script goes on."""
+        last_line = re.compile(rf"(?m)^\t*{head['end']}$\n?").search(script, at)
+        end = last_line.end() if last_line else len(script)
+
+        def filled(found: re.Match[str]) -> str:
+            literal = re.sub(r"[\\$`]", r"\\\g<0>", found[0]) if head["quote"] else found[0]
+            return (found.lastindex and self._variable(found, env)) or literal
+
+        return re.sub(rf"{_PLACEHOLDER}|[\\$`]", filled, script[at:end]), end
+
+    def _variable(self, found: re.Match[str], env: dict[str, str]) -> str | None:
+        """Put a placeholder's value into `env`, and return the reference to it. None if it is no placeholder."""
+        if (value := self._value(found)) is None:
+            return None
+        # In arithmetic, as in `[[ $0 -gt 1 ]]`, bash runs what a subscript in a variable's value holds.
+        if found[3] not in self._variables and "[" in (given := self._arguments["ARGUMENTS"]) and {*"$`"} & {*given}:
+            raise InvalidInput("This command passes its arguments to a shell, so they cannot hold both [ and $ or `.")
+        env[name := f"PLUGBOX_VALUE_{len(env)}"] = value
+        return f"${{{name}}}"
 
     def _value(self, found: re.Match[str]) -> str | None:
         if index := found[1] or found[2]:
