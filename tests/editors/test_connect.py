@@ -7,6 +7,9 @@ import pytest
 
 from plugbox.editors import files
 from plugbox.editors.clients import CLIENTS
+from plugbox.editors.connection import Connection
+from plugbox.errors import InvalidInput
+from plugbox.plugins.installed import installation
 from tests.support.remote_mcp import RemoteServer
 from tests.support.sessions import PLUGBOX
 
@@ -135,3 +138,16 @@ def test_a_server_that_is_added_during_the_question_is_not_lost(cli, user):
         write(cli, "cursor", {"own": {"command": "changed"}})
         assert "have just changed" in process.communicate("y\n")[1]
     assert servers(cli, "cursor") == {"own": {"command": "changed"}}
+
+
+def test_what_a_client_writes_during_an_import_is_not_overwritten(cli, user, settings, monkeypatch):
+    path = write(cli, "claude-code", {"own": local_server(user)})
+    theirs = json.dumps(json.loads(path.read_text()) | {"numStartups": 8})
+    install = installation.install
+    monkeypatch.setattr(installation, "install", lambda *given: (install(*given), path.write_text(theirs)))
+    connection = Connection("claude-code", settings, cli.env)
+    with pytest.raises(InvalidInput, match="has just changed"):
+        connection.apply(connection.plan(import_servers=True))
+    assert path.read_text() == theirs
+    cli("connect", "claude-code", "--import", "--yes")
+    assert json.loads(path.read_text())["numStartups"] == 8

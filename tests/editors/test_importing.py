@@ -1,6 +1,8 @@
 """What becomes of a client's entry."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -94,3 +96,11 @@ def test_it_keeps_the_folders_and_local_addresses_that_it_was_given(imported, tm
 def test_a_server_that_would_break_or_lose_a_limit_stays(imported, entry, cause):
     with pytest.raises(Stays, match=cause):
         imported(entry)
+
+
+def test_a_folder_under_the_home_is_named_as_the_sandbox_has_it(imported, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
+        monkeypatch.setenv("HOME", home)
+        (Path(home) / "notes").mkdir()
+        found = imported({"command": "npx", "args": ["pkg", "--dir=~/notes"], "env": {"DIR": "~/notes"}})
+    assert (found.entry["args"], found.env) == (["pkg", f"--dir={home}/notes"], {"DIR": f"{home}/notes"})

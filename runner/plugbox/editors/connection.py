@@ -114,8 +114,10 @@ class Connection:
         before = self._edits()
         self._keep([*before, edit])
         try:
+            if files.read_text(self.path) != old:  # A running client has written to it meanwhile.
+                raise InvalidInput(f"{self.path} has just changed, and was left as it is. Run the command again.")
             files.write_text(self.path, new)
-        except OSError:
+        except (OSError, InvalidInput):
             self._keep(before)
             raise
 

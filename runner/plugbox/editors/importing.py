@@ -83,7 +83,7 @@ class Imported:
             if name == "PATH":  # It names the host's folders.
                 self.path = value
                 continue
-            self._open_what_it_names(value)
+            self._open_what_it_names(value := _with_home(value))
             if self._is_secret(name, value):
                 self.secrets[name] = value
             else:
@@ -91,7 +91,7 @@ class Imported:
         words = []
         for before, word in zip(["", *args], args, strict=False):
             flag, equals, value = word.partition("=") if re.match(r"[\w-]+=", word) else ("", "", word)
-            self._open_what_it_names(value)
+            self._open_what_it_names(value := _with_home(value))
             label = flag or (before if re.fullmatch(r"--?[\w-]+", before) and value[:1] != "-" else "")
             if self._is_secret(label, value):
                 value = self._hidden(label or "argument", value)
@@ -191,6 +191,11 @@ class Imported:
                 self.folders.append(SharedFolder(path=str(path), read_only=False))
                 return
         raise Stays(f"it uses {value}, which a sandbox does not see")
+
+
+def _with_home(value: str) -> str:
+    """In the sandbox, `~` would be the plugin's own home."""
+    return os.path.expanduser(value) if value == "~" or value.startswith("~/") else value
 
 
 def _behind_mcp_remote(command: str, args: list[str]) -> dict[str, Any] | None:
