@@ -42,8 +42,8 @@ spec:
       serviceAccountName: plugbox-worker
       # The Service would otherwise set PLUGBOX_* variables.
       enableServiceLinks: false
-      # Longer than worker.drain_seconds, and the stop that follows it.
-      terminationGracePeriodSeconds: 60
+      # Longer than worker.drain_seconds, and the stop that follows it. A worker with no turn running stops at once.
+      terminationGracePeriodSeconds: 7260
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -77,7 +77,7 @@ spec:
                 secretKeyRef:
                   name: plugbox
                   key: PLUGBOX_TOKEN
-          # Any other entry, such as a model's key or a setting.
+          # Any other entry, such as a model's key, or PLUGBOX_WORKER__DATABASE_URL and PLUGBOX_WORKER__DATABASE_KEY.
           envFrom:
             - secretRef:
                 name: plugbox

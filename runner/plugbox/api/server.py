@@ -77,7 +77,7 @@ class _Server(uvicorn.Server):
         turns = self._service.worker.turns
         log.info("draining", turns=(running := turns.running))
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._service.settings.worker.drain_seconds) as self._deadline:
+            async with asyncio.timeout(self._service.drain_seconds) as self._deadline:
                 await turns.drain()
         self._deadline = None
         await turns.aclose()

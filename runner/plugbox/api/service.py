@@ -7,6 +7,7 @@ from plugbox.api.http.tls import load_tls
 from plugbox.api.mcp.connections import Connections
 from plugbox.api.metrics import Metrics
 from plugbox.log import dropped_lines
+from plugbox.sessions.turns.options import TIMEOUT_SECONDS
 from plugbox.worker.tenant import Tenant
 from plugbox.worker.worker import Worker
 
@@ -22,6 +23,8 @@ class Service:
         self.is_alone = not (self.settings.sandbox == "kubernetes" and self.settings.kubernetes.address)
         #: Several workers that share no database would each know only its own harnesses and tasks.
         self.serves_uhp = self.is_alone or worker.database.shared
+        seconds, others_take_over = self.settings.worker.drain_seconds, worker.database.shared and not self.is_alone
+        self.drain_seconds = seconds if seconds is not None else TIMEOUT_SECONDS if others_take_over else 20
         self.tls = load_tls(self.settings.worker)
         self.scheme = "https" if self.tls else "http"
         self.bodies = Bodies(self.settings)

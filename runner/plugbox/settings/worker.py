@@ -34,7 +34,7 @@ class Worker(Section, frozen=True, kw_only=True):
     models: tuple[str, ...] = ()
     #: The events of one turn, which is ended if it makes more.
     transcript_bytes: Count = 256 * MIB
-    #: How long running turns may go on after SIGTERM.
-    drain_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 20
+    #: How long running turns may go on after SIGTERM. Unset means 20, or two hours where other workers take over.
+    drain_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     #: Delete a session, with all its data, once it has not been used for this long. Unset means never.
     retention_seconds: Amount | None = None

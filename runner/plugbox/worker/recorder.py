@@ -78,6 +78,7 @@ class Recorder:
         self._runs: dict[str, tuple[str, _Run]] = {}
         self._ended: OrderedDict[Key, Transcript] = OrderedDict()
         self._recovering = anyio.Lock()
+        self.on_drain: list[Callable[[], None]] = []
         self.draining = False
         #: In a cluster, whether this worker owns a session. Only the owner knows that a turn of it was lost.
         self.owns: Callable[[str], bool] = lambda _: True
@@ -185,6 +186,8 @@ class Recorder:
     async def drain(self) -> None:
         """Refuse new turns, and wait for the running ones."""
         self.draining = True
+        for tell in self.on_drain if self._runs else ():
+            tell()
         for _, run in list(self._runs.values()):
             await run.ended.wait()
 

@@ -2,11 +2,16 @@
 
 import json
 import random
+import re
 import signal
 import threading
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
+import openai
 import pytest
 
 from plugbox.settings import Network
@@ -65,6 +70,62 @@ def test_with_postgresql_any_worker_serves_a_task_and_a_session_outlives_its_own
         assert far.responses.create(input="And?", previous_response_id=cut_off.id).output_text == "Going on."
     assert "Saved it." in model.requests[0].text and notes(other.http, session) == "kept"
     assert other.http.get(first.output[-1].content[0].annotations[0].download_url).content == b"made\n"
+
+
+def test_a_draining_worker_hands_over_its_idle_session_and_lets_its_turn_finish(start_sharing, model, pause):
+    owner, other = start_sharing(), start_sharing()
+    begin(owner.http, "idle")
+    ok(call(owner.http, "idle", "add", text="kept"))
+    model.script(Say("Half done.", pause=pause))
+    turn = owner.http.post(path("busy", "/turns"), json={"prompt": "Hello", "agent": "pi", "model": "mock"})
+    until(lambda: model.requests)
+    owner.process.terminate()
+    until(lambda: call(other.http, "idle", "list").is_success and "session_taken_over" in other.log)
+    assert notes(other.http, "idle") == "kept" and owner.process.poll() is None
+    refusal(owner.http.put(path("new"), json={}), 503, "harness_unavailable")
+    assert ok(other.http.get(turn.headers["location"]))["status"] == "in_progress"
+    pause.set()
+    assert owner.process.wait(90) == 0
+    assert ok(other.http.get(turn.headers["location"]))["status"] == "completed"
+
+
+def test_tasks_run_once_and_every_session_goes_on_through_kills_and_a_rolling_restart(start_sharing, model):
+    workers, over, acknowledged = [start_sharing(), start_sharing()], threading.Event(), {}
+    harness = ok(workers[0].http.post("/v1/harnesses", json={"base": "codex", "defaultModel": "mock"}))["id"]
+
+    def ask(text, previous):
+        for attempt in range(120):
+            with suppress(openai.APIConnectionError, openai.InternalServerError), sdk(workers[attempt % 2]) as client:
+                asked = {"input": text, "previous_response_id": previous, "metadata": {"harness_id": harness}}
+                return client.responses.create(**asked, extra_headers={"Idempotency-Key": text})
+            time.sleep(0.5)
+        raise AssertionError(f"no worker took {text}")
+
+    def converse(session):
+        previous = None
+        for number in range(1000):
+            is_last = over.is_set()
+            response = ask(text := f"<task {session}.{number}>", previous)
+            acknowledged[text], previous = response, response.id
+            if is_last:
+                return response.status
+        return None
+
+    with ThreadPoolExecutor() as threads:
+        endings = threads.map(converse, range(4))
+        try:
+            for worker, how in zip(workers * 2, [signal.SIGKILL] * 2 + [signal.SIGTERM] * 2, strict=True):
+                goal = len(acknowledged) + 4
+                until(lambda goal=goal: len(acknowledged) >= goal)
+                worker.stop(how)
+                worker.start()
+        finally:
+            over.set()
+        assert list(endings) == ["completed"] * 4
+    ran = Counter(re.findall("<task .*?>", request.text)[-1] for request in model.requests)
+    assert set(ran.values()) == {1} and all(ran[text] for text, it in acknowledged.items() if it.status == "completed")
+    with sdk(workers[0]) as client:
+        assert all(client.responses.retrieve(it.id) == it for it in acknowledged.values())
 
 
 def test_any_worker_answers_for_any_session(pair, cluster):
@@ -131,7 +192,7 @@ def test_a_paused_owner_is_replaced_and_never_writes_again(pair):
         owner.process.send_signal(signal.SIGSTOP)
         try:
             assert "was lost" in refusal(other.http.get(path("s")), 503, "harness_unavailable")["message"]
-            assert "without its configuration" in ok(other.http.get(path("s")))["warnings"][0]["reason"]
+            assert "not its configuration" in ok(other.http.get(path("s")))["warnings"][0]["reason"]
             refusal(call(other.http, "s", "list"), 409, "plugbox_configuration_lost")
             refusal(other.http.post(path("s", "/exec"), json=writer), 409, "plugbox_configuration_lost")
             refusal(other.http.put(path("s"), json={"plugins": [blob]}), 422, "plugin_invalid")

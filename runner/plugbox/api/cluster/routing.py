@@ -13,7 +13,7 @@ from plugbox.api.cluster.forwarding import Forwarder, Interrupted, NotDelivered,
 from plugbox.api.cluster.locating import locate
 from plugbox.api.cluster.peers import Peers
 from plugbox.api.service import Service
-from plugbox.errors import OwnerLost, SandboxError, SessionBusy
+from plugbox.errors import OwnerLost, SandboxError, SessionBusy, ShuttingDown
 from plugbox.log import log
 from plugbox.sandbox.kubernetes.heartbeat import Peer
 from plugbox.sessions.cluster.registry import ClusterRegistry
@@ -32,6 +32,8 @@ async def open_routing(service: Service, port: int) -> AsyncIterator[Callable[[A
         routing = _Routing(service, port, forwarder, start)
         await routing.heartbeat.announce()
         start(routing.collect)
+        if service.worker.database.shared:
+            service.worker.turns.on_drain.append(lambda: start(routing.hand_over))
         yield lambda app: partial(routing.route, app)
 
 
@@ -44,6 +46,8 @@ class _Routing:
             self.heartbeat.url = f"{service.scheme}://{authority(address, port)}"
         self._forwarder, self._peers = forwarder, Peers(self.heartbeat, start)
         self._serving: Counter[str] = Counter()
+        #: The sessions that this worker has given up while it drains.
+        self._handed_over: set[str] = set()
         self._start = start
         if worker.database.shared:
             worker.turns.owns = registry.ownership.holds
@@ -67,6 +71,8 @@ class _Routing:
         """False if the session is this worker's. An owner that takes no connection is waited out."""
         deadline, hops = time.monotonic() + 2 * self.heartbeat.seconds, hops_of(scope)
         ownership = self._registry.ownership
+        if session_id in self._handed_over and ownership.holds(session_id):  # It is being stopped.
+            raise ShuttingDown
         owner = None if hops or ownership.holds(session_id) else self._peers.recall(session_id)
         while owner := owner or await ownership.take(session_id, self._arrive):
             if not owner.url:
@@ -99,6 +105,10 @@ class _Routing:
     async def _arrive(self, session_id: str) -> None:
         """This worker may have owned the session before another did."""
         worker = self._worker
+        if (
+            worker.turns.draining and worker.database.shared
+        ):  # The caller tries again, and a worker that stays takes it.
+            raise ShuttingDown
         session = worker.runner.session(session_id)
         await worker.leave(session_id)
         await session.stop()
@@ -119,6 +129,21 @@ class _Routing:
         with suppress(SandboxError):
             if not await self._registry.find(session_id) and self._looks_unused(session_id):
                 await self._registry.ownership.release(session_id)
+
+    async def hand_over(self) -> None:
+        """Give up each session as soon as it is idle, so that it need not wait for other sessions' turns to end."""
+
+        async def give_up(session_id: str) -> None:
+            if session_id not in self._serving and not self._worker.turns.running_in(session_id):
+                self._handed_over.add(session_id)
+                with suppress(SandboxError):  # Then it is free once this worker has stopped.
+                    await self._worker.leave(session_id)
+                    await self._worker.runner.session(session_id).stop()
+                    await self._registry.ownership.release(session_id)
+
+        while True:
+            await asyncio.gather(*map(give_up, self._registry.ownership.held))
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def collect(self) -> None:
         while True:

@@ -36,6 +36,10 @@ class Ownership:
         """As far as this runner knows."""
         return session_id in self._held
 
+    @property
+    def held(self) -> list[str]:
+        return list(self._held)
+
     async def take(self, session_id: str, on_arrival: Callable[[str], Awaitable[None]] | None = None) -> Peer | None:
         """Own the session, or else return the live runner that does.
 
@@ -60,7 +64,7 @@ class Ownership:
         return None
 
     async def release(self, session_id: str) -> None:
-        """Give up a session that does not exist."""
+        """Give up a session that is stopped, or does not exist."""
         async with self._locks.setdefault(session_id, asyncio.Lock()):
             if version := self._held.pop(session_id, None):
                 await self._cluster.delete(LEASES, _name(session_id), resourceVersion=version)
