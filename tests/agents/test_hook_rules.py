@@ -88,6 +88,24 @@ def test_a_rule_about_files_is_relative_to_the_workspace(path, permitted):
     assert ToolLimits(["Edit(./docs/**/*.md)"]).permits(["Edit"], {"file_path": path}) == permitted
 
 
+@pytest.mark.parametrize(
+    ("tool", "arguments", "within", "outside"),
+    [
+        ("Grep", {"path": "docs"}, True, False),
+        ("Grep", {"path": "src", "file_path": "docs/x"}, False, True),
+        ("Grep", {"file_path": "docs/x"}, False, False),
+        ("Glob", {"path": "docs", "pattern": "**/*.md"}, True, False),
+        ("Glob", {"path": "docs", "pattern": "**/../*"}, False, False),
+        ("Glob", {"path": "src", "pattern": "/workspace/docs/*"}, True, False),
+        ("Read", {"path": "docs/x", "file_path": "src/x"}, False, True),
+    ],
+)
+def test_a_call_is_judged_by_the_place_that_its_tool_uses(tool, arguments, within, outside):
+    rules = [f"{tool}(docs/**)"]
+    assert ToolLimits(rules).permits([tool], arguments) == within
+    assert ToolLimits(None, rules).permits([tool], arguments) == outside
+
+
 def test_an_mcp_tool_goes_by_either_name_and_a_denial_wins():
     ping, drop, other = (mcp_names("kit", [name], tool) for name, tool in (("s", "ping"), ("s", "drop"), ("s2", "t")))
     for allowed in "mcp__s", "mcp__s__*", "mcp__plugin_kit_s":

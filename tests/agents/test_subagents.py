@@ -113,6 +113,20 @@ async def test_a_task_that_fails_or_names_no_agent_is_only_a_tools_error(turn, k
 
 
 @on_one_client
+@pytest.mark.parametrize(
+    "limit", ["tools: Agent(scout)", "disallowedTools: Agent(boss)", "disallowedTools: Agent(kit:boss)"]
+)
+async def test_a_limit_on_agents_holds_under_both_of_their_names(turn, kit, model, limit):
+    files = scout() | {"agents/boss.md": f"---\nname: boss\ndescription: Leads.\n{limit}\n---\nYou lead."}
+    boss, full, short = (
+        Call("task", {"subagent_type": name, "prompt": "Go."}) for name in ("boss", "kit:boss", "scout")
+    )
+    events = await turn(boss, full, short, Say("Done."), run_as="boss", configuration=kit(files))
+    assert [result.is_error for result in events.of(ToolResult)] == [True, True, False]
+    assert ("Leads." in model.requests[0].text, "Looks ahead." in model.requests[0].text) == (False, True)
+
+
+@on_one_client
 async def test_an_agent_starts_with_its_skills_and_is_under_the_hooks(turn, kit, model):
     files = scout("skills: [guide]") | skill("guide", "Guides.")
     files |= hooks(

@@ -25,6 +25,7 @@ _OWN_NAMES = {
 COMMON_TOOLS = ("Bash", "Read", "Write", "Edit", "Glob", "Grep")
 #: The tool that hands a task to an agent.
 TASK_TOOL = ("Agent", "Task")
+_SEARCHES = ("Glob", "Grep")
 #: With one of these, a command that starts as a rule allows could do anything.
 _SHELL_ESCAPES = re.compile(r"\$\(|`|<\(|>(?!&\d|\s*/dev/null(?!\S))")
 
@@ -70,13 +71,18 @@ class Rule(NamedTuple):
             prefix = self.pattern.removesuffix(":*").removesuffix(" *")
             return _glob(prefix, subject) or (prefix != self.pattern and _glob(f"{prefix} *", subject))
         if names[0] in TASK_TOOL:
-            return subject in (name.strip() for name in self.pattern.split(","))
+            return any(name.strip() in (subject, subject.partition(":")[2]) for name in self.pattern.split(","))
         pattern = self.pattern.removeprefix("./").replace("**/", "*")
         return _glob(pattern, subject.removeprefix(f"{layout.WORKSPACE}/")) or _glob(pattern, subject)
 
     def touches(self, names: Sequence[str], arguments: Mapping[str, Any]) -> bool:
-        """Whether it covers any part of a call."""
-        return any(self.covers(names, subject) for subject in _subjects(names, arguments))
+        """Whether it covers any part of a call. A search of a folder takes in all that is below it."""
+        subjects = _subjects(names, arguments)
+        if names[0] in _SEARCHES and self.names(names):
+            searched, ruled = (_absolute(each.partition("*")[0]) for each in (subjects[0], self.pattern))
+            if ruled.startswith(searched) or searched.startswith(ruled):
+                return True
+        return any(self.covers(names, subject) for subject in subjects)
 
 
 class ToolLimits:
@@ -105,14 +111,20 @@ class ToolLimits:
 
 
 def _subjects(names: Sequence[str], arguments: Mapping[str, Any]) -> list[str]:
-    """What a rule's pattern is matched with: each command of a script, an agent's name, or a file's path."""
+    """What a rule's pattern is matched with: each command of a script, an agent's full name, or a file's path."""
     if "Bash" in names:
         commands = re.split(r"[;|\n()`]|(?<!>)&", str(arguments.get("command", "")))
         return [command.strip() for command in commands if command.strip()] or [""]
     if names[0] in TASK_TOOL:
         return [str(arguments.get("subagent_type"))]
-    path = arguments.get("file_path") or arguments.get("notebook_path") or arguments.get("path") or ""
-    return [posixpath.normpath(posixpath.join(layout.WORKSPACE, str(path)))]
+    if names[0] in _SEARCHES:
+        pattern = str(arguments.get("pattern")) if names[0] == "Glob" else "*"
+        return ["/*" if ".." in pattern else _absolute(posixpath.join(str(arguments.get("path") or ""), pattern))]
+    return [_absolute(str(arguments.get("notebook_path" if names[0] == "NotebookEdit" else "file_path", "")))]
+
+
+def _absolute(path: str) -> str:
+    return posixpath.normpath(posixpath.join(layout.WORKSPACE, path))
 
 
 def _glob(pattern: str, text: str) -> bool:

@@ -6,12 +6,14 @@ import io
 import os
 import sys
 from collections import deque
+from collections.abc import AsyncIterator, Callable
 from contextlib import redirect_stderr, suppress
 
 from plugbox.agents.events import Finished, SubagentEvent, ToolCall, ToolResult
 from plugbox.cli.exec import attach
 from plugbox.cli.opening import add_session_flags, open_session, run_async
 from plugbox.cli.run import add_agent_flags, agent_options, describe
+from plugbox.cli.stdio import Stdio
 from plugbox.errors import InvalidInput
 from plugbox.sandbox.process import Process
 from plugbox.sessions.turns.chat_work import ChatWork
@@ -78,11 +80,17 @@ class _HeldText(io.StringIO):
         return len(text)
 
 
-async def _attach(process: Process) -> int:
+async def _attach(process: Process, on_keys: Callable[[bytes], None]) -> int:
     """While the client draws on the terminal, Plugbox's own lines wait."""
+
+    async def keys() -> AsyncIterator[bytes]:
+        async for data in Stdio():
+            on_keys(data)
+            yield data
+
     held = _HeldText()
     try:
         with redirect_stderr(held if sys.stderr.isatty() else sys.stderr):
-            return await attach(process, terminal=True)
+            return await attach(process, terminal=True, keys=keys())
     finally:
         sys.stderr.writelines(held.pieces)

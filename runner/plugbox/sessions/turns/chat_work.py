@@ -21,6 +21,8 @@ from plugbox.sessions.turns.transcript import TurnTranscript
 from plugbox.sessions.turns.work import TurnWork
 
 _PROMPT_EVENTS = ("SessionStart", "UserPromptSubmit", "UserPromptExpansion", "Stop")
+#: The key as terminals send it: plain, or by kitty's or xterm's protocol.
+_ENTER = re.compile(rb"[\r\n]|\x1b\[(?:13[;:\d]*u|27;\d+;13~)")
 _FILE_NAME = r"\w[\w.:-]{0,200}"
 
 
@@ -34,15 +36,17 @@ class ChatWork(TurnWork):
         session: TurnSession,
         options: TurnOptions,
         progress: TurnProgress,
-        attach: Callable[[Process], Awaitable[int]],
+        attach: Callable[[Process, Callable[[bytes], None]], Awaitable[int]],
     ) -> None:
-        """`attach` joins the client to the user's terminal, and returns its exit status."""
+        """`attach` joins the client to the user's terminal, reports each key, and returns the exit status."""
         super().__init__(session, options, progress)
         if not self._adapter.chats:
             raise UnsupportedBase(
                 f"The agent `{self._agent}` cannot chat; codex, claude, goose and pi can.", param="agent"
             )
         self._attach = attach
+        #: Whether the user has sent anything since the last prompt. The agent's shell can call the hook command too.
+        self._entered = False
         self._transcript = TurnTranscript()
         #: The client's id of the conversation that the last prompt went to. The user can switch to another.
         self._conversation: str | None = None
@@ -70,7 +74,7 @@ class ChatWork(TurnWork):
         if await home.stage(launch := self._adapter.launch(setup), setup):
             await self._progress.emit(DAMAGED)
         with await home.spawn(launch, context.env, terminal=True) as process:
-            status = await self._attach(process)
+            status = await self._attach(process, self._on_keys)
         if not self._adapter.hook_events and not status:
             await home.remember(setup, self._hook_id)
         if not status:
@@ -91,6 +95,9 @@ class ChatWork(TurnWork):
         }
         return {name: text for name, text in described.items() if re.fullmatch(_FILE_NAME, name)}
 
+    def _on_keys(self, keys: bytes) -> None:
+        self._entered |= bool(_ENTER.search(keys))
+
     async def _on_hook(self, given: HookInput | None) -> dict[str, Any]:
         if not given:
             return _block("The prompt is too large for hooks to judge it.")
@@ -102,13 +109,17 @@ class ChatWork(TurnWork):
                 return {}
             self._transcript.prompted(verdict.blocked)
             return _block(verdict.blocked)
+        entered, self._entered = self._entered, False
         self._transcript = TurnTranscript()
         self._transcript.prompted(given.prompt)
         added = "" if given.session_id == self._conversation else await self._enter(given.session_id)
         try:
-            verdict, expanded = await self._submit(given.prompt, await self._find_command(given.prompt))
+            invoked = await self._find_command(given.prompt)
         except InvalidInput as error:
             return _block(error.message)
+        if invoked and not entered:
+            return _block("Only the user can run a command. If you typed it ahead, enter it again.")
+        verdict, expanded = await self._submit(given.prompt, invoked)
         if verdict.blocked:
             return _block(verdict.blocked)
         if given.session_id != self._conversation and re.match(CONVERSATION_ID, given.session_id):

@@ -14,7 +14,7 @@ from plugbox.agents.instructions import instructions
 from plugbox.agents.tool_rules import COMMON_TOOLS, TASK_TOOL, ToolLimits, standard_names
 from plugbox.errors import UnsupportedBase
 from plugbox.plugins.model import Agent
-from plugbox.relay.local import LocalTool
+from plugbox.relay.local import LocalTool, text_result
 from plugbox.sessions.placement import roots
 from plugbox.sessions.turns.context import TurnContext
 from plugbox.sessions.turns.file_tools import file_tool
@@ -25,6 +25,7 @@ from plugbox.sessions.turns.prompts import SKILL_COPIES, agent_prompt, skill_fil
 from plugbox.sessions.turns.servers import TurnServers
 from plugbox.sessions.turns.tool_guard import Json, McpGuard, ToolGuard
 
+Delegate = Callable[[Agent, str], Awaitable[Json]]
 _TASK = """\
 Hand a task to one of the agents in your instructions, and get its answer. It works in the same folder, but sees \
 nothing of this conversation, so say all that it needs in `prompt`. Tasks that you hand over at once run at once."""
@@ -42,7 +43,7 @@ class Role(Struct, frozen=True, kw_only=True):
     #: What hooks are told of it.
     fields: Mapping[str, Any] = {}
     #: Runs a task, if it may hand any over.
-    delegate: Callable[[Json], Awaitable[Json]] | None = None
+    delegate: Delegate | None = None
 
     @property
     def limits(self) -> ToolLimits:
@@ -110,9 +111,7 @@ class Roles:
     def _own_tools(self, role: Role, guard: ToolGuard) -> list[LocalTool]:
         tools = []
         if role.delegate and (agents := self._delegates(role)):
-            properties = {"subagent_type": {"type": "string", "enum": [*agents]}, "prompt": {"type": "string"}}
-            schema = {"type": "object", "properties": properties, "required": [*properties]}
-            tools.append(LocalTool("task", _TASK, schema, partial(guard.call, TASK_TOOL, proceed=role.delegate)))
+            tools.append(_task_tool(agents, role.delegate, guard))
         disabled = {name for tool in self._context.composition.disabled_tools for name in standard_names(tool)}
         if guard.limits.access(["Bash"]) != "all" and "Bash" not in disabled:
             wanted = (name for name in sorted(self._adapter.lacks - disabled) if guard.limits.access([name]) != "none")
@@ -135,3 +134,24 @@ class Roles:
         ]:
             await progress.emit(Notice(f"{where} cannot be kept from {', '.join(kept)}."))
         return denied
+
+
+def _task_tool(agents: Mapping[str, Agent], delegate: Delegate, guard: ToolGuard) -> LocalTool:
+    """The tool that hands a task to one of `agents`, and to no other. Limits and hooks see its full name."""
+
+    def full_name(arguments: Json) -> str:
+        given = str(arguments.get("subagent_type"))
+        found = [name for name, agent in agents.items() if agent.name == given]
+        return found[0] if len(found) == 1 else given
+
+    async def proceed(arguments: Json) -> Json:
+        agent, prompt = agents.get(full_name(arguments)), arguments.get("prompt")
+        if agent and isinstance(prompt, str) and prompt.strip():
+            return await delegate(agent, prompt)
+        return text_result("Give a `prompt`, and one of the listed agents as `subagent_type`.", is_error=True)
+
+    async def run(arguments: Json) -> Json:
+        return await guard.call(TASK_TOOL, arguments | {"subagent_type": full_name(arguments)}, proceed)
+
+    properties = {"subagent_type": {"type": "string", "enum": [*agents]}, "prompt": {"type": "string"}}
+    return LocalTool("task", _TASK, {"type": "object", "properties": properties, "required": [*properties]}, run)

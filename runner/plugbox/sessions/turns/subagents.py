@@ -7,7 +7,6 @@ from itertools import count
 from plugbox.agents.events import Finished
 from plugbox.agents.instructions import with_context
 from plugbox.errors import PlugboxError
-from plugbox.plugins.configuration.invocation import find_agent
 from plugbox.plugins.model import Agent
 from plugbox.relay.local import text_result
 from plugbox.sessions.turns.context import TurnContext
@@ -44,20 +43,12 @@ class Subagents:
         self._room = asyncio.Semaphore(_AT_ONCE)
         self._labels = [f"-task{number}" for number in range(_AT_ONCE)]
 
-    async def delegate(self, arguments: Json) -> Json:
-        """The `task` tool."""
-        try:
-            match arguments:
-                case {"subagent_type": str(name), "prompt": str(prompt)} if prompt.strip():
-                    agent = find_agent(self._context.composition, name)
-                    if agent and not agent.disable_model_invocation:
-                        async with self._room:
-                            if self._closed:
-                                return text_result("The turn has ended.", is_error=True)
-                            return await self._tasks.start(self._run(agent, prompt))
-        except PlugboxError as error:
-            return text_result(error.message, is_error=True)
-        return text_result("Give a `prompt`, and one of the listed agents as `subagent_type`.", is_error=True)
+    async def delegate(self, agent: Agent, prompt: str) -> Json:
+        """Run a task, and return the MCP result."""
+        async with self._room:
+            if self._closed:
+                return text_result("The turn has ended.", is_error=True)
+            return await self._tasks.start(self._run(agent, prompt))
 
     async def aclose(self) -> None:
         self._closed = True
