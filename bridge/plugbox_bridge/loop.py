@@ -13,6 +13,8 @@ Callback = Callable[[], object]
 
 
 class Timer(Protocol):
+    """A callback that is due later."""
+
     def cancel(self) -> None: ...
 
 
@@ -47,6 +49,8 @@ class Alarm:
 
 
 class _PollTimer:
+    """A timer of `PollLoop`."""
+
     __slots__ = ("_deadlines", "callback")
 
     def __init__(self, deadlines: dict["_PollTimer", float], callback: Callback) -> None:

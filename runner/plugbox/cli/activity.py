@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
             when = f"{datetime.fromtimestamp(use.last):%Y-%m-%d %H:%M}"
             print(one_line(f"  {use.kind}  {use.name:{width}}  {use.outcome:11} {use.count:6}x  last {when}"))
             if fix := _fix(use, installed):
-                print(one_line(f"        to allow it: {fix}"))
+                print(one_line(f"        {'to allow it' if use.outcome == 'refused' else 'under an allowlist'}: {fix}"))
     if not uses:
         print("No tool call or connection has been recorded.", file=sys.stderr)
     return 0

@@ -1,4 +1,4 @@
-"""`plugbox check`"""
+"""`plugbox check`: load packages, and name what is wrong with them."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`plugbox export`"""
+"""`plugbox export`: write a configuration's own servers and skills as a package."""
 
 import argparse
 from pathlib import Path

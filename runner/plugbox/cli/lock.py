@@ -1,4 +1,4 @@
-"""`plugbox lock`"""
+"""`plugbox lock`: write the lock file, or check it for drift."""
 
 import argparse
 import asyncio

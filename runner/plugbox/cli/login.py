@@ -1,4 +1,4 @@
-"""`plugbox login`"""
+"""`plugbox login`: log in to a remote server with OAuth."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`plugbox logout`"""
+"""`plugbox logout`: delete a login, and revoke its tokens."""
 
 import argparse
 

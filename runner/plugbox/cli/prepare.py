@@ -1,4 +1,4 @@
-"""`plugbox prepare`"""
+"""`plugbox prepare`: install and list each server ahead of time."""
 
 import argparse
 from collections.abc import Iterator, Sequence

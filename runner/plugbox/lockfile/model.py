@@ -20,6 +20,8 @@ class _Part(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
 
 
 class LockedServer(_Part, frozen=True, kw_only=True):
+    """What the lock file pins of one server."""
+
     #: Its program and packages, or its URL.
     target: str
     #: The lines of its installer's own lock file. None if the package itself fixes them, or it has none.
@@ -32,6 +34,8 @@ class LockedServer(_Part, frozen=True, kw_only=True):
 
 
 class LockedPlugin(_Part, frozen=True, kw_only=True):
+    """What the lock file pins of one plugin."""
+
     version: str = ""
     #: Where to load it from; a folder is relative to the lock file. None for one that the configuration brings.
     source: str | None = None
@@ -46,6 +50,8 @@ class LockedPlugin(_Part, frozen=True, kw_only=True):
 
 
 class Lock(_Part, frozen=True, kw_only=True):
+    """The contents of a lock file."""
+
     format: Literal[1]
     #: Whether it is of the installed plugins, and else the configuration file, if there was one.
     installed: bool = False

@@ -14,6 +14,8 @@ from plugbox_bridge.jsonrpc import Message
 
 
 class _Result(Struct, rename="camel"):
+    """What a tool's result says of its outcome."""
+
     is_error: bool | None = None
     result_type: str | None = None
 

@@ -31,6 +31,8 @@ class _Object(Struct, gc=False):
 
 
 class _SoundSchema(Struct, gc=False, rename="camel"):
+    """An input schema that needs no repair."""
+
     type: Literal["object"]
     properties: dict[str, _Object] = {}
     required: list[str] = []
@@ -43,6 +45,8 @@ class _SoundSchema(Struct, gc=False, rename="camel"):
 
 
 class _SoundHints(Struct, gc=False, rename="camel"):
+    """A tool's annotations that need no repair."""
+
     title: str = ""
     read_only_hint: bool = False
     destructive_hint: bool = False

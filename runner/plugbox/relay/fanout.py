@@ -20,6 +20,8 @@ MAX_URI_LENGTH = 8192
 
 
 class _Params(Struct, rename="camel"):
+    """The parameters that decide who gets a server's notification."""
+
     request_id: Id | None = None
     level: str = ""
     uri: str = ""

@@ -25,6 +25,8 @@ _PREFIX = "plugbox:"
 
 
 class _Round:
+    """A call whose server has asked its client questions, and waits for the answers."""
+
     def __init__(self, call: Call) -> None:
         self.call = call
         self.questions: dict[str, tuple[dict[str, str | Raw], OnAnswer]] = {}

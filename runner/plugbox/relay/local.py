@@ -43,6 +43,8 @@ class LocalPrompt(Struct, frozen=True):
 
 
 class _Params(Struct, rename="camel"):
+    """The parameters of any request to a local server."""
+
     name: str = ""
     arguments: Json | None = None
     request_id: Id = 0

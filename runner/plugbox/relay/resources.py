@@ -12,15 +12,21 @@ MAX_LINKS = 4096
 
 
 class _Embedded(Struct):
+    """A resource within a content block."""
+
     uri: str = ""
 
 
 class _Block(Struct):
+    """A content block, as far as it names a resource."""
+
     uri: str = ""
     resource: _Embedded | None = None
 
 
 class _Result(Struct):
+    """A tool's result, as far as it names resources."""
+
     content: list[_Block]
 
 

@@ -82,6 +82,8 @@ def merged(declared: dict[str, Any], offered: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Mode(Struct):
+    """The mode of an elicitation."""
+
     mode: str = "form"
 
 
@@ -127,6 +129,8 @@ def for_stateless_client(method: str, answer: Message, server_info: Raw) -> Mess
 
 
 class _Schema(Struct):
+    """A JSON Schema's type."""
+
     type: Raw = jsonrpc.ABSENT
 
 
@@ -148,6 +152,8 @@ def for_handshake_client(method: str, answer: Message) -> Message:
 
 
 class _Block(Struct):
+    """A content block, as far as revisions differ in it."""
+
     type: str
     uri: str = ""
 

@@ -31,11 +31,15 @@ OWN_ENVELOPE = {
 
 
 class _Question(Struct):
+    """One request that a server has put into an `input_required` result."""
+
     method: str
     params: Raw = jsonrpc.ABSENT
 
 
 class _Result(Struct, rename="camel"):
+    """A result, as far as it may ask for input."""
+
     result_type: str = "complete"
     input_requests: Raw = jsonrpc.ABSENT
     request_state: Raw = jsonrpc.ABSENT

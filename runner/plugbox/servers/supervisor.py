@@ -28,6 +28,8 @@ LOGIN_POLL_SECONDS = 0.5
 
 
 class _Job(NamedTuple):
+    """How to start the supervised server, kept for its restarts."""
+
     opener: Opener
     sandbox_ended: Callable[[], object]
     prepare: Callable[[], Awaitable[None]] | None

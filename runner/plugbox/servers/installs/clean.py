@@ -23,6 +23,8 @@ _AT_ONCE = 6
 
 
 class CleanSandbox(NamedTuple):
+    """A running sandbox that holds no session's data, and its gate."""
+
     sandbox: Sandbox
     gate: Gate
 

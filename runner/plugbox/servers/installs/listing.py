@@ -20,6 +20,8 @@ from plugbox.tasks import uninterrupted
 
 
 class CleanListing(NamedTuple):
+    """What a server offered in a clean sandbox."""
+
     #: As `Relay.recall` takes it.
     snapshot: bytes
     tools: list[str]
