@@ -21,6 +21,8 @@ _MISSING = ("No conversation found", "requires a valid session ID")
 
 
 class Claude(Adapter):
+    """The adapter for Claude Code."""
+
     commands = ("claude",)
     #: Where its install script has not run, the command is only a stub.
     natives = tuple(

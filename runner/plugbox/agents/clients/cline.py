@@ -17,6 +17,8 @@ _TOOL_SECONDS = 3600
 
 
 class Cline(AcpAdapter):
+    """The adapter for Cline."""
+
     commands = ("cline",)
     natives = tuple(
         f"{packages}/@cline/cli-linux-{machine}/bin/cline"

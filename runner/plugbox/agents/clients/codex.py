@@ -31,6 +31,8 @@ _FEATURES_OFF = (
 
 
 class Codex(Adapter):
+    """The adapter for Codex."""
+
     commands = ("codex",)
     natives = tuple(
         f"{packages}/codex-linux-{npm}/vendor/{rust}-unknown-linux-musl/bin/codex"

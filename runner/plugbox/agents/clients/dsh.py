@@ -38,6 +38,8 @@ _UNPACK = 'eval "$PLUGBOX_PACKED"; unset PLUGBOX_PACKED BASH_ENV'
 
 
 class Dsh(Adapter):
+    """The adapter for DeepSeek Harness."""
+
     commands = ("dsh",)
     natives = tuple(
         f"../lib/python3.{minor}/{site}-packages/deepseek_harness_runtime/runtime/deepseek-harness-sdk-runtime-linux-{cpu}"

@@ -28,6 +28,8 @@ _OFF = ("google_web_search", "web_fetch", "activate_skill", "invoke_agent", "upd
 
 
 class Gemini(AcpAdapter):
+    """The adapter for Gemini CLI."""
+
     commands = ("gemini",)
     install = "npm install -g @google/gemini-cli@0.72.0"
     runtime = NODE

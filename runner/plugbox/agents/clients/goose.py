@@ -29,6 +29,8 @@ _RESET = """UPDATE sessions SET extension_data = json_remove(extension_data, '$.
 
 
 class Goose(Adapter):
+    """The adapter for Goose."""
+
     commands = ("goose", "goose-binary-linux-x64", "goose-binary-linux-arm64")
     install = "npm install -g @aaif/goose-binary-linux-$(node -p process.arch)@1.52.0"
     apis = ("chat", "responses", "anthropic")

@@ -42,6 +42,8 @@ export default (omp) => {
 
 
 class Omp(Adapter):
+    """The adapter for Oh My Pi."""
+
     commands = ("omp",)
     install = "npm install -g bun@1.5.0 @oh-my-pi/pi-coding-agent@18.2.3"
     runtime = ("bun", "1.3.14")

@@ -18,6 +18,8 @@ _RESOURCE_TOOLS = ("list_mcp_resources", "list_mcp_resource_templates", "read_mc
 
 
 class Pi(Adapter):
+    """The adapter for Pi."""
+
     commands = ("pi",)
     install = "npm install -g @earendil-works/pi-coding-agent@1.11.0"
     runtime = NODE

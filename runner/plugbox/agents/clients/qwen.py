@@ -18,6 +18,8 @@ _OFF = (
 
 
 class Qwen(AcpAdapter):
+    """The adapter for Qwen Code."""
+
     commands = ("qwen",)
     natives = ("cli.js",)
     install = "npm install -g @qwen-code/qwen-code@0.24.4"
