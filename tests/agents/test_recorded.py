@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from plugbox import Configuration
 from plugbox.agents import catalogue
-from plugbox.agents.adapter import ConversationLost, Endpoint, ExposedServer, Setup
+from plugbox.agents.adapter import ConversationLost, ExposedServer, ModelEndpoint, Setup
 from plugbox.agents.events import Conversation, Finished, Reasoning, ToolCall, ToolResult
 from tests.agents import recording
 from tests.agents.conftest import stdio
@@ -80,7 +80,7 @@ def test_a_launch_has_every_server_and_the_instructions_and_keeps_to_its_folders
             state="/state",
             scratch="/scratch",
             cache="/cache",
-            model=Endpoint("mock", api, "http://127.0.0.1:1/v1", "the-placeholder"),
+            model=ModelEndpoint("mock", api, "http://127.0.0.1:1/v1", "the-placeholder"),
             servers=(ExposedServer("one", ("/stub", "first")), ExposedServer("two", ("/stub", "second"))),
             instructions='Say "$HOME" {{x}}\n!!js y',
             conversation="c1",

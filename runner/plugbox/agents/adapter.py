@@ -18,7 +18,7 @@ TOOL_SECONDS = 86400
 ARGUMENT_BYTES = 131_000
 
 
-class Endpoint(Struct, frozen=True):
+class ModelEndpoint(Struct, frozen=True):
     """The model, as the sandbox sees it."""
 
     name: str
@@ -67,7 +67,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     autoloaded: tuple[str, ...] = ()
     #: The folders of the plugins and skills, which the agent reads.
     packages: tuple[str, ...] = ()
-    model: Endpoint
+    model: ModelEndpoint
     servers: tuple[ExposedServer, ...] = ()
     #: To add to the client's system prompt: the caller's text, the skills, and the tools that must not be used.
     instructions: str = ""
@@ -126,7 +126,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     sql: dict[str, str] = {}
 
 
-class Image(Struct, frozen=True):
+class PromptImage(Struct, frozen=True):
     """An image to attach to the prompt."""
 
     #: Its file in the sandbox.
@@ -141,7 +141,7 @@ class ClientStreams(Protocol):
     #: Whether it has served an earlier turn of this conversation. See `Adapter.stays`.
     warm: bool
     #: For an adapter that `takes_images`: those of this prompt.
-    images: Sequence[Image]
+    images: Sequence[PromptImage]
     #: On Gemini's API: this turn's tool calls, as the model made them. It may remove them.
     model_calls: list[dict[str, Any]]
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import msgspec
 
-from plugbox.agents.adapter import Image
+from plugbox.agents.adapter import PromptImage
 from plugbox.pacing import Lines, Share
 from plugbox.sandbox.process import Process
 from plugbox.tasks import Tasks, within
@@ -26,7 +26,7 @@ class ClientProcess:
     def __init__(self, process: Process, line_bytes: int) -> None:
         self.process = process
         self.warm = False
-        self.images: Sequence[Image] = ()
+        self.images: Sequence[PromptImage] = ()
         self.model_calls: list[dict[str, Any]] = []
         self._stdout, self._share = Lines(process.stdio.read, line_bytes), Share()
         self._lines: deque[bytes | Oversized] = deque()

@@ -11,8 +11,8 @@ from plugbox.agents.adapter import (
     Adapter,
     ClientStreams,
     ConversationLost,
-    Endpoint,
     Launch,
+    ModelEndpoint,
     Setup,
 )
 from plugbox.agents.content import content_text, plain_prompt
@@ -105,7 +105,7 @@ class Goose(Adapter):
             raise ConversationLost
 
 
-def _provider(model: Endpoint) -> dict[str, str]:
+def _provider(model: ModelEndpoint) -> dict[str, str]:
     if model.api == "anthropic":
         return {"ANTHROPIC_HOST": model.origin, "ANTHROPIC_API_KEY": model.key}
     # With its default path, Goose picks the API by the model's name. The slash makes this one differ from it.

@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
-from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Endpoint, Launch, Setup
+from plugbox.agents.adapter import TOOL_SECONDS, Adapter, ClientStreams, ConversationLost, Launch, ModelEndpoint, Setup
 from plugbox.agents.clients.node import NODE, node_command
 from plugbox.agents.clients.pi_hooks import hooks_extension
 from plugbox.agents.content import content_text, plain_prompt
@@ -98,7 +98,7 @@ def model_entry(setup: Setup) -> dict[str, object]:
     return {"id": setup.model.name, "input": ["text", "image"] if setup.vision else ["text"]}
 
 
-def model_url(model: Endpoint) -> str:
+def model_url(model: ModelEndpoint) -> str:
     return model.origin if model.api == "anthropic" else model.base_url
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from plugbox.agents.adapter import Adapter, Endpoint
+from plugbox.agents.adapter import Adapter, ModelEndpoint
 from plugbox.agents.model import ResolvedModel
 from plugbox.gate.model.route import CredentialRoute, Watcher
 from plugbox.plugins.configuration.composition import Composition
@@ -63,5 +63,5 @@ class TurnContext(Struct, frozen=True, kw_only=True):
             reuse=reuse,
         )
 
-    def endpoint(self, route: CredentialRoute) -> Endpoint:
-        return Endpoint(self.model.name, self.model.api, route.base_url, route.placeholder)
+    def endpoint(self, route: CredentialRoute) -> ModelEndpoint:
+        return ModelEndpoint(self.model.name, self.model.api, route.base_url, route.placeholder)

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from plugbox.agents.adapter import ConversationLost, Image, Setup
+from plugbox.agents.adapter import ConversationLost, PromptImage, Setup
 from plugbox.agents.events import Conversation, Finished, Notice, ToolCall, Usage
 from plugbox.agents.process import ClientProcess
 from plugbox.errors import UnsupportedBase
@@ -39,7 +39,7 @@ class Dialogue:
         #: A running client that can take the next prompt.
         self.client: ClientProcess | None = None
 
-    async def ask(self, prompt: str, images: Sequence[Image] = ()) -> Finished:
+    async def ask(self, prompt: str, images: Sequence[PromptImage] = ()) -> Finished:
         """Run one prompt to its end. Raises `ConversationLost` if the client cannot continue the conversation."""
         if not re.match(CONVERSATION_ID, self.setup.conversation):
             raise ConversationLost

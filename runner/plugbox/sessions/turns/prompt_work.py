@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from plugbox.agents.adapter import ConversationLost, Image, Setup
+from plugbox.agents.adapter import ConversationLost, PromptImage, Setup
 from plugbox.agents.events import Conversation, Finished, Notice
 from plugbox.agents.instructions import with_context
 from plugbox.agents.verdicts import Verdict
@@ -92,7 +92,7 @@ class PromptWork(TurnWork):
                 await dialogue.aclose()
 
 
-def _image(path: str, data: bytes) -> Image:
+def _image(path: str, data: bytes) -> PromptImage:
     if not (found := _IMAGE_START.match(data)):
         raise InvalidInput(f"`{path}` is not a PNG, JPEG, GIF or WebP image.", param="images")
-    return Image(f"{layout.WORKSPACE}/{path}", f"image/{found.lastgroup}", b64encode(data).decode())
+    return PromptImage(f"{layout.WORKSPACE}/{path}", f"image/{found.lastgroup}", b64encode(data).decode())

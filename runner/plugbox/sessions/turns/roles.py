@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from msgspec import Struct
 
-from plugbox.agents.adapter import Endpoint, Setup
+from plugbox.agents.adapter import ModelEndpoint, Setup
 from plugbox.agents.events import Notice
 from plugbox.agents.instructions import instructions
 from plugbox.agents.tool_rules import COMMON_TOOLS, TASK_TOOL, ToolLimits, standard_names
@@ -67,7 +67,7 @@ class Roles:
         return text
 
     async def set_up(
-        self, role: Role, model: Endpoint, max_steps: int, progress: TurnProgress, stack: AsyncExitStack
+        self, role: Role, model: ModelEndpoint, max_steps: int, progress: TurnProgress, stack: AsyncExitStack
     ) -> Setup:
         """The setup for a new conversation. What serves it stays open until `stack` closes."""
         context, home, label = self._context, self._context.home, role.label
