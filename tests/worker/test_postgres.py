@@ -128,3 +128,22 @@ async def test_an_agent_does_nothing_until_its_turn_is_stored(start_agent_worker
     ok(await starting, 202)
     assert asked == 1
     await eventually(lambda: len(model.requests) == 2)
+
+
+async def test_of_two_configurations_that_overlap_the_one_that_runs_is_the_one_stored(start_worker, database_url):
+    worker = start_worker(environment_for(database_url))
+    ok(worker.http.put(S, json={}))
+
+    def put(configuration):
+        return asyncio.create_task(asyncio.to_thread(worker.http.put, S, json=configuration))
+
+    with psycopg.connect(database_url) as blocker:
+        blocker.execute("LOCK TABLE sessions")
+        first = put(WITH_NOTES)
+        await eventually(lambda: ok(worker.http.get(S))["skills"])
+        second = put({})
+        await eventually(lambda: not ok(worker.http.get(S))["skills"])
+    assert ok(await first) and ok(await second)
+    worker.stop()
+    worker.start()
+    assert ok(worker.http.get(S))["skills"] == []

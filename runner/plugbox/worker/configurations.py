@@ -134,17 +134,20 @@ class Configurations:
         finally:
             if session.composition is not effective.composition or session.retired:
                 session.login_owners = earlier_owners
-            elif not (known and known.effective is effective and known.saved and self._rows.exist(session.id)):
+            else:
                 await uninterrupted(self._save(session, effective))
 
     async def _save(self, session: Session, effective: Effective) -> None:
         document = msgspec.json.encode(effective.stored)
         update = sessions.update().filter_by(id=session.id).values(configuration=document, lost=False)
         async with self._saving.setdefault(session, asyncio.Lock()):  # So that the last one applied is the one kept.
+            known = self._known.get(session)
+            if known and known.effective is effective and known.saved and self._rows.exist(session.id):
+                return
             await self._store.share(effective.stored.digests)
             await self._rows.write(session.id, lambda connection: connection.execute(update))
-            earlier, self._known[session] = self._known.get(session), Known(effective, saved=True)
-        if earlier and earlier.effective.stored.mcp_servers:  # They may have had credentials.
+            self._known[session] = Known(effective, saved=True)
+        if known and known.effective.stored.mcp_servers:  # They may have had credentials.
             await self._rows.database.erase_deleted()
 
     async def _read(self, session: Session) -> Known:
