@@ -29,6 +29,8 @@ def gives(media_type: str) -> dict[int | str, dict[str, Any]]:
 
 
 class _BoundedRoute(APIRoute):
+    """A route whose JSON body is read by `Bodies`, not by FastAPI."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 

@@ -56,6 +56,8 @@ class Body(BaseModel, strict=True):
 
 
 class Problem(BaseModel):
+    """UHP's error object."""
+
     type: str
     code: str
     message: str
@@ -125,10 +127,14 @@ class SessionEntry(BaseModel):
 
 
 class SessionList(BaseModel):
+    """The caller's sessions, by id."""
+
     sessions: list[SessionEntry]
 
 
 class Deleted(BaseModel):
+    """Names what was deleted."""
+
     id: str
     deleted: bool = True
 
@@ -165,6 +171,8 @@ TurnEvent = Library[Event]
 
 
 class TurnList(BaseModel):
+    """A session's turns, oldest first."""
+
     turns: list[Library[TurnSummary]]
 
 
@@ -198,10 +206,14 @@ class ExecResult(BaseModel):
 
 
 class FileList(BaseModel):
+    """Entries of a workspace."""
+
     files: list[Library[Entry]]
 
 
 class FileWritten(BaseModel):
+    """A file that was written, and its size in bytes."""
+
     path: str
     size: int
 
@@ -237,4 +249,6 @@ class HarnessObject(HarnessRequest):
 
 
 class HarnessList(BaseModel):
+    """The caller's harnesses, oldest first."""
+
     harnesses: list[HarnessObject]

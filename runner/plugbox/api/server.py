@@ -52,10 +52,10 @@ async def serve(app: ASGIApp, service: Service, listener: socket.socket, on_read
         timeout_keep_alive=120,
         timeout_graceful_shutdown=_LAST_ANSWERS_SECONDS,
     )
-    await _Server(config, service, on_ready).serve([listener])
+    await _DrainingServer(config, service, on_ready).serve([listener])
 
 
-class _Server(uvicorn.Server):
+class _DrainingServer(uvicorn.Server):
     """Drains the worker before it stops listening."""
 
     def __init__(self, config: uvicorn.Config, service: Service, on_ready: Callable[[], None]) -> None:

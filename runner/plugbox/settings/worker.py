@@ -8,6 +8,8 @@ from plugbox.settings.section import GIB, MIB, Amount, Count, Section
 
 
 class Worker(Section, frozen=True, kw_only=True):
+    """How `plugbox serve` listens, what it stores, and its limits."""
+
     host: str = "127.0.0.1"
     #: 0 picks a free one.
     port: Annotated[int, Meta(ge=0, le=65535)] = 8080

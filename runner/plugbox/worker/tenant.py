@@ -35,6 +35,8 @@ class RateLimited(PlugboxError):
 
 
 class QuotaExhausted(PlugboxError):
+    """A principal has used all that it may; waiting a moment does not help."""
+
     code, status = "quota_exhausted", 429
 
 

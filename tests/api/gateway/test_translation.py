@@ -4,7 +4,7 @@ from plugbox.agents import catalogue
 from plugbox.agents.events import Finished, Text
 from plugbox.agents.model import resolve
 from plugbox.api.gateway.poll import poll
-from plugbox.api.gateway.request import Auth, GatewayTurn, model_of
+from plugbox.api.gateway.request import GatewayTurn, ModelAuth, model_of
 from tests.worker.conftest import begin, rows  # noqa: F401
 
 URL = "https://models.example/api/v1"
@@ -41,7 +41,7 @@ def test_the_provider_picks_the_api_and_the_request_keeps_its_own_key(agent, pro
         backend=agent,
         provider=provider,
         model=model,
-        auth=Auth(**{"api_key": "theirs", "base_url": URL} | auth),
+        auth=ModelAuth(**{"api_key": "theirs", "base_url": URL} | auth),
     )
     upstream = resolve(model_of(turn), catalogue.find(agent).apis, {"OPENAI_API_KEY": "the operator's"})
     assert (upstream.api, upstream.base_url, upstream.key, upstream.trusted) == (api, URL, "theirs", False)

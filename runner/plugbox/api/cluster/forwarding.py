@@ -55,7 +55,7 @@ class Forwarder:
         headers = [(name.decode(), value.decode(errors="replace")) for name, value in given]
         headers.append((HOPS.decode(), "+" * (hops_of(scope) + 1)))
         target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"]))).decode("latin-1")
-        caller = _Caller(scope, receive)
+        caller = _CallerBody(scope, receive)
 
         async def exchange() -> None:
             options: dict[str, Any] = {"headers": headers, "data": caller.body(), "allow_redirects": False}
@@ -77,7 +77,7 @@ class Forwarder:
         await self._session.close()
 
 
-class _Caller:
+class _CallerBody:
     """The body is read only as the other worker takes it. After it, all that a caller can say is that it has left."""
 
     def __init__(self, scope: Scope, receive: Receive) -> None:

@@ -21,6 +21,8 @@ _RESPONSE = re.compile("/v1/responses/([^/]+)")
 
 
 class _Continuing(msgspec.Struct):
+    """The one field of a task's request that says where it runs."""
+
     previous_response_id: str | None = None
 
 

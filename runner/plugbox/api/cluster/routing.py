@@ -38,6 +38,8 @@ async def open_routing(service: Service, port: int) -> AsyncIterator[Callable[[A
 
 
 class _Routing:
+    """Serves a request here or forwards it, by who owns its session."""
+
     def __init__(self, service: Service, port: int, forwarder: Forwarder, start: Start) -> None:
         registry = (worker := service.worker).runner.registry
         assert isinstance(registry, ClusterRegistry)

@@ -36,7 +36,9 @@ _RESERVED = re.compile(
 )
 
 
-class Auth(Body):
+class ModelAuth(Body):
+    """A turn's model key, and where that is valid."""
+
     api_key: str | None = Field(default=None, repr=False)
     base_url: str | None = None
     wire_api: str | None = None
@@ -45,6 +47,8 @@ class Auth(Body):
 
 
 class InputFile(Body):
+    """A file to write into the workspace before the turn."""
+
     filename: str
     content_b64: str | None = None
 
@@ -56,7 +60,7 @@ class GatewayTurn(Body):
     backend: str | None = None
     provider: str | None = None
     model: str | None = None
-    auth: Auth | None = None
+    auth: ModelAuth | None = None
     max_turns: int | None = None
     timeout_seconds: float | None = None
     resume_session_id: str | None = None
@@ -116,7 +120,7 @@ def providers_of(agent: str) -> list[str]:
 
 
 def model_of(turn: GatewayTurn) -> Model:
-    auth, known = turn.auth or Auth(), providers_of(turn.agent)
+    auth, known = turn.auth or ModelAuth(), providers_of(turn.agent)
     if turn.provider and turn.provider not in known:
         message = f"`{turn.agent}` has no provider `{turn.provider}` here, only {', '.join(known)}."
         raise UnsupportedBase(message, param="provider", supported=known)
@@ -130,7 +134,7 @@ def model_of(turn: GatewayTurn) -> Model:
     return Model(turn.model or None, _api(turn, auth), url, auth.api_key or None)
 
 
-def _api(turn: GatewayTurn, auth: Auth) -> Api | None:
+def _api(turn: GatewayTurn, auth: ModelAuth) -> Api | None:
     """None leaves it to the library: Messages for a Claude model, and else the client's first choice."""
     if auth.api_format in _FORMATS:
         return _FORMATS[auth.api_format]

@@ -28,6 +28,8 @@ _REMEMBERED = 256
 
 
 class _Arguments(Struct):
+    """What the worker tells the process."""
+
     home: str
     shelf: str
     limits: Limits

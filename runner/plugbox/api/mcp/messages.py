@@ -20,12 +20,16 @@ _STATUSES[jsonrpc.METHOD_NOT_FOUND] = 404
 
 
 class _Meta(Struct, gc=False):
+    """The members of a request's `_meta` that the route reads."""
+
     progress_token: Id | None = field(default=None, name="progressToken")
     revision: str | None = field(default=None, name=revisions.META_REVISION)
     capabilities: Raw = field(default=jsonrpc.ABSENT, name=revisions.META_CAPABILITIES)
 
 
-class _Params(Struct, gc=False):
+class _MetaHolder(Struct, gc=False):
+    """A request's parameters, of which only `_meta` is read."""
+
     meta: _Meta | None = field(default=None, name="_meta")
 
 
@@ -39,6 +43,8 @@ class _Named(Struct, gc=False):
 
 
 class _Progress(Struct, gc=False, rename="camel"):
+    """The parameters of a progress notification."""
+
     progress_token: Id | None = None
 
 
@@ -52,7 +58,7 @@ class Posted:
 
     def __init__(self, line: bytes) -> None:
         self.line, self.message = line, jsonrpc.decode(line)
-        params = jsonrpc.read(self.message.params, _Params) if b"_meta" in line else None
+        params = jsonrpc.read(self.message.params, _MetaHolder) if b"_meta" in line else None
         self.meta = (params and params.meta) or _NO_META
         #: Its id, if it wants an answer.
         self.request: Id | None = None

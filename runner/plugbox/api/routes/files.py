@@ -17,6 +17,8 @@ from plugbox.sessions.data.files import checked_path
 
 
 class _FilePath(PathConvertor):
+    """Matches any rest of a path, as a file's name."""
+
     regex = "(?s:.*)"  # Starlette's own refuses a line break, or at the end drops it, which names another file.
 
 

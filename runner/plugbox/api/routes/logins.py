@@ -21,6 +21,8 @@ Kind = Literal["sessions", "harnesses"]
 
 
 class LoginRequest(Body, extra="forbid"):
+    """Names the remote server to log in to."""
+
     server: str
     redirect_uri: str | None = Field(default=None, description="The caller's own, in place of the worker's.")
 
@@ -36,10 +38,14 @@ class LoginStarted(BaseModel):
 
 
 class Callback(Body, extra="forbid"):
+    """The end of a login, as the caller received it."""
+
     url: str = Field(description="The whole URL that the browser was sent to.", repr=False)
 
 
 class LoggedOut(BaseModel):
+    """Whether there was a login, and whether its tokens were revoked too."""
+
     deleted: bool
     revoked: bool
 

@@ -32,6 +32,8 @@ router = routing.router("Turns", SESSIONS + "/{id}/turns")
 
 
 class _EventStream(Response):
+    """Gives a route's schema the media type of server-sent events."""
+
     media_type = EVENT_STREAM
 
 

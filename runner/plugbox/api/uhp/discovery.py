@@ -10,7 +10,7 @@ from plugbox.agents import catalogue
 from plugbox.agents.model import PROVIDERS, Model, resolve
 from plugbox.api import routing
 from plugbox.api.service import service_of, tenant_of
-from plugbox.api.uhp.objects import Backend, HarnessModels, ModelList, ModelObject
+from plugbox.api.uhp.objects import AgentModels, HarnessModels, ModelList, ModelObject
 from plugbox.api.uhp.versions import VERSIONS
 from plugbox.errors import InvalidInput, PlugboxError
 from plugbox.plugins.formats.manifest import PLUGIN_SCHEMAS
@@ -28,6 +28,8 @@ _NOT_SERVED = (
 
 
 class ModelNotFound(PlugboxError):
+    """No model of that name is listed."""
+
     code, status = "plugbox_model_not_found", 404
 
 
@@ -72,7 +74,7 @@ async def list_harness_models(request: Request, id: str) -> HarnessModels:
     return HarnessModels(harness_id=id, backend=profile.base, default=backend.default, models=backend.models)
 
 
-def _backend(tenant: Tenant, agent: str, default: str, installed: Collection[str]) -> Backend:
+def _backend(tenant: Tenant, agent: str, default: str, installed: Collection[str]) -> AgentModels:
     """A model is available if its agent is installed, and the principal has a key for its provider."""
     apis, keys, listed = catalogue.find(agent).apis, tenant.model_keys(), tenant.settings.worker.models
 
@@ -88,4 +90,4 @@ def _backend(tenant: Tenant, agent: str, default: str, installed: Collection[str
         )
         for name in dict.fromkeys([default, *(listed or (PROVIDERS[api].model for api in apis))])
     ]
-    return Backend(default=default, models=models)
+    return AgentModels(default=default, models=models)

@@ -37,6 +37,8 @@ _FORM_SCHEMA = {
 
 
 class PreviewUnavailable(PlugboxError):
+    """The worker makes no preview of a file."""
+
     code, status = "preview_unavailable", 501
 
 

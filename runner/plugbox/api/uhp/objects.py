@@ -43,6 +43,8 @@ class ResponseObject(BaseModel):
 
 
 class ItemList(BaseModel):
+    """A task's input items, on one page."""
+
     object: Literal["list"] = "list"
     data: list[dict[str, Any]]
     has_more: bool = False
@@ -69,12 +71,16 @@ class FileObject(BaseModel):
 
 
 class UploadList(BaseModel):
+    """The caller's uploads, on one page."""
+
     object: Literal["list"] = "list"
     data: list[FileObject]
     has_more: bool = False
 
 
 class ArtifactList(BaseModel):
+    """The files that a session's tasks have made."""
+
     files: list[FileObject]
 
 
@@ -91,6 +97,8 @@ class SessionObject(BaseModel):
 
 
 class SessionPage(BaseModel):
+    """One page of sessions. `next_cursor` is null on the last."""
+
     sessions: list[SessionObject]
     next_cursor: str | None
 
@@ -109,10 +117,12 @@ class SessionTurn(BaseModel):
 
 
 class SessionTurns(BaseModel):
+    """A session's tasks, oldest first."""
+
     turns: list[SessionTurn]
 
 
-class Share(BaseModel):
+class ShareLink(BaseModel):
     """Whoever has `url`, which is relative to the worker's, can read the session's turns without a token."""
 
     id: str
@@ -121,12 +131,16 @@ class Share(BaseModel):
 
 
 class SharedSession(SessionTurns):
+    """What a session's link shows."""
+
     object: Literal["session.shared"] = "session.shared"
     title: str
     status: TaskStatus
 
 
 class ModelObject(BaseModel):
+    """A model, and whether its agent can run it now."""
+
     id: str
     object: Literal["model"] = "model"
     created: int = 0
@@ -136,19 +150,25 @@ class ModelObject(BaseModel):
     available: bool
 
 
-class Backend(BaseModel):
+class AgentModels(BaseModel):
+    """The models of one agent."""
+
     default: str
     models: list[ModelObject]
 
 
-class HarnessModels(Backend):
+class HarnessModels(AgentModels):
+    """The models of a harness's agent."""
+
     harness_id: str
     backend: str
 
 
 class ModelList(BaseModel):
+    """The models by agent, and in `data` those that can run now."""
+
     object: Literal["list"] = "list"
-    backends: dict[str, Backend]
+    backends: dict[str, AgentModels]
     data: list[ModelObject]
 
 

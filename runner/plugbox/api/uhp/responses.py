@@ -35,10 +35,14 @@ _OWN_METADATA = ("ignored_fields", "warnings", "requested_model", "model_fallbac
 
 
 class HarnessMismatch(PlugboxError):
+    """A task names another harness than that of the session which it continues."""
+
     code, status = "harness_mismatch", 409
 
 
 class ModelUnavailable(PlugboxError):
+    """There is no key for the model's provider."""
+
     code, status = "model_unavailable", 422
 
 

@@ -15,8 +15,8 @@ from plugbox.api.uhp.objects import (
     SessionPage,
     SessionTurn,
     SessionTurns,
-    Share,
     SharedSession,
+    ShareLink,
 )
 from plugbox.api.uhp.reading import TaskReader
 from plugbox.errors import InvalidInput, PlugboxError, SessionNotFound
@@ -27,6 +27,8 @@ router, public = routing.router("UHP: sessions", "/v1"), routing.router("UHP: se
 
 
 class ShareNotFound(PlugboxError):
+    """The session has no link."""
+
     code, status = "plugbox_share_not_found", 404
 
 
@@ -111,7 +113,7 @@ async def delete_session(request: Request, id: str) -> Deleted:
 
 
 @router.post("/sessions/{id}/share")
-async def share_session(request: Request, id: str) -> Share:
+async def share_session(request: Request, id: str) -> ShareLink:
     """Publish a view of the session's turns. A session has one link at a time."""
     session = await task_session(request, id)
     if (body := await service_of(request).bodies.read(request, 4096)) and decode(body) not in (
@@ -124,7 +126,7 @@ async def share_session(request: Request, id: str) -> Share:
 
 
 @router.get("/sessions/{id}/share")
-async def read_share(request: Request, id: str) -> Share:
+async def read_share(request: Request, id: str) -> ShareLink:
     return _share(await task_session(request, id))
 
 
@@ -134,10 +136,10 @@ async def end_share(request: Request, id: str) -> Deleted:
     return Deleted(id=id)
 
 
-def _share(session: TaskSession) -> Share:
+def _share(session: TaskSession) -> ShareLink:
     if not session.share:
         raise ShareNotFound("The session is not shared.")
-    return Share(id=session.share, url=f"{SHARES}/{session.share}")
+    return ShareLink(id=session.share, url=f"{SHARES}/{session.share}")
 
 
 @public.get("/{id}")

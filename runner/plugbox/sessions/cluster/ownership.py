@@ -25,6 +25,8 @@ def key_of(session_id: str) -> str:
 
 
 class Ownership:
+    """Takes, holds and gives up this runner's Leases on sessions."""
+
     def __init__(self, backend: KubernetesBackend) -> None:
         self._cluster, self._heartbeat, self._home = backend.cluster, backend.heartbeat, backend.settings.home
         #: The version of each Lease that this runner holds.

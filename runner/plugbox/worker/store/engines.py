@@ -19,6 +19,8 @@ _SCHEMA_LOCK = int.from_bytes(b"plugbox")
 
 
 class DatabaseAway(AtCapacity):
+    """The database does not answer now, and may later."""
+
     def __init__(self) -> None:
         super().__init__("The worker's database does not answer; try again shortly.", retry_after_ms=2000)
 

@@ -29,10 +29,14 @@ _EXPIRED_SECONDS = 90 * 24 * 3600
 
 
 class SessionExpired(PlugboxError):
+    """The session was deleted for its age."""
+
     code, status = "session_expired", 404
 
 
 class KeyReused(PlugboxError):
+    """An idempotency key came again with another request."""
+
     code, status = "plugbox_idempotency_key_reused", 409
 
 
