@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from plugbox.agents.adapter import Adapter as Adapter
     from plugbox.agents.model import Model as Model
     from plugbox.errors import InvalidInput as InvalidInput
+    from plugbox.errors import LoginFailed as LoginFailed
+    from plugbox.errors import LoginRequired as LoginRequired
     from plugbox.errors import PlugboxError as PlugboxError
     from plugbox.errors import ServerFailed as ServerFailed
     from plugbox.errors import SessionBusy as SessionBusy
@@ -48,7 +50,15 @@ else:
         "agents.acp": ["AcpAdapter"],
         "agents.adapter": ["Adapter"],
         "agents.model": ["Model"],
-        "errors": ["InvalidInput", "PlugboxError", "ServerFailed", "SessionBusy", "SessionNotFound"],
+        "errors": [
+            "InvalidInput",
+            "LoginFailed",
+            "LoginRequired",
+            "PlugboxError",
+            "ServerFailed",
+            "SessionBusy",
+            "SessionNotFound",
+        ],
         "plugins.config_file": ["read_configuration"],
         "plugins.configuration.composition": ["Composition", "Configuration", "NetworkRequest", "compose"],
         "plugins.configuration.parsing": ["parse_configuration"],

@@ -9,9 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox import Configuration, NetworkRequest, RemoteServer, Runner
-from plugbox.errors import InvalidInput, ServerFailed, ServerNotFound
+from plugbox.errors import InvalidInput, LoginFailed, ServerFailed, ServerNotFound
 from plugbox.gate.gate import Gate
-from plugbox.gate.oauth.errors import LoginFailed
 from plugbox.gate.oauth.stored import login_of, options_for
 from plugbox.log import log
 from plugbox.plugins.configuration.bare_servers import added_server

@@ -4,8 +4,7 @@ import asyncio
 
 import pytest
 
-from plugbox.errors import ServerFailed
-from plugbox.gate.oauth.errors import LoginRequired
+from plugbox.errors import LoginRequired, ServerFailed
 from plugbox.relay import hub
 from plugbox.servers import supervisor
 from plugbox.servers.logs import read_log

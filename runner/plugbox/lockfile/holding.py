@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from plugbox.errors import PlugboxError
+from plugbox.errors import LockMismatch, PlugboxError
 from plugbox.gate.environment import package_indexes
 from plugbox.lockfile.entries import plugin_entry, server_entry, skill_digest
 from plugbox.lockfile.model import LockedPlugin, LockedServer, read_lock
@@ -26,12 +26,6 @@ from plugbox.plugins.model import Plugin
 from plugbox.plugins.packages.sources import SERVER_PREFIX, git_source
 from plugbox.servers.installs.installs import Reviewed
 from plugbox.settings import Settings
-
-
-class LockMismatch(PlugboxError):
-    """What would run is not what the lock file has. `detail` holds `differences`."""
-
-    code, status = "plugbox_lock_mismatch", 409
 
 
 class Lockfile:

@@ -12,9 +12,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from plugbox.errors import InvalidInput, ServerNotFound
+from plugbox.errors import InvalidInput, LoginFailed, ServerNotFound
 from plugbox.gate.gate import Gate, Permissions
-from plugbox.gate.oauth.errors import LoginFailed
 from plugbox.gate.oauth.stored import LOCAL, login_of, token_store
 from plugbox.log import log
 from plugbox.plugins.configuration.composition import Composition, Configuration, compose

@@ -4,9 +4,8 @@ import shlex
 from functools import partial
 from typing import Any, NoReturn
 
-from plugbox.errors import ServerFailed
+from plugbox.errors import LoginRequired, ServerFailed
 from plugbox.gate.gate import Gate
-from plugbox.gate.oauth.errors import LoginRequired
 from plugbox.gate.oauth.stored import LOCAL, login_of
 from plugbox.servers.plans import Dial
 from plugbox_bridge import jsonrpc, urls

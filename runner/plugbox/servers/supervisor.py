@@ -5,8 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from plugbox.errors import PlugboxError
-from plugbox.gate.oauth.errors import LoginRequired
+from plugbox.errors import LoginRequired, PlugboxError
 from plugbox.log import Log
 from plugbox.relay.link import Link
 from plugbox.relay.peer import Peer

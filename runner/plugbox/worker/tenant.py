@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from plugbox.agents import catalogue
 from plugbox.agents.model import PROVIDERS, Model, resolve
-from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.errors import InvalidInput, QuotaExhausted, RateLimited
 from plugbox.sessions.records import check_id
 from plugbox.sessions.runner import Runner
 from plugbox.sessions.session import Session
@@ -26,18 +26,6 @@ from plugbox.worker.recorder import Extras, Recorder
 from plugbox.worker.session_rows import SessionRows
 from plugbox.worker.transcript import Transcript
 from plugbox.worker.usage import read_usage, this_month
-
-
-class RateLimited(PlugboxError):
-    """`detail` holds `retry_after_ms`."""
-
-    code, status = "rate_limited", 429
-
-
-class QuotaExhausted(PlugboxError):
-    """A principal has used all that it may; waiting a moment does not help."""
-
-    code, status = "quota_exhausted", 429
 
 
 def session_id_of(principal: str, name: str) -> str:

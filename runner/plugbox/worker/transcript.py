@@ -12,12 +12,11 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, Row, select
 
 from plugbox.agents.events import Conversation, Event, Failure, Finished, Reason, Started, Status, Usage
-from plugbox.errors import StateError, TurnNotFound
+from plugbox.errors import DatabaseAway, StateError, TurnNotFound
 from plugbox.log import log
 from plugbox.sessions.records import principal_of
 from plugbox.worker.store import tables
 from plugbox.worker.store.database import Database
-from plugbox.worker.store.engines import DatabaseAway
 from plugbox.worker.usage import add_usage
 
 PAGE_BYTES = 1 << 20

@@ -14,10 +14,9 @@ from plugbox.api.gateway.poll import poll, status_of
 from plugbox.api.gateway.request import GatewayTurn, providers_of
 from plugbox.api.http.responses import json_response
 from plugbox.api.service import tenant_of
-from plugbox.errors import PlugboxError
+from plugbox.errors import PlugboxError, RateLimited
 from plugbox.sessions.turns.options import TIMEOUT_SECONDS
 from plugbox.worker.recorder import turn_id_for
-from plugbox.worker.tenant import RateLimited
 
 router = routing.router("HarnessRouter's runner protocol")
 _HOLD_SECONDS = 10

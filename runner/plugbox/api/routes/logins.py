@@ -10,7 +10,7 @@ from plugbox.api import routing
 from plugbox.api.http.access import CALLBACKS, is_loopback
 from plugbox.api.schemas import Body, Library
 from plugbox.api.service import service_of, tenant_of
-from plugbox.gate.oauth.errors import LoginFailed
+from plugbox.errors import LoginFailed
 from plugbox.plugins.configuration.composition import Composition
 from plugbox.servers.logins import LoggedIn, Logins
 from plugbox.worker.logins import Owner

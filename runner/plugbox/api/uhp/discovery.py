@@ -12,7 +12,7 @@ from plugbox.api import routing
 from plugbox.api.service import service_of, tenant_of
 from plugbox.api.uhp.objects import AgentModels, HarnessModels, ModelList, ModelObject
 from plugbox.api.uhp.versions import VERSIONS
-from plugbox.errors import InvalidInput, PlugboxError
+from plugbox.errors import InvalidInput, ModelNotFound
 from plugbox.plugins.formats.manifest import PLUGIN_SCHEMAS
 from plugbox.worker.tenant import Tenant
 
@@ -25,12 +25,6 @@ _NOT_SERVED = (
     *("environments", "memories", "harness_retirement", "harness_idempotency"),
     *("input_history", "input_requests", "resume", "session_branching"),
 )
-
-
-class ModelNotFound(PlugboxError):
-    """No model of that name is listed."""
-
-    code, status = "plugbox_model_not_found", 404
 
 
 @public.get("/uhp")

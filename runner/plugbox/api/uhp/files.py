@@ -19,7 +19,14 @@ from plugbox.api.schemas import Deleted
 from plugbox.api.service import tenant_of
 from plugbox.api.uhp.objects import ArtifactList, FileObject, UploadList, session_in
 from plugbox.api.uhp.sessions import task_session
-from plugbox.errors import FileNotFound, FileTooLarge, InvalidInput, OutsideWorkspace, PlugboxError, SessionNotFound
+from plugbox.errors import (
+    FileNotFound,
+    FileTooLarge,
+    InvalidInput,
+    OutsideWorkspace,
+    PreviewUnavailable,
+    SessionNotFound,
+)
 from plugbox.sessions.data.files import checked_path
 from plugbox.sessions.session import Session
 from plugbox.state import using_state
@@ -34,12 +41,6 @@ _FORM_SCHEMA = {
     "required": ["file"],
     "properties": {"file": {"type": "string", "format": "binary"}, "purpose": {"type": "string"}},
 }
-
-
-class PreviewUnavailable(PlugboxError):
-    """The worker makes no preview of a file."""
-
-    code, status = "preview_unavailable", 501
 
 
 def _object(it: Upload) -> FileObject:

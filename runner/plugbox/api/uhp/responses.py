@@ -15,10 +15,17 @@ from plugbox.api.service import service_of, tenant_of
 from plugbox.api.uhp.objects import ItemList, ResponseObject
 from plugbox.api.uhp.reading import TaskReader
 from plugbox.api.uhp.request import Input, TaskRequest
-from plugbox.errors import HarnessNotFound, InvalidInput, PlugboxError, SessionNotFound
+from plugbox.errors import (
+    DatabaseAway,
+    HarnessMismatch,
+    HarnessNotFound,
+    InvalidInput,
+    ModelUnavailable,
+    PlugboxError,
+    SessionNotFound,
+)
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.worker.harness import Harness
-from plugbox.worker.store.engines import DatabaseAway
 from plugbox.worker.tasks.responses import Asked, Responses, Task, first_session_of, response_id_for
 from plugbox.worker.tasks.uploads import Uploads
 from plugbox.worker.tenant import Tenant
@@ -32,18 +39,6 @@ _DELIVERABLES = (
 _HEADERS = EVENT_HEADERS | {"Cache-Control": "no-cache"}
 #: The keys of a response's metadata that only the worker sets.
 _OWN_METADATA = ("ignored_fields", "warnings", "requested_model", "model_fallback", "model_fallback_reason")
-
-
-class HarnessMismatch(PlugboxError):
-    """A task names another harness than that of the session which it continues."""
-
-    code, status = "harness_mismatch", 409
-
-
-class ModelUnavailable(PlugboxError):
-    """There is no key for the model's provider."""
-
-    code, status = "model_unavailable", 422
 
 
 @router.post("", response_model=ResponseObject, responses=routing.gives(EVENT_STREAM))

@@ -19,17 +19,11 @@ from plugbox.api.uhp.objects import (
     ShareLink,
 )
 from plugbox.api.uhp.reading import TaskReader
-from plugbox.errors import InvalidInput, PlugboxError, SessionNotFound
+from plugbox.errors import InvalidInput, SessionNotFound, ShareNotFound
 from plugbox.worker.tasks.responses import Task, tasks_of
 from plugbox.worker.tasks.sessions import TaskSession
 
 router, public = routing.router("UHP: sessions", "/v1"), routing.router("UHP: sessions", SHARES, public=True)
-
-
-class ShareNotFound(PlugboxError):
-    """The session has no link."""
-
-    code, status = "plugbox_share_not_found", 404
 
 
 async def task_session(request: Request, name: str) -> TaskSession:

@@ -4,12 +4,11 @@ import asyncio
 import signal
 import time
 from collections.abc import Sequence
-from typing import ClassVar
 
 import msgspec
 from msgspec import Struct
 
-from plugbox.errors import PlugboxError
+from plugbox.errors import InstallFailed
 from plugbox.plugins.configuration.composition import Composition
 from plugbox.relay import revisions
 from plugbox.sandbox import installs, layout
@@ -38,13 +37,6 @@ _TRIAL = (
 #: Node writes its compile cache only at an orderly exit. Before 22.8 it has none, and the trial is pointless.
 _PRELOAD = b"""if (!require("module").getCompileCacheDir) process.exit();
 process.on("SIGTERM", () => process.exit());"""
-
-
-class InstallFailed(PlugboxError):
-    """An install did not succeed. `refused` in `detail` says that the network policy stood in its way."""
-
-    code: ClassVar[str] = "plugbox_install_failed"
-    status: ClassVar[int] = 502
 
 
 class _NotShareable(Exception):

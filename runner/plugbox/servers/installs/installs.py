@@ -166,7 +166,7 @@ class Installs:
 
     @asynccontextmanager
     async def time_limit(self) -> AsyncIterator[None]:
-        from plugbox.servers.installs.building import InstallFailed
+        from plugbox.errors import InstallFailed
 
         try:
             async with asyncio.timeout(seconds := _PATIENCE * self.settings.limits.server_start_seconds):
@@ -190,7 +190,8 @@ class Installs:
         self, request: InstallRequest, network: NetworkRequest | None, keys: list[str], outdated: InstallRecord | None
     ) -> InstallRecord | PlugboxError:
         """A failure is returned, since nobody may be left to take it."""
-        from plugbox.servers.installs.building import Build, InstallFailed
+        from plugbox.errors import InstallFailed
+        from plugbox.servers.installs.building import Build
 
         try:
             async with self.time_limit(), self.store.alone(keys[0]):

@@ -10,8 +10,9 @@ from sqlalchemy import Connection, Engine, Executable, Row
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
+from plugbox.errors import DatabaseAway
 from plugbox.state import using_state
-from plugbox.worker.store.engines import DatabaseAway, Postgres, Sqlite
+from plugbox.worker.store.engines import Postgres, Sqlite
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, make_url, select
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
-from plugbox.errors import AtCapacity, InvalidInput, PlugboxError, StateError
+from plugbox.errors import DatabaseAway, InvalidInput, PlugboxError, StateError
 from plugbox.log import log
 from plugbox.state import private_folder, using_state
 from plugbox.worker.store.columns import seal_with
@@ -16,13 +16,6 @@ FILE = "worker.sqlite"
 _KEY_CHARACTERS = 32
 #: The number of the advisory lock under which PostgreSQL's schema changes.
 _SCHEMA_LOCK = int.from_bytes(b"plugbox")
-
-
-class DatabaseAway(AtCapacity):
-    """The database does not answer now, and may later."""
-
-    def __init__(self) -> None:
-        super().__init__("The worker's database does not answer; try again shortly.", retry_after_ms=2000)
 
 
 class Sqlite:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from sqlalchemy import Connection, inspect, select, text
 
-from plugbox.errors import StateError
+from plugbox.errors import DatabaseAway, StateError
 from plugbox.gate.oauth.stored import shared_stores
 from plugbox.log import log
 from plugbox.settings import Settings
 from plugbox.worker.store import tables
 from plugbox.worker.store.blobs import put_file
 from plugbox.worker.store.database import Database
-from plugbox.worker.store.engines import FILE, DatabaseAway, Postgres, Sqlite
+from plugbox.worker.store.engines import FILE, Postgres, Sqlite
 from plugbox.worker.store.logins import SharedTokenStore
 
 #: The newest of `versions/`. Knowing it spares most starts the import of Alembic.

@@ -11,14 +11,13 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import Connection, literal, select
 
-from plugbox.errors import DamagedRecord, PlugboxError, TurnNotFound
+from plugbox.errors import DamagedRecord, DatabaseAway, KeyReused, PlugboxError, SessionExpired, TurnNotFound
 from plugbox.log import log
 from plugbox.sessions.session import Session
 from plugbox.sessions.turns.options import TurnOptions
 from plugbox.worker.harness import Harness
 from plugbox.worker.recorder import Extras, Recorder
 from plugbox.worker.store.database import Database
-from plugbox.worker.store.engines import DatabaseAway
 from plugbox.worker.store.tables import expired_responses, responses, task_sessions
 from plugbox.worker.tasks.artifacts import Artifact, update_artifacts
 from plugbox.worker.tenant import Tenant
@@ -26,18 +25,6 @@ from plugbox.worker.transcript import Transcript, TurnSummary
 
 _TITLE_CHARACTERS = 80
 _EXPIRED_SECONDS = 90 * 24 * 3600
-
-
-class SessionExpired(PlugboxError):
-    """The session was deleted for its age."""
-
-    code, status = "session_expired", 404
-
-
-class KeyReused(PlugboxError):
-    """An idempotency key came again with another request."""
-
-    code, status = "plugbox_idempotency_key_reused", 409
 
 
 class Asked(Struct, frozen=True):

@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import Connection, func, select
 
-from plugbox.errors import FileNotFound
+from plugbox.errors import FileNotFound, QuotaExhausted
 from plugbox.worker.store import blobs
 from plugbox.worker.store.tables import uploads
-from plugbox.worker.tenant import QuotaExhausted, Tenant
+from plugbox.worker.tenant import Tenant
 
 _MOST_UPLOADS = 10_000
 
