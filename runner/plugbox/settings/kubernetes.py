@@ -8,6 +8,8 @@ from plugbox.settings.section import MIB, Amount, Count, Section
 
 
 class Kubernetes(Section, frozen=True, kw_only=True):
+    """Where the Kubernetes back end runs its pods, and what they are made of."""
+
     #: Unset means the pod's own service account, and outside a pod the file that `kubectl` would use.
     kubeconfig: str | None = None
     #: Where the sessions' pods, claims and Leases are.
