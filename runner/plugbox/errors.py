@@ -415,6 +415,6 @@ class PreviewUnavailable(PlugboxError):
 
 
 class BranchUnavailable(PlugboxError):
-    """A gateway asks for a state of the workspace that is not kept."""
+    """A gateway asks to branch from a commit, and checkpoints hold no history."""
 
     code, status = "branch_unavailable", 409

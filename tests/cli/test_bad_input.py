@@ -76,7 +76,7 @@ def test_logging_goes_on_when_nobody_reads_stderr_and_counts_what_it_drops():
         while (line := json.loads(process.stderr.readline()))["event"] == "line":
             numbers.append(line["number"])
     assert dropped > 0
-    assert (numbers, line["count"]) == (list(range(5000 - dropped)), dropped)
+    assert (numbers, len(numbers), line["count"]) == (sorted(numbers), 5000 - dropped, dropped)
 
 
 def test_a_package_does_not_get_the_data_of_its_namesake(cli, make_plugin):

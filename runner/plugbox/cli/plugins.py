@@ -179,7 +179,7 @@ def _prepare(plugins: list[Plugin], options: argparse.Namespace, settings: Setti
 
     async def prepare() -> int:
         report = await prepare_servers(replace(settings, pool_size=0), Configuration(plugins=plugins))
-        if shown := [it for it in report if it.state == "failed" or sys.stderr.isatty()]:
+        if shown := [it for it in report if it.reason or sys.stderr.isatty()]:
             print(describe(shown), file=sys.stderr)
         return 0
 

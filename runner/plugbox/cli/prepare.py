@@ -71,3 +71,5 @@ def _lines(server: Preparation) -> Iterator[str]:
     yield f"server {server.name}, from {server.plugin}: {outcome}"
     if server.reason:
         yield indent(server.reason[0].upper() + server.reason[1:], "  ")
+    if server.installed and server.tools is None:
+        yield "  It may need those, or a folder of yours. `plugbox tools` starts it with them, and says if it works."

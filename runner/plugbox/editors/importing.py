@@ -190,7 +190,10 @@ class Imported:
             if can_show_at_own_path(path) and not Path.home().is_relative_to(path):
                 self.folders.append(SharedFolder(path=str(path), read_only=False))
                 return
-        raise Stays(f"it uses {value}, which a sandbox does not see")
+        raise Stays(
+            f"it uses {value}, which a sandbox does not see; to move it, use `plugbox plugins add` "
+            "with a --folder that holds that"
+        )
 
 
 def _with_home(value: str) -> str:
