@@ -34,9 +34,11 @@ def test_the_quick_start_prints_what_it_shows(cli):
             assert (done.returncode, done.stdout) == (0, shown), command
 
 
-def test_the_demo_prints_what_the_readme_shows(cli):
+def test_the_demo_keeps_a_note_in_one_session_and_sees_no_file_of_the_host(cli):
     done = run(cli, "scripts/demo")
-    assert (done.returncode, done.stdout) == (0, blocks("README.md", "console")[0])
+    answers = [shown.splitlines()[1] for shown in done.stdout.split("$ plugbox ")[1:]]
+    assert (done.returncode, answers[1:4]) == (0, ["Saved note 1.", "Plugins run in a sandbox.", "No notes yet."])
+    assert answers[4] == "cat: /etc/shadow: No such file or directory"
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
