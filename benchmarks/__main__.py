@@ -16,11 +16,19 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def in_words(ratio: float, unit: str) -> str:
+    """Such as "2.5 times faster"."""
+    if f"{ratio:.2f}" == "1.00":
+        return "the same"
+    better, worse = ("less", "more") if unit in ("MB", "KiB", "ms/s") else ("faster", "slower")
+    return f"{figure(ratio)} times {better}" if ratio > 1 else f"{figure(1 / max(ratio, 1e-9))} times {worse}"
+
+
 def row(result: Result) -> str:
     verdict = "" if result.target is None else "met" if result.ratio >= result.target else "MISSED"
-    target = "" if result.target is None else f"{result.target:.2g}x, {verdict}"
+    target = "" if result.target is None else f"{in_words(result.target, result.unit)}: {verdict}"
     ours, theirs = f"{figure(result.ours)} {result.unit}", f"{figure(result.theirs)} {result.unit}"
-    return f"| {result.name} | {ours} | {result.peer} | {theirs} | {figure(result.ratio)}x | {target} |"
+    return f"| {result.name} | {ours} | {result.peer} | {theirs} | {in_words(result.ratio, result.unit)} | {target} |"
 
 
 def main() -> int:
@@ -40,7 +48,7 @@ def main() -> int:
         print(*names, sep="\n")
         return 0
 
-    print("| Case | Plugbox | Beside | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    print("| Case | Plugbox | Beside | Its figure | Plugbox is | Target |\n|---|---|---|---|---|---|")
     by_name: dict[str, list[Result]] = {}
     for name in names:
         try:
