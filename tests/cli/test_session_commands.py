@@ -19,7 +19,7 @@ from tests.support.sessions import NOTES, PLUGBOX
 def test_tools_prints_the_report(cli):
     report = cli.json("tools", "-p", NOTES, "--disable", "notes/add")
     server = {"name": "notes", "plugin": "notes", "transport": "stdio", "state": "ready", "tools": ["list"]}
-    assert report["servers"] == [server | {"error": None}]
+    assert report["servers"] == [server | {"error": None, "warnings": [], "activity": None}]
     assert [list(skill) for skill in report["skills"]] == [["name", "description", "path"]]
     assert (report["skipped"], report["warnings"]) == ([], [])
     assert "server notes (stdio, from notes): ready\n  add, list\nskill keep-notes" in cli("tools", "-p", NOTES).stdout
@@ -237,8 +237,8 @@ def test_doctor_names_a_denied_namespace_and_a_fix(cli, tmp_path):
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2; exit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    [failed] = [check for check in cli.json("doctor", env=env, status=1)["checks"] if not check["ok"]]
-    assert "No permissions" in failed["detail"] and failed["fix"]
+    [failed] = [check for check in cli.json("doctor", env=env, status=1)["checks"] if check["name"] == "namespaces"]
+    assert "No permissions" in failed["detail"] and failed["fix"] and not failed["ok"]
     assert cli("exec", "--", "echo", "ran", env=env, status=1).stdout == ""
 
 

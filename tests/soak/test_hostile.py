@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from plugbox import Configuration, Runner, load
-from plugbox.errors import PlugboxError
+from plugbox.errors import PlugboxError, SessionNotFound
 from plugbox.sandbox import bundle
 from plugbox.sandbox.guest import wire
 from plugbox.settings.section import MIB
@@ -167,7 +168,8 @@ async def test_a_guest_that_sends_nonsense(runner, chance, counts, monkeypatch, 
             counts["did no harm"] += 1
         except PlugboxError as error:
             counts[error.code] += 1
-        await runner.remove(f"liar{number}")
+        with suppress(SessionNotFound):  # A start that fails leaves none.
+            await runner.remove(f"liar{number}")
     gc.collect()
     assert set(counts) - {"did no harm"}, "no lie was noticed"
     assert not unhandled and "Traceback" not in capsys.readouterr().err

@@ -161,5 +161,5 @@ async def test_a_kill_loses_no_acknowledged_write_and_hangs_no_request(start_wor
     for session in ok(worker.http.get(SESSIONS))["sessions"]:
         ok(worker.http.delete(f"{SESSIONS}/{session['id']}"))
     await eventually(lambda: len(os.listdir(worker.home / "storage")) == 1)  # The warm sandbox's.
-    assert census(worker)["processes"] <= 2
+    assert census(worker)["processes"] <= 3, "the spare's bubblewrap, guest and server"
     assert "Traceback" not in worker.log

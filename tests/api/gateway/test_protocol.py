@@ -1,4 +1,5 @@
 import base64
+import re
 import signal
 import tarfile
 import threading
@@ -227,6 +228,7 @@ def test_a_worker_that_is_killed_in_a_swap_comes_back_wholly_new(gateway):
     assert interrupted
     assert not gateway.holds(old)
     entries = entries_of(gateway("GET", "/checkpoint").content)
-    contents = [content for name, (it, content) in entries.items() if it.isreg() and "plugbox/" not in name]
-    assert set(contents) == {b"new"} and len(contents) >= 3002, "the shared home is copied to each plugin's own"
+    own = re.compile(r"plugbox/|/waiting/p$")  # The plugin has not run yet, so its copy of the home is still to come.
+    contents = [content for name, (it, content) in entries.items() if it.isreg() and not own.search(name)]
+    assert set(contents) == {b"new"} and len(contents) >= 3002
     assert not (state / "restore").exists() and not any("restore" in name for name in entries)

@@ -73,8 +73,8 @@ class FakeAddresses:
     async def mirror_loopback(self, hosts: Iterable[str]) -> None:
         """Show each port of the host's loopback that `hosts` open at the same address."""
         ports: dict[tuple[str, str], set[int]] = {}
-        new = {*hosts} - self._mirrored
-        self._mirrored |= new
+        new = [host for host in hosts if host not in self._mirrored]  # Of two for one port, the first gets it.
+        self._mirrored.update(new)
         for entry in map(parse_entry, new):
             for place in _loopback_places(entry):
                 found = {entry.port} if entry.port else await asyncio.to_thread(listening_ports)

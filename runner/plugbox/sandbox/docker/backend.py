@@ -54,7 +54,13 @@ class DockerBackend(Backend):
             return await self._start(storage, None, installs)
         async with AsyncExitStack() as stack:
             host = await uninterrupted(self._share(workspace, folders, stack))
-            instance = await self._start(storage, host, installs)
+            try:
+                instance = await self._start(storage, host, installs)
+            except SandboxError as error:
+                if "bind source path does not exist" not in error.message:
+                    raise
+                cause = "The engine does not see the files that Plugbox sees; --workspace needs a local engine."
+                raise SandboxError(f"{cause} {error.message}") from None
             instance.environment, instance.home_links = (
                 host.shared.environment(instance.environment),
                 host.shared.home_links,

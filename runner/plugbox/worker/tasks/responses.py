@@ -115,10 +115,17 @@ class Responses:
         own = {"id": response_id, "principal": self._tenant.name}
         for row in await self._database.rows(select(responses).filter_by(**own)):
             if row.document and self._tenant.rows.exist(row.session):
+                # A shared database has a session's rows for a moment after the session has gone.
+                is_noted = to_continue and self._database.shared and await self._has_expired(own)
+                if is_noted and not await self._tenant.runner.registry.find(row.session):
+                    break
                 return await _task(self._tenant.turns, row)
-        if to_continue and await self._database.rows(select(expired_responses).filter_by(**own)):
+        if to_continue and await self._has_expired(own):
             raise SessionExpired("That response's session has expired; start a new one.", param="previous_response_id")
         raise TurnNotFound("There is no such response.", param="previous_response_id" if to_continue else None)
+
+    async def _has_expired(self, own: dict[str, str]) -> bool:
+        return bool(await self._database.rows(select(expired_responses).filter_by(**own)))
 
     async def delete(self, response_id: str) -> None:
         """Delete what was asked and the events. A task that runs goes on, and its events go once it has ended."""
