@@ -37,14 +37,30 @@ class _Stderr:
     def __init__(self) -> None:
         self.dropped = self._unreported = self._backlog_bytes = 0
         self._backlog: deque[bytes] = deque()
+        self._gathered: list[str] | None = None
         self._lock = threading.RLock()
         self._writer: threading.Thread | None = None
         self._room = select.poll()
         self._room.register(2, select.POLLOUT)
 
+    def gather(self, work: Callable[[], object]) -> None:
+        """Write the lines that `work` logs with as few system calls as fit."""
+        with self._lock:
+            outer, self._gathered = self._gathered, []
+            try:
+                work()
+            finally:
+                lines, self._gathered = self._gathered, outer
+                each = max(1, select.PIPE_BUF // (max(map(len, lines), default=0) + 1))
+                for at in range(0, len(lines), each):
+                    self.msg("\n".join(lines[at : at + each]))
+
     def msg(self, line: str) -> None:
         # A full disk or a reader that has gone must not fail the work that is logged.
         with self._lock, suppress(OSError):
+            if self._gathered is not None:
+                self._gathered.append(line)
+                return
             if sys.stderr is not sys.__stderr__:  # A progress display or a test has replaced it.
                 sys.stderr.write(line + "\n")
                 return
@@ -52,8 +68,8 @@ class _Stderr:
             if not self._backlog and len(data) <= select.PIPE_BUF and self._room.poll(0):
                 os.write(2, data)
             elif self._backlog_bytes > _BACKLOG_BYTES:
-                self.dropped += 1
-                self._unreported += 1
+                self.dropped += data.count(b"\n")
+                self._unreported += data.count(b"\n")
             else:
                 self._backlog.append(data)
                 self._backlog_bytes += len(data)
@@ -141,8 +157,7 @@ class Log:
             observe(event, rows)
         if _RANKS[level] >= _threshold:
             write = getattr(_logger(_as_json), level)
-            for fields in rows:
-                write(event, **self.fields | fields)
+            _STDERR.gather(lambda: [write(event, **self.fields | fields) for fields in rows])
 
 
 log = Log()

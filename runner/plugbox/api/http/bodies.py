@@ -16,6 +16,8 @@ from plugbox.settings import Settings
 from plugbox.state import nameless_file, using_state
 
 STALL_SECONDS = 120
+#: In the scope of a request whose whole body is here. It cannot stall, so reading it needs no timer.
+ARRIVED = "plugbox.arrived"
 _LARGE_BYTES, _TRIM_BYTES = 1 << 20, 16 << 20
 #: From here on, a process for the packages costs their sender less than they would cost all others without it.
 _OWN_PROCESS_BYTES = 8 << 20
@@ -29,6 +31,7 @@ class _Arriving:
     def __init__(self, request: Request, limit: int) -> None:
         self._receive, self._limit = request.receive, limit
         self._size, self._more = 0, True
+        self._next = self._receive if ARRIVED in request.scope else self._in_time
         for name, value in request.scope["headers"]:
             if name == b"content-length":
                 self._check(int(value))
@@ -37,7 +40,7 @@ class _Arriving:
         """At least `enough` bytes, or all that are left."""
         taken, goal = [], self._size + enough
         while self._more and self._size < goal:
-            message = await self._in_time()
+            message = await self._next()
             if message["type"] != "http.request":
                 raise ClientDisconnect
             taken.append(message.get("body", b""))
