@@ -70,10 +70,11 @@ class Registry:
         document = {"name": "memo", "dist-tags": {"latest": version}, "versions": self._versions}
         self._serve("/npm/memo", json.dumps(document).encode(), "application/json")
 
-    def publish_python(self, version):
+    def publish_python(self, version, first=""):
         info = f"py_memo-{version}.dist-info"
         files = {
-            "py_memo/__init__.py": f"version = {version!r}{PYTHON_SERVER}",
+            "py_memo/__init__.py": f"{first}\nversion = {version!r}{PYTHON_SERVER}",
+            "py_memo/late.py": "",
             f"{info}/METADATA": f"Metadata-Version: 2.1\nName: py-memo\nVersion: {version}\n",
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             f"{info}/entry_points.txt": "[console_scripts]\npy-memo = py_memo:main\n",

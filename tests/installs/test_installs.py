@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from plugbox import Configuration, NetworkRequest, Runner, load
+from plugbox.servers.installs import building
 from plugbox.servers.installs.store import DAY, InstallStore
 from tests.support.needs import tool
 from tests.support.sandboxes import eventually, every_backend
@@ -94,6 +95,19 @@ async def test_the_trial_run_leaves_compiled_code_and_nothing_else(runner, confi
         own = home / "storage" / (await runner.registry.find(session)).storage
         found = list(home.glob(f"storage/*/state/installs/p/*/{pattern}"))
         assert any(not path.is_relative_to(own) for path in found)
+
+
+@pytest.mark.parametrize(
+    ("delay", "is_compiled"), [("while time.process_time() < 1.5: pass", True), ("time.sleep(30)", False)]
+)
+async def test_the_trial_run_lasts_as_long_as_the_server_works(
+    runner, configured, registry, home, monkeypatch, delay, is_compiled
+):
+    monkeypatch.setattr(building, "_RESTING_SECONDS", 0.5)
+    in_trial = "import os, time\nif 'trial' in os.getenv('NODE_OPTIONS', ''):"
+    registry.publish_python("1.1", first=f"{in_trial}\n    {delay}\n    import py_memo.late")
+    assert await run(await runner.open("s", configured(UVX)), "version") == "1.1"
+    assert any(home.glob("storage/*/state/installs/p/*/venv/**/py_memo/__pycache__/late.*")) == is_compiled
 
 
 async def test_the_installer_gets_nothing_of_the_session_or_the_servers_entry(runner, configured, registry):

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -27,7 +27,8 @@ from plugbox.text import printable
 from plugbox_bridge import jsonrpc
 
 _OUTPUT_BYTES, _PINS_BYTES = 2000, 8 << 20
-_TRIAL_SECONDS, _EXIT_SECONDS = 10, 2
+#: A trial run is given up when it has all but rested for the first, or has taken the second.
+_RESTING_SECONDS, _TRIAL_SECONDS = 3, 90
 _HELLO = {"protocolVersion": revisions.HANDSHAKE_REVISIONS[-1], "capabilities": {}, "clientInfo": revisions.IDENTITY}
 _TRIAL = (
     jsonrpc.Message("2.0", 1, "initialize", jsonrpc.raw(_HELLO)),
@@ -165,12 +166,26 @@ class Build:
             process.stdio.write_eof()
             async with asyncio.TaskGroup() as group:
                 group.create_task(_tail(process.stderr))
-                await within(_TRIAL_SECONDS, _tail(process.stdio, until="trial-ends"))
+                await self._while_working(_tail(process.stdio, until="trial-ends"))
                 group.create_task(_tail(process.stdio))
                 if self._recipe.is_node:
                     process.signal(signal.SIGTERM)
-                    await within(_EXIT_SECONDS, process.wait())
+                    await self._while_working(process.wait())
                 await process.finish()
+
+    async def _while_working(self, work: Awaitable[object]) -> None:
+        """A fixed wait would cut the run short on a busy machine, and each session would then compile the rest."""
+        waited, last = asyncio.ensure_future(work), await self._sandbox.pulse()
+        try:
+            for _ in range(int(_TRIAL_SECONDS / _RESTING_SECONDS)):
+                if await within(_RESTING_SECONDS, asyncio.shield(waited)):
+                    return
+                before, last = last, await self._sandbox.pulse()
+                if abs(last - before) / 1e9 < _RESTING_SECONDS / 100:
+                    return
+        finally:
+            waited.cancel()
+            await asyncio.wait([waited])
 
     async def _ask(self, job: Job, *arguments: object) -> bytes:
         return await self._sandbox.ask(job, *arguments, identity=self._identity)
