@@ -57,10 +57,10 @@ class Registry:
     def downloads(self):
         return downloads(self.web)
 
-    def publish_npm(self, version, **members):
+    def publish_npm(self, version, last="", **members):
         manifest = {"name": "memo", "version": version, "bin": {"memo-server": "index.js"}} | members
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-            for name, text in {"package.json": json.dumps(manifest), "index.js": NODE_SERVER}.items():
+            for name, text in {"package.json": json.dumps(manifest), "index.js": NODE_SERVER + last}.items():
                 entry = tarfile.TarInfo(f"package/{name}")
                 entry.size = len(text)
                 archive.addfile(entry, io.BytesIO(text.encode()))

@@ -110,6 +110,15 @@ async def test_the_trial_run_lasts_as_long_as_the_server_works(
     assert any(home.glob("storage/*/state/installs/p/*/venv/**/py_memo/__pycache__/late.*")) == is_compiled
 
 
+async def test_the_trial_run_does_not_kill_node_while_it_leaves(runner, configured, registry, home):
+    slowly = "for (const end = Date.now() + 300; Date.now() < end; );"
+    mark = "fs.writeFileSync(process.env.NODE_COMPILE_CACHE + '/whole', '')"
+    leaving = f"process.on('exit', () => {{ process.removeAllListeners('SIGTERM'); {slowly} {mark} }});"
+    registry.publish_npm("1.1.0", last=leaving + "process.stdin.on('end', () => process.exit());")
+    assert await run(await runner.open("s", configured(NPX)), "version") == "1.1.0"
+    assert any(home.glob("storage/*/state/installs/p/*/.compile-cache/whole"))
+
+
 async def test_the_installer_gets_nothing_of_the_session_or_the_servers_entry(runner, configured, registry):
     script = "(env; ls /workspace /plugbox/data/p) > seen 2>&1; true"
     registry.publish_npm("1.1.0", scripts={"postinstall": script})

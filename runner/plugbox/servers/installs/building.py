@@ -163,7 +163,9 @@ class Build:
         env["NODE_OPTIONS"] = f"{self._sandbox.environment.get('NODE_OPTIONS', '')} --require {preload}"
         with await self._sandbox.spawn(program, env=env, identity=self._identity) as process:
             process.stdio.write(b"".join(jsonrpc.encode(message) + b"\n" for message in _TRIAL))
-            process.stdio.write_eof()
+            # Node would leave at the end of its input, and the signal would then kill it while it writes its cache.
+            if not self._recipe.is_node:
+                process.stdio.write_eof()
             async with asyncio.TaskGroup() as group:
                 group.create_task(_tail(process.stderr))
                 await self._while_working(_tail(process.stdio, until="trial-ends"))
