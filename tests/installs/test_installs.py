@@ -110,11 +110,11 @@ async def test_the_trial_run_lasts_as_long_as_the_server_works(
     assert any(home.glob("storage/*/state/installs/p/*/venv/**/py_memo/__pycache__/late.*")) == is_compiled
 
 
-async def test_the_trial_run_does_not_kill_node_while_it_leaves(runner, configured, registry, home):
-    slowly = "for (const end = Date.now() + 300; Date.now() < end; );"
-    mark = "fs.writeFileSync(process.env.NODE_COMPILE_CACHE + '/whole', '')"
-    leaving = f"process.on('exit', () => {{ process.removeAllListeners('SIGTERM'); {slowly} {mark} }});"
-    registry.publish_npm("1.1.0", last=leaving + "process.stdin.on('end', () => process.exit());")
+async def test_the_trial_run_ends_node_in_one_way_only(runner, configured, registry, home):
+    # A server that leaves at the end of its input no longer catches the signal, and dies of it half-way.
+    dying = "process.stdin.on('end', () => process.kill(process.pid, 'SIGKILL'));"
+    orderly = "process.on('exit', () => fs.writeFileSync(process.env.NODE_COMPILE_CACHE + '/whole', ''));"
+    registry.publish_npm("1.1.0", last=dying + orderly)
     assert await run(await runner.open("s", configured(NPX)), "version") == "1.1.0"
     assert any(home.glob("storage/*/state/installs/p/*/.compile-cache/whole"))
 
