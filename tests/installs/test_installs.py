@@ -272,7 +272,7 @@ async def test_other_spellings_and_own_projects_are_prepared_too(
     runner, settings, configured, monkeypatch, command, files
 ):
     if command.startswith("bun"):
-        monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{tool('more-agents/node_modules/.bin')}")
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{tool('bun/node_modules/.bin')}")
     if files and "server.py" not in files:
         manifest = {"dependencies": {"memo": "1"}, "scripts": files}
         files = {"package.json": manifest, "server.js": "require('memo/index.js')"}
