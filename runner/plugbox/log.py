@@ -6,7 +6,7 @@ import select
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -37,35 +37,32 @@ class _Stderr:
     def __init__(self) -> None:
         self.dropped = self._unreported = self._backlog_bytes = 0
         self._backlog: deque[bytes] = deque()
-        self._gathered: list[str] | None = None
         self._lock = threading.RLock()
         self._writer: threading.Thread | None = None
         self._room = select.poll()
         self._room.register(2, select.POLLOUT)
 
-    def gather(self, work: Callable[[], object]) -> None:
-        """Write the lines that `work` logs with as few system calls as fit."""
-        with self._lock:
-            outer, self._gathered = self._gathered, []
-            try:
-                work()
-            finally:
-                lines, self._gathered = self._gathered, outer
-                each = max(1, select.PIPE_BUF // (max(map(len, lines), default=0) + 1))
-                for at in range(0, len(lines), each):
-                    self.msg("\n".join(lines[at : at + each]))
+    def write(self, lines: list[bytes]) -> None:
+        """Write lines with as few system calls as a pipe takes without waiting."""
+        each = max(1, select.PIPE_BUF // (max(map(len, lines), default=0) + 1))
+        for at in range(0, len(lines), each):
+            self._write(b"\n".join([*lines[at : at + each], b""]))
 
     def msg(self, line: str) -> None:
+        self._write(line.encode(errors="replace") + b"\n")
+
+    debug = info = warning = error = msg
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.join(_LAST_LINES_SECONDS)
+
+    def _write(self, data: bytes) -> None:
         # A full disk or a reader that has gone must not fail the work that is logged.
         with self._lock, suppress(OSError):
-            if self._gathered is not None:
-                self._gathered.append(line)
-                return
             if sys.stderr is not sys.__stderr__:  # A progress display or a test has replaced it.
-                sys.stderr.write(line + "\n")
-                return
-            data = line.encode(errors="replace") + b"\n"
-            if not self._backlog and len(data) <= select.PIPE_BUF and self._room.poll(0):
+                sys.stderr.write(data.decode())
+            elif not self._backlog and len(data) <= select.PIPE_BUF and self._room.poll(0):
                 os.write(2, data)
             elif self._backlog_bytes > _BACKLOG_BYTES:
                 self.dropped += data.count(b"\n")
@@ -76,12 +73,6 @@ class _Stderr:
                 if len(self._backlog) == 1:
                     self._writer = threading.Thread(target=self._write_backlog, name="plugbox-log", daemon=True)
                     self._writer.start()
-
-    debug = info = warning = error = msg
-
-    def finish(self) -> None:
-        if self._writer:
-            self._writer.join(_LAST_LINES_SECONDS)
 
     def _write_backlog(self) -> None:
         while True:
@@ -105,21 +96,28 @@ def dropped_lines() -> int:
     return _STDERR.dropped
 
 
-def _render_json(_: object, level: str, fields: MutableMapping[str, Any]) -> str:
-    fields["level"], fields["timestamp"] = level, datetime.now(UTC)
-    return as_json(fields).decode()
-
-
 @cache
-def _logger(json: bool) -> Any:
+def _output(json: bool) -> Callable[[Level, str, list[dict[str, Any]]], None]:
     import structlog
     from structlog import dev, processors
 
+    def as_json_lines(level: Level, event: str, rows: list[dict[str, Any]]) -> None:
+        """A worker logs each tool call, and a logger's chain for each would cost a twentieth of the call."""
+        shared = {"event": event, "level": level, "timestamp": datetime.now(UTC)}
+        _STDERR.write([as_json(processors.format_exc_info(None, level, fields | shared)) for fields in rows])
+
+    def through_logger(level: Level, event: str, rows: list[dict[str, Any]]) -> None:
+        for fields in rows:
+            getattr(logger, level)(event, **fields)
+
     if structlog.is_configured():
-        return structlog.get_logger("plugbox")
-    render = dev.ConsoleRenderer(colors=False, repr_native_str=True, exception_formatter=dev.plain_traceback)
-    console: list[Callable[..., Any]] = [processors.add_log_level, processors.TimeStamper(fmt="iso"), render]
-    return structlog.wrap_logger(_STDERR, [processors.format_exc_info, _render_json] if json else console).bind()
+        logger = structlog.get_logger("plugbox")
+    elif json:
+        return as_json_lines
+    else:
+        render = dev.ConsoleRenderer(colors=False, repr_native_str=True, exception_formatter=dev.plain_traceback)
+        logger = structlog.wrap_logger(_STDERR, [processors.add_log_level, processors.TimeStamper(fmt="iso"), render])
+    return through_logger
 
 
 class Log:
@@ -150,14 +148,15 @@ class Log:
 
     def several(self, level: Level, event: str, rows: list[dict[str, Any]]) -> None:
         """Write a line for each row of fields."""
+        if self.fields:
+            rows = [self.fields | fields for fields in rows]
         if self.parent:
-            self.parent.several(level, event, [self.fields | fields for fields in rows])
+            self.parent.several(level, event, rows)
             return
         for observe in observers:
             observe(event, rows)
         if _RANKS[level] >= _threshold:
-            write = getattr(_logger(_as_json), level)
-            _STDERR.gather(lambda: [write(event, **self.fields | fields) for fields in rows])
+            _output(_as_json)(level, event, rows)
 
 
 log = Log()
