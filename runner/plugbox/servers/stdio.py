@@ -25,7 +25,7 @@ class ProcessLink:
         self._stdout = Lines(process.stdio.read, limit)
         self._lines: deque[bytes | Oversized] = deque()
         self._unsent: list[bytes] = []
-        self._gathering = self._closed_stdin = False
+        self._gathering = self._in_burst = self._closed_stdin = False
         self._sent = asyncio.Event()
         self._tasks = Tasks()
         self._stderr = self._tasks.start(log.follow(process.stderr.read))
@@ -33,10 +33,11 @@ class ProcessLink:
         self._tasks.start(self._watch_stdin())
 
     def send(self, message: bytes) -> None:
-        """The first message of a turn of the event loop goes at once, and the rest in one write."""
+        """The messages of one step of the event loop share a write. While they come singly, each goes at once."""
         self._unsent.append(message)
         if not self._gathering:
-            self._flush()
+            if not self._in_burst:
+                self._flush()
             self._gathering = True
             asyncio.get_running_loop().call_soon(self._end_gathering)
 
@@ -45,7 +46,7 @@ class ProcessLink:
         return self._process.stdio.backlog
 
     def _end_gathering(self) -> None:
-        self._gathering = False
+        self._gathering, self._in_burst = False, len(self._unsent) > self._in_burst
         self._flush()
 
     def _flush(self) -> None:
