@@ -131,7 +131,7 @@ class _Repository:
                 else:
                     listing.files[path] = spool.add(path, output, size, executable=mode == b"100755")
                 output.read(1)
-        return listing.tree(spool.contents)
+        return listing.tree(spool.finish())
 
     def ask(self, max_bytes: int, *arguments: str) -> bytes:
         """The output of a git command."""

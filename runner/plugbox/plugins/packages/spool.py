@@ -3,13 +3,13 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 from plugbox.plugins.packages.package import File
 from plugbox.plugins.packages.tree import PIECE_BYTES, hashed_file
-from plugbox.state import private_folder, unusable, using_state
+from plugbox.state import private_folder, using_state
 
 
 def scratch_folder(home: Path) -> Path:
@@ -28,6 +28,8 @@ class Spool:
         weakref.finalize(self, os.close, self._descriptor)
         self._starts: dict[bytes, int] = {}
         self._end = 0
+        #: Small files share a write.
+        self._unwritten = bytearray()
 
     def add(self, path: str, source: IO[bytes], size: int, *, executable: bool) -> File:
         """Take the next `size` bytes of `source`. Raises `EOFError` if it has fewer."""
@@ -36,7 +38,12 @@ class Spool:
         self._starts[file.checksums] = start
         return file
 
-    def contents(self, file: File) -> Iterator[bytes]:
+    def finish(self) -> Callable[[File], Iterator[bytes]]:
+        """Return the function that reads a file which has been added."""
+        self._write()
+        return self._contents
+
+    def _contents(self, file: File) -> Iterator[bytes]:
         start = self._starts[file.checksums]
         for offset in range(0, file.size, PIECE_BYTES):
             yield os.pread(self._descriptor, min(PIECE_BYTES, file.size - offset), start + offset)
@@ -46,11 +53,13 @@ class Spool:
             wanted = min(PIECE_BYTES, size - offset)
             if len(piece := source.read(wanted)) != wanted:
                 raise EOFError("a file in it is cut off")
-            rest = memoryview(piece)
-            try:
-                while rest:
-                    rest = rest[os.write(self._descriptor, rest) :]
-            except OSError as error:
-                raise unusable(error) from error
+            self._unwritten += piece
+            if len(self._unwritten) >= PIECE_BYTES:
+                self._write()
             self._end += wanted
             yield piece
+
+    def _write(self) -> None:
+        with using_state():
+            while self._unwritten:
+                del self._unwritten[: os.write(self._descriptor, self._unwritten)]

@@ -54,7 +54,7 @@ def read_archive(path: Path, settings: Settings) -> tuple[Tree, str] | None:
     except _DAMAGE as error:
         raise refusal(path.name, f"It cannot be unpacked: {getattr(error, 'strerror', None) or error}.") from None
     top = _top_folder(listing)
-    tree = (listing.within(top) if top else listing).tree(spool.contents)
+    tree = (listing.within(top) if top else listing).tree(spool.finish())
     if escape := next((link for link, why in tree.omitted.items() if why == "outside"), None):
         raise leaving_root(escape)
     return tree, top
