@@ -116,7 +116,18 @@ class Ways:
             output = self._command("call", "-p", plugin, "text", "text", json.dumps(arguments))
             return size_of(msgspec.json.decode(output))
 
-        return await _compare("50 MB result", rounds, large.RESULT_BYTES, library=library, HTTP=http, command=command)
+        async def fresh() -> int:
+            """The command's whole job but Python's start and the printing."""
+            new = await self._runner.open(next(self._names), Configuration(plugins=[load(plugin)]))
+            size = size_of(await new.call("text", "text", arguments))
+            await new.stop()
+            return size
+
+        size = large.RESULT_BYTES
+        return [
+            *await _compare("50 MB result", rounds, size, library=library, HTTP=http, command=command),
+            *await _compare("50 MB result in a new session", rounds, size, library=fresh, command=command),
+        ]
 
     async def events(self, model: MockModel) -> list[Result]:
         choice = {"agent": "codex", "model": Model("mock", key=model.key), "operator_base_url": model.url}

@@ -16,5 +16,5 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 def print_json(value: object) -> None:
     """One line for a program, indented for a terminal."""
     data = as_json(value)
-    sys.stdout.buffer.write((msgspec.json.format(data) if sys.stdout.isatty() else data) + b"\n")
+    sys.stdout.buffer.writelines((msgspec.json.format(data) if sys.stdout.isatty() else data, b"\n"))
     sys.stdout.buffer.flush()

@@ -10,15 +10,18 @@ from plugbox.sandbox.guest.walk import FOLDER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Callable, Iterator, Sequence
     from io import BufferedReader, BufferedWriter
 
 
-def walk_bottom_up(path: str, access: int = stat.S_IRUSR | stat.S_IXUSR) -> Iterator[tuple[int, str, os.stat_result]]:
+def walk_bottom_up(
+    path: str, access: int = stat.S_IRUSR | stat.S_IXUSR, omit: Callable[[int, str], bool] | None = None
+) -> Iterator[tuple[int, str, os.stat_result]]:
     """Yield `path` and all below it, children first, as (folder's descriptor, name, status).
 
     It follows no symlink, and holds one descriptor however deep the tree is. A folder whose mode lacks `access`
-    has it while the walk is inside. It stops with an error if that folder is moved meanwhile.
+    has it while the walk is inside. It stops with an error if that folder is moved meanwhile. `omit` takes a
+    folder's descriptor and a name.
     """
     parent, name = os.path.split(path)
     here = os.open(parent or ".", os.O_RDONLY | os.O_DIRECTORY)
@@ -36,6 +39,8 @@ def walk_bottom_up(path: str, access: int = stat.S_IRUSR | stat.S_IXUSR) -> Iter
                 continue
             name = stack[-1][2].pop()
             try:
+                if omit and omit(here, name):
+                    continue
                 status = os.stat(name, dir_fd=here, follow_symlinks=False)
                 if stat.S_ISDIR(status.st_mode):
                     if _locked(status, access):
@@ -62,8 +67,17 @@ def _move(folder: int, name: str) -> int:
 
 def remove(path: str) -> None:
     if os.path.lexists(path):
-        for folder, name, status in walk_bottom_up(path, stat.S_IRWXU):
+        for folder, name, status in walk_bottom_up(path, stat.S_IRWXU, _unlinked):
             (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
+
+
+def _unlinked(folder: int, name: str) -> bool:
+    """Delete the entry, unless it is a folder. Most are not, and so need no `stat`."""
+    try:
+        os.unlink(name, dir_fd=folder)
+    except (IsADirectoryError, PermissionError):  # A refusal is met again, if the entry is a file.
+        return False
+    return True
 
 
 def delete(source: BufferedReader, sink: BufferedWriter, paths: list[str], remake: Sequence[str] = ()) -> None:
