@@ -3,6 +3,7 @@
 import io
 import os
 import stat
+import tomllib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from difflib import SequenceMatcher
@@ -70,28 +71,29 @@ def edited(text: str, client: Client, path: Path, put: Mapping[str, Entry], remo
 
 def _document(text: str, client: Client, path: Path) -> dict[str, Any]:
     """An error gives the line and none of its text, which may hold a key."""
-    import tomllib
-
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
-    loaders: dict[str, Callable[[str], Any]] = {
-        "json": jsonc.loads,
-        "toml": tomllib.loads,
-        "yaml": YAML(typ="safe").load,
-    }
+    loaders: dict[str, Callable[[str], Any]] = {"json": jsonc.loads, "toml": tomllib.loads, "yaml": _loaded_yaml}
     try:
         document = loaders[client.syntax](text.removeprefix(_BOM))
-    except (ValueError, YAMLError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
-        if isinstance(error, MarkedYAMLError):
-            cause = f"see line {error.problem_mark.line + 1}"
         raise InvalidInput(f"{path} is not valid {client.syntax.upper()}: {cause}. Nothing was changed.") from None
     if document is None and client.syntax == "yaml":
         return {}
     if not isinstance(document, dict):
         raise InvalidInput(f"{path} must hold an object. Nothing was changed.")
     return document
+
+
+def _loaded_yaml(text: str) -> Any:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+    try:
+        return YAML(typ="safe").load(text)
+    except MarkedYAMLError as error:
+        raise ValueError(f"see line {error.problem_mark.line + 1}") from None
+    except YAMLError as error:
+        raise ValueError(str(error)) from None
 
 
 def _edited_toml(text: str, key: str, put: Mapping[str, Entry], remove: Collection[str]) -> str:

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 _STRING, _COMMENT = r'"(?:[^"\\\n]++|\\.)*+"', r"//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
-_TOKEN = re.compile(rf'{_STRING}|[][{{}},:]|[^][{{}},:\s"]++')
+_NAME, _COMMA = re.compile(rf"\s*+({_STRING})\s*+:\s*+"), re.compile(r"\s*+,")
 
 
 class _Member(NamedTuple):
@@ -21,13 +22,19 @@ class _Member(NamedTuple):
 
 def _without_comments(text: str) -> str:
     """Text of the same length and lines, so that positions and errors carry over."""
-    return re.sub(rf"({_STRING})|{_COMMENT}", lambda it: it[1] or re.sub(".", " ", it[0]), text)
+    return re.sub(rf'((?:[^"/]++|{_STRING})++)|{_COMMENT}', lambda it: it[1] or re.sub(".", " ", it[0]), text)
+
+
+def _without_trailing_commas(plain: str) -> str:
+    return re.sub(rf'((?:[^",]++|{_STRING}|,(?!\s*+[]}}]))++)|,', lambda it: it[1] or " ", plain)
 
 
 def loads(text: str) -> Any:
     """Raises `ValueError`. A file with nothing in it is an empty object."""
-    plain = re.sub(rf"({_STRING})|,(?=\s*+[]}}])", lambda it: it[1] or " ", _without_comments(text))
-    return json.loads(plain) if plain.strip() else {}
+    with suppress(ValueError):  # Claude Code's file is plain JSON, and grows to megabytes.
+        return json.loads(text)
+    strict = _without_trailing_commas(_without_comments(text))
+    return json.loads(strict) if strict.strip() else {}
 
 
 def edited(text: str, key: str, put: Mapping[str, object], remove: Collection[str]) -> str:
@@ -44,19 +51,12 @@ def edited(text: str, key: str, put: Mapping[str, object], remove: Collection[st
 
 def _members(plain: str, opening: int) -> Iterator[_Member]:
     """The members of the object whose `{` is at `opening`."""
-    depth = 0
-    tokens: list[re.Match[str]] = []
-    for token in _TOKEN.finditer(plain, opening + 1):
-        if depth == 0 and token[0] in ",}":
-            if tokens:
-                comma = token.start() if token[0] == "," else None
-                yield _Member(json.loads(tokens[0][0]), tokens[0].start(), tokens[2].start(), tokens[-1].end(), comma)
-            if token[0] == "}":
-                return
-            tokens = []
-        else:
-            depth += (token[0] in "[{") - (token[0] in "]}")
-            tokens[3:] = [token]
+    strict, at = _without_trailing_commas(plain), opening + 1
+    while name := _NAME.match(plain, at):
+        _, end = json.JSONDecoder().raw_decode(strict, name.end())
+        comma = _COMMA.match(plain, end)
+        yield _Member(json.loads(name[1]), name.start(1), name.end(), end, comma.end() - 1 if comma else None)
+        at = comma.end() if comma else end
 
 
 def _with_members(
