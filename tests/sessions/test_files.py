@@ -108,6 +108,26 @@ async def test_a_file_that_shrinks_while_it_is_read_is_an_error(session, files):
             _ = [piece async for piece in file]
 
 
+async def test_many_files_are_read_in_turn_without_those_that_are_no_files_of_the_workspace(session, files):
+    contents = {"empty": b"", "a/large": os.urandom(3 << 20), "odd": b"!2\0"} | {
+        f"n/{n}": b"\0" * n for n in range(300)
+    }
+    await files.write_all(contents | {"unread": bytes(1 << 20)})
+    await shell(session, "ln -s /etc/passwd out; mkfifo pipe")
+    wanted, read = ["unread", "out", "pipe", "a", *["a/lost/x"] * 2000, *contents, "lost"], {}
+    async for file in files.open_each(wanted):
+        if file.path != "unread":
+            read[file.path] = b"".join([data async for data in file])
+    assert read == contents
+
+
+async def test_a_file_that_shrinks_is_not_filled_from_the_next(session, files):
+    await files.write_all({"log": bytes(8 << 20), "next": bytes(9 << 20)})
+    with pytest.raises(FileConflict, match="`log` shrank"):
+        async for _ in files.open_each(["log", "next"]):
+            await shell(session, ": > log")
+
+
 async def test_what_is_in_the_way_is_named_and_kept(files):
     await files.write_all({"folder/a": b"a", "file": b"f"})
     for path in ("folder", "file/below"):

@@ -35,6 +35,7 @@ from plugbox.worker.tasks.uploads import Upload, Uploads
 
 router = routing.router("UHP: files", "/v1")
 _FORM_BYTES, _MOST_FIELDS = 64 << 10, 20
+_PIECE_BYTES = 64 << 10
 _ZIP, _FORM = "application/zip", "multipart/form-data"
 _FORM_SCHEMA = {
     "type": "object",
@@ -145,27 +146,30 @@ class _Pipe(io.RawIOBase):
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
+        self.size = 0
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
         self._pieces.append(bytes(data))
+        self.size += len(data)
         return len(data)
 
     def take(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
+        pieces, self._pieces, self.size = self._pieces, [], 0
         return b"".join(pieces)
 
 
 async def _zipped(session: Session, files: Sequence[Artifact]) -> AsyncIterator[bytes]:
+    """A file that a running task has removed is left out."""
     with ZipFile(pipe := _Pipe(), "w") as archive:
-        for file in files:
-            with suppress(FileNotFound, OutsideWorkspace):  # A running task has removed it.
-                async with session.files.open(file.path) as content:
-                    # On Windows a backslash would let a name leave the folder that the zip is unpacked in.
-                    entry = ZipInfo(file.path.replace("\\", "_"), time.gmtime()[:6])
-                    entry.file_size, entry.external_attr = content.size, 0o644 << 16
-                    with archive.open(entry, "w") as member:
-                        async for data in content:
-                            member.write(data)
+        async with aclosing(session.files.open_each([file.path for file in files])) as contents:
+            async for content in contents:
+                # On Windows a backslash would let a name leave the folder that the zip is unpacked in.
+                entry = ZipInfo(content.path.replace("\\", "_"), time.gmtime()[:6])
+                entry.file_size, entry.external_attr = content.size, 0o644 << 16
+                with archive.open(entry, "w") as member:
+                    async for data in content:
+                        member.write(data)
+                        if pipe.size >= _PIECE_BYTES:
                             yield pipe.take()
     yield pipe.take()
 

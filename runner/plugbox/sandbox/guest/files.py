@@ -27,13 +27,15 @@ def _resolve(root: str, path: str) -> list[str]:
 def _enter(folder: int, names: list[str], make: bool = False) -> int:
     """Go down from `folder`, and close it. A symlink that was planted since `_resolve` is an error."""
     for name in names:
-        if make:
-            try:  # noqa: SIM105  # `contextlib` would double the job's start.
-                os.mkdir(name, dir_fd=folder)
-            except FileExistsError:
-                pass
-        inner = os.open(name, FOLDER, dir_fd=folder)
-        os.close(folder)
+        try:
+            if make:
+                try:  # noqa: SIM105  # `contextlib` would double the job's start.
+                    os.mkdir(name, dir_fd=folder)
+                except FileExistsError:
+                    pass
+            inner = os.open(name, FOLDER, dir_fd=folder)
+        finally:
+            os.close(folder)
         folder = inner
     return folder
 
@@ -48,17 +50,35 @@ def describe(path: str, status: os.stat_result) -> bytes:
     return b"%d %d %d %b\0" % (status.st_mode, status.st_size, status.st_mtime_ns, os.fsencode(path))
 
 
-def read(source: BufferedReader, sink: BufferedWriter, root: str, path: str) -> None:
-    """Print the file's description, then at most as many bytes as that says."""
+def read(source: BufferedReader, sink: BufferedWriter, root: str, paths: list[str]) -> None:
+    """Print each file's description and bytes, or else `!` and an errno. A file that shrinks ends the output."""
+    for path in paths:
+        try:
+            fd, status = _open_file(root, path)
+        except OSError as error:
+            sink.write(b"!%d\0" % (error.errno or 0))
+            continue
+        sink.write(describe("", status))
+        left = status.st_size
+        while left and (piece := os.read(fd, min(left, _PIECE))):
+            sink.write(piece)
+            left -= len(piece)
+        os.close(fd)
+        if left:
+            return
+
+
+def _open_file(root: str, path: str) -> tuple[int, os.stat_result]:
     *folders, name = _resolve(root, path) or ["."]
-    fd = os.open(name, FILE, dir_fd=_enter(os.open(root, FOLDER), folders))
+    folder = _enter(os.open(root, FOLDER), folders)
+    try:
+        fd = os.open(name, FILE, dir_fd=folder)
+    finally:
+        os.close(folder)
     if not stat.S_ISREG((status := os.fstat(fd)).st_mode):
+        os.close(fd)
         raise OSError(errno.ENXIO, "not a regular file")
-    sink.write(describe("", status))
-    left = status.st_size
-    while left and (piece := os.read(fd, min(left, _PIECE))):
-        sink.write(piece)
-        left -= len(piece)
+    return fd, status
 
 
 def write(source: BufferedReader, sink: BufferedWriter, root: str, paths: list[str]) -> None:

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Literal
 
@@ -21,6 +21,7 @@ from plugbox.errors import (
     PlugboxError,
     StorageFull,
 )
+from plugbox.pacing import Share
 from plugbox.sandbox import layout
 from plugbox.sandbox.guest import files, produced
 from plugbox.sandbox.process import Process
@@ -28,7 +29,7 @@ from plugbox.sandbox.sandbox import Job
 from plugbox.sessions.data.transfer import Content, feeding, pieces, send, unless_stalled
 from plugbox.sessions.interface import SessionInterface
 
-_LISTING_BYTES = 32 << 20
+_LISTING_BYTES, _HEAD_BYTES = 32 << 20, 100
 _DESCRIPTION = re.compile(rb"([+~]?)(\d{1,6}) (\d{1,19}) (-?\d{1,28}) (.*)", re.DOTALL)
 
 Kind = Literal["file", "folder", "symlink", "other"]
@@ -53,21 +54,51 @@ class Produced(Entry, frozen=True):
     new: bool
 
 
+class _Output:
+    """What the job `files.read` prints: file after file."""
+
+    def __init__(self, job: Process) -> None:
+        self._job, self._unread, self._share = job, memoryview(b""), Share()
+
+    async def next_file(self, path: str) -> "Download":
+        """The file before it must have been read to its end."""
+        if self._share.spent:
+            await self._share.renew()
+        head = b""
+        while b"\0" not in head and len(head) < _HEAD_BYTES and await self._fill():
+            start = bytes(self._unread[:_HEAD_BYTES])
+            head += await self.take(start.find(b"\0") + 1 or len(start))
+        if failure := re.fullmatch(rb"!(\d{1,4})\0", head):
+            raise _explained(JobFailed(os.strerror(number := int(failure[1])), number), path, writing=False)
+        return Download(_entry(head.removesuffix(b"\0") + path.encode()), self)
+
+    async def take(self, most: int) -> bytes:
+        """Nothing at the end."""
+        await self._fill()
+        data, self._unread = self._unread[:most], self._unread[most:]
+        return bytes(data)
+
+    async def _fill(self) -> bool:
+        if not self._unread:
+            self._unread = memoryview(await unless_stalled(self._job.stdio.read()))
+        if not self._unread:
+            await unless_stalled(self._job.succeeded())
+        return bool(self._unread)
+
+
 class Download:
     """An open file. Iterating yields exactly `size` bytes, or raises."""
 
-    def __init__(self, entry: Entry, first: bytes, job: Process) -> None:
+    def __init__(self, entry: Entry, output: _Output) -> None:
         self.path, self.size, self.modified = entry.path, entry.size, entry.modified
-        self._first, self._job = first, job
+        self._left, self._output = entry.size, output
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        left, self._first, data = self.size, b"", self._first
-        while left:
-            if not (data := data or await unless_stalled(self._job.stdio.read())):
-                await unless_stalled(self._job.succeeded())
+        while self._left:
+            if not (data := await self._output.take(self._left)):
                 raise FileConflict(f"`{self.path}` shrank while it was read; read it again.")
-            yield data[:left]
-            left, data = max(left - len(data), 0), b""
+            self._left -= len(data)
+            yield data
 
 
 class Files:
@@ -103,17 +134,26 @@ class Files:
     @asynccontextmanager
     async def open(self, path: str) -> AsyncIterator[Download]:
         """A regular file, to stream."""
-        path = checked_path(path)
+        async with self._reading([path := checked_path(path)]) as output:
+            yield await output.next_file(path)
+
+    async def open_each(self, paths: Sequence[str]) -> AsyncGenerator[Download, None]:
+        """In turn, those of the paths that are regular files of the workspace. One job reads them all."""
+        async with self._reading(paths := [checked_path(path) for path in paths]) as output:
+            for path in paths:
+                try:
+                    file = await output.next_file(path)
+                except (FileNotFound, OutsideWorkspace):
+                    continue
+                yield file
+                async for _ in file:  # What the caller has left unread.
+                    pass
+
+    @asynccontextmanager
+    async def _reading(self, paths: Sequence[str]) -> AsyncIterator[_Output]:
         async with self._session.using() as live:
-            with await unless_stalled(live.sandbox.job(files.read, layout.WORKSPACE, path)) as job:
-                data = b""
-                while b"\0" not in data and len(data) < 100 and (more := await unless_stalled(job.stdio.read())):
-                    data += more
-                if not data:
-                    with _explaining(path):
-                        await unless_stalled(job.succeeded())
-                head, _, first = data.partition(b"\0")
-                yield Download(_entry(head[:100] + path.encode()), first, job)
+            with await unless_stalled(live.sandbox.job(files.read, layout.WORKSPACE, paths)) as job:
+                yield _Output(job)
 
     async def read(self, path: str) -> bytes:
         """A whole file, of at most `limits.message_bytes`. Use `open` for a larger one."""
