@@ -23,7 +23,6 @@ from plugbox.plugins.model import Plugin, Preferences, SharedFolder, StdioServer
 from plugbox.plugins.packages.paths import is_unicode
 from plugbox.plugins.packages.sources import real_path
 from plugbox.sandbox import layout
-from plugbox.sandbox.protected_paths import check_folder
 from plugbox.settings import Settings
 
 _PATH_TYPES = ("directory", "file")
@@ -73,7 +72,7 @@ def changed(plugin: Plugin, options: argparse.Namespace, settings: Settings) -> 
     for host in (*options.allow_host, *(host for _, hosts in options.secret for host in hosts)):
         parse_entry(host)
     for folder in options.folder:
-        check_folder(Path(folder.path), settings.home)
+        _check_folder(Path(folder.path), settings)
     values = {key: _checked(plugin, key, [it for its, it in options.set if its == key]) for key, _ in options.set}
     args = {} if options.no_args else old.args
     grants = [it for variable, hosts in options.secret for it in _grants(plugin, variable, hosts, options.server)]
@@ -119,7 +118,7 @@ def completed(plugin: Plugin, preferences: Preferences, settings: Settings) -> P
     preferences = replace(preferences, options=values)
     for _, folder in _unseen(plugin, preferences):
         if agrees(one_line(f"Let {plugin.name} read and write {folder}?")):
-            check_folder(folder, settings.home)
+            _check_folder(folder, settings)
             shared = SharedFolder(path=str(folder), read_only=False)
             preferences = replace(preferences, folders=(*preferences.folders, shared))
     secrets = list(preferences.secrets)
@@ -249,3 +248,9 @@ def _pair(text: str) -> tuple[str, str]:
     if not key or not has_value:
         raise argparse.ArgumentTypeError("give a name, = and a value")
     return key, value
+
+
+def _check_folder(folder: Path, settings: Settings) -> None:
+    from plugbox.sandbox.protected_paths import check_folder  # It brings asyncio: a quarter of the command's time.
+
+    check_folder(folder, settings.home)

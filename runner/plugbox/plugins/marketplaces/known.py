@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlencode, urlsplit
@@ -54,7 +55,7 @@ class Marketplace(Struct, frozen=True, kw_only=True):
     def catalogue(self, limits: Limits) -> Catalogue:
         if self.kind == "folder":
             return _folder_catalogue(Path(self.source), limits)
-        return read_catalogue(Document("marketplace.json", self.text.encode(), limits))
+        return _parsed("marketplace.json", self.text.encode(), limits)
 
 
 def add(source: str, settings: Settings, *, name: str | None = None) -> Marketplace:
@@ -193,6 +194,12 @@ def _folder_catalogue(root: Path, limits: Limits) -> Catalogue:
     with (root / path).open("rb") as file:
         if len(data := file.read(_CATALOGUE_BYTES + 1)) > _CATALOGUE_BYTES:
             raise InvalidInput(f"{root / path} has over {_CATALOGUE_BYTES:,} bytes.")
+    return _parsed(path, data, limits)
+
+
+@lru_cache(maxsize=4)
+def _parsed(path: str, data: bytes, limits: Limits) -> Catalogue:
+    """A command that installs, checks or updates many plugins asks for their catalogue once for each."""
     return read_catalogue(Document(path, data, limits))
 
 
