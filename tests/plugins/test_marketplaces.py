@@ -63,6 +63,22 @@ def test_a_plugin_is_found_installed_at_the_known_commit_and_updated(cli, tmp_pa
     assert "is not added" in cli("plugins", "update", status=1).stderr
 
 
+def test_a_repositorys_own_plugins_install_with_no_further_download(tmp_path, settings):
+    shop, files = tmp_path / "shop", {FILE: catalogue({"name": "demo", "source": "./p"})}
+    marketplace = known.add(committed(shop, files | version("1", "p/")), settings)
+    committed(shop, version("2", "p/"))
+    known.update(known.update(marketplace, settings), settings)
+    [kept] = settings.home.glob("marketplaces/commits-v1/*")
+    shop.rename(tmp_path / "away")
+    assert load("demo@shop", settings=settings).manifest["version"] == "2"
+
+    (tmp_path / "away").rename(shop)
+    shutil.rmtree(kept / "objects/pack")
+    assert load("demo@shop", settings=settings).manifest["version"] == "2"
+    known.remove("shop", settings.home)
+    assert not kept.exists()
+
+
 @pytest.mark.parametrize(
     ("file", "source", "fields"),
     [

@@ -18,7 +18,7 @@ from plugbox.plugins.formats.documents import read_json_file
 from plugbox.plugins.formats.marketplace import CatalogueEntry
 from plugbox.plugins.formats.server_json import RegistryPackage, registry_server
 from plugbox.plugins.layouts import REGISTRY_FILE
-from plugbox.plugins.marketplaces.known import Marketplace, ask_registry
+from plugbox.plugins.marketplaces.known import Marketplace, ask_registry, kept_commits
 from plugbox.plugins.packages.archives.reading import read_archive
 from plugbox.plugins.packages.folder import read_folder
 from plugbox.plugins.packages.git import read_commit
@@ -87,7 +87,7 @@ def registry_package(entry: object, origin: str, settings: Settings) -> Tree:
 def _from_within(folder: str, marketplace: Marketplace, settings: Settings) -> Tree:
     if git := git_source(marketplace.source) if marketplace.kind == "git" else None:
         folder = posixpath.join(git.folder, folder).rstrip("/")
-        return read_commit(replace(git, ref=marketplace.commit, folder=folder), settings)
+        return read_commit(replace(git, ref=marketplace.commit, folder=folder), settings, kept_commits(settings.home))
     path = Path(marketplace.source, folder.replace("\0", "")).resolve()
     if marketplace.kind != "folder" or not path.is_dir() or not path.is_relative_to(marketplace.source):
         raise PluginNotFound(f"{quoted(folder)} is not a folder within {marketplace.source}.")

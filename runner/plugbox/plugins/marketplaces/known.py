@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -84,6 +85,12 @@ def remove(name: str, home: Path) -> None:
         raise _unknown(name)
     with using_state():
         _path(home, name).unlink()
+    _delete_unused_commits(home)
+
+
+def kept_commits(home: Path) -> Path:
+    """Each marketplace's commit stays here as it was fetched, so that its plugins need no download of their own."""
+    return home / "marketplaces" / "commits-v1"
 
 
 def named(name: str, home: Path) -> Marketplace:
@@ -161,7 +168,7 @@ def _fetched(source: str, settings: Settings) -> Marketplace:
     if not (git := git_source(source)):
         return Marketplace(name="", source=str(real_path(source)), kind="folder")
     try:
-        commit, data = read_first_file(git, MARKETPLACE_FILES, _CATALOGUE_BYTES, settings)
+        commit, data = read_first_file(git, MARKETPLACE_FILES, _CATALOGUE_BYTES, settings, kept_commits(settings.home))
     except FetchFailed:
         registry = re.sub(r"/v0(\.\d+)?(/servers)?$", "", str(git))
         with suppress(PlugboxError):
@@ -223,7 +230,16 @@ def _write(marketplace: Marketplace, home: Path) -> Marketplace:
     path = _path(home, marketplace.name)
     with using_state(), replacing(private_folder(path.parent) / path.name) as file:
         file.write(msgspec.json.encode(marketplace))
+    _delete_unused_commits(home)
     return marketplace
+
+
+def _delete_unused_commits(home: Path) -> None:
+    if kept := list(kept_commits(home).glob("*")):
+        used = {marketplace.commit for marketplace in all_marketplaces(home)}
+        for folder in kept:
+            if folder.name not in used:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _unknown(name: str) -> PluginNotFound:

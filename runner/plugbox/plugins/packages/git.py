@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -20,7 +20,7 @@ from plugbox.plugins.packages.sources import GitSource
 from plugbox.plugins.packages.spool import Spool, scratch_folder
 from plugbox.plugins.packages.tree import PIECE_BYTES, Tree
 from plugbox.settings import Limits, Settings
-from plugbox.state import using_state
+from plugbox.state import private_folder, using_state
 
 _FETCH_SECONDS = 900
 _ENTRIES_PER_FILE = 10
@@ -39,19 +39,27 @@ _CONFIG = {
 _REPOSITORY_VARIABLES = ("GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_PREFIX")
 
 
-def read_commit(source: GitSource, settings: Settings) -> Tree:
+def read_commit(source: GitSource, settings: Settings, kept: Path | None = None) -> Tree:
+    """The commit is not fetched if `read_first_file` has left it in `kept`, and it can be read there."""
+    if kept and (kept / source.ref).is_dir():
+        with suppress(PluginNotFound, EOFError, OSError):
+            return _Repository(kept / source.ref, source, settings.limits).read(source.ref, Spool(settings.home))
     with _repository(source, settings) as repository:
         return repository.read(repository.fetch(), Spool(settings.home))
 
 
-def read_first_file(source: GitSource, paths: Sequence[str], max_bytes: int, settings: Settings) -> tuple[str, bytes]:
-    """The commit's id, and the first of `paths` that it has. Raises `PluginNotFound`."""
+def read_first_file(
+    source: GitSource, paths: Sequence[str], max_bytes: int, settings: Settings, kept: Path | None = None
+) -> tuple[str, bytes]:
+    """The commit's id, and the first of `paths` that it has. The commit stays in `kept`. Raises `PluginNotFound`."""
     with _repository(source, settings) as repository:
         commit = repository.ask(100, "rev-parse", "--verify", f"{repository.fetch()}^{{commit}}").decode().strip()
         for path in paths:
             with suppress(PluginNotFound):
-                blob = f"{commit}:{posixpath.join(source.folder, path)}"
-                return commit, repository.ask(max_bytes, "cat-file", "blob", blob)
+                data = repository.ask(max_bytes, "cat-file", "blob", f"{commit}:{posixpath.join(source.folder, path)}")
+                if kept:
+                    repository.move(private_folder(kept) / commit)
+                return commit, data
     raise PluginNotFound(f"{source} has none of these files: {', '.join(paths)}.")
 
 
@@ -117,12 +125,16 @@ class _Repository:
             raise FetchFailed(f"Cannot fetch {self._source}: {failure}")
         return name
 
+    def move(self, place: Path) -> None:
+        """Outlast the scratch folder, in place of an earlier copy."""
+        shutil.rmtree(place, ignore_errors=True)
+        with suppress(OSError):  # Another command has just put the same commit there.
+            self._folder.rename(place)
+
     def read(self, commit: str, spool: Spool) -> Tree:
         listing = Listing(self._limits)
         blobs = self._list(f"{commit}:{self._source.folder}", listing)
-        requests = self._folder / "wanted"
-        requests.write_bytes(b"".join(name + b"\n" for _, name, _ in blobs.values()))
-        with requests.open("rb") as wanted, self._output("cat-file", "--batch", "--buffer", stdin=wanted) as output:
+        with self._objects(name for _, name, _ in blobs.values()) as output:
             for path, (mode, _, size) in blobs.items():
                 if not output.readline().endswith(b" blob %d\n" % size):
                     raise EOFError
@@ -165,6 +177,14 @@ class _Repository:
                     listing.admit(path, int(size))
                     blobs[path] = (mode, name, int(size))
         return blobs
+
+    @contextmanager
+    def _objects(self, names: Iterable[bytes]) -> Iterator[IO[bytes]]:
+        with tempfile.TemporaryFile(dir=self._folder) as wanted:
+            wanted.writelines(name + b"\n" for name in names)
+            wanted.seek(0)
+            with self._output("cat-file", "--batch", "--buffer", stdin=wanted) as output:
+                yield output
 
     def _run(self, *arguments: str) -> str:
         """Why git failed, or nothing."""
