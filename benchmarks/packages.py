@@ -54,7 +54,7 @@ async def floor(folder: Path) -> float:
 
 async def load_and_write(source: Path, settings: Settings) -> float:
     backend = open_backend(settings)
-    sandbox = await Sandbox.start(backend, new_storage(), None)
+    sandbox = await Sandbox.start(backend, new_storage())
     try:
         await write_packages(sandbox, {})  # The sandbox's own start is another benchmark's.
         start = time.perf_counter()

@@ -94,7 +94,8 @@ class PreparedServer:
     async def _from_install(self, sandbox: Sandbox, request: InstallRequest) -> Launch | None:
         installs, self._install = self._installs, None
         signs = request.signs_of_own_setup(self._launch.cwd, self._path_in(sandbox))
-        state = await sandbox.ask(jobs.survey, *signs, request.install("").changes)
+        # As the plugin, so that a session of format 1 has given it its earlier downloads by then.
+        state = await sandbox.ask(jobs.survey, *signs, request.install("").changes, identity=self._launch.identity)
         if state == jobs.OWN_SETUP and self._pins:
             reason = "this session has its own download or registry for it, which the lock file does not cover."
             raise ServerFailed(f"{reason} Name another with --session.", server=self._name)
