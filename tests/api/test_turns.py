@@ -111,7 +111,8 @@ async def test_sigterm_lets_a_turn_end_for_a_bounded_time(start_agent_worker, mo
     with worker.http.stream("GET", f"{url}/events") as stream:
         worker.process.terminate()
         await eventually(lambda: worker.http.get("/healthz").status_code == 503)
-        refusal(worker.http.post(f"{SESSIONS}/t/turns", json=TURN), 503, "harness_unavailable")
+        refusal(refused := worker.http.post(f"{SESSIONS}/t/turns", json=TURN), 503, "harness_unavailable")
+        assert refused.headers.get("connection") == "close", "else a retry comes back to this worker"
         if status == "completed":
             pause.set()
         assert list(data_of(stream))[-1]["status"] == status

@@ -17,6 +17,7 @@ from plugbox.errors import (
     PlugboxError,
     RouteNotFound,
     ServerFailed,
+    ShuttingDown,
     StorageFull,
 )
 from plugbox.log import Log
@@ -80,4 +81,6 @@ def error_response(error: PlugboxError) -> Response:
         headers["Allow"] = error.detail["allow"]
     elif error.status == 503 or (error.status == 429 and "retry_after_ms" in error.detail):
         headers["Retry-After"] = str(math.ceil(error.detail.get("retry_after_ms", 1000) / 1000))
+    if isinstance(error, ShuttingDown):  # A balancer picks a worker for each connection, so a retry needs a new one.
+        headers["Connection"] = "close"
     return Response(msgspec.json.encode(error.envelope()), error.status, headers, "application/json")
