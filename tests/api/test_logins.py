@@ -79,6 +79,16 @@ def test_a_harnesss_login_serves_its_sessions_and_a_gateway_can_take_the_callbac
     refusal(http.post(f"{owner}/logins", json={"server": "near"}), 404, "plugbox_server_not_found")
 
 
+async def test_a_login_moves_from_sqlite_to_postgresql_and_leaves_no_file(start_worker, provider, far, database_url):
+    worker = start_worker(network=Network(policy="allowlist", allow_hosts=provider.hosts))
+    ok(worker.http.put(S, json=far))
+    assert "You are logged in" in browse(approved(worker.http, S)).text
+    worker.stop()
+    worker.env |= environment_for(database_url)
+    worker.start()
+    assert is_logged_in(worker.http) and not list(worker.home.glob("logins/v1/*/*"))
+
+
 async def test_with_postgresql_a_login_at_one_worker_serves_at_another(
     start_worker, provider, far, postgres, database_url
 ):

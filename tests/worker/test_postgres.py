@@ -78,23 +78,6 @@ def test_what_sqlite_holds_moves_over_with_its_packages_and_its_secrets_encrypte
     assert "Both PostgreSQL and" in refused.stderr
 
 
-def test_a_dump_and_the_state_folder_restore_a_worker(start_worker, postgres, database_url, tmp_path):
-    worker = start_worker(environment_for(database_url))
-    ok(worker.http.put(S, json=WITH_NOTES))
-    call(worker, "notes", "add", text="saved")
-    worker.stop()
-    postgres.run("pg_dump", "--format", "custom", "--file", "dump", database_url)
-    subprocess.run(["tar", "-C", worker.home, "-cpf", tmp_path / "state.tar", "."], check=True)
-    shutil.rmtree(worker.home)
-
-    worker.home.mkdir()
-    subprocess.run(["tar", "-C", worker.home, "-xpf", tmp_path / "state.tar"], check=True)
-    postgres.run("pg_restore", "--dbname", restored := postgres.new_database(), "dump")
-    worker.env |= environment_for(restored)
-    worker.start()
-    assert call(worker, "notes", "list") == "saved"
-
-
 async def test_while_the_database_is_away_requests_get_503_and_a_turn_goes_on(
     start_worker, postgres, database_url, model
 ):

@@ -16,7 +16,7 @@ from plugbox.api.gateway import turns as gateway_turns
 from plugbox.api.gateway import workspace as gateway_workspace
 from plugbox.api.http.access import Access
 from plugbox.api.middleware import Middleware
-from plugbox.api.routes import files, logins, mcp, operation, sessions, turns
+from plugbox.api.routes import backup, files, logins, mcp, operation, sessions, turns
 from plugbox.api.schemas import Envelope
 from plugbox.api.service import Service
 from plugbox.api.uhp import discovery, harnesses, responses
@@ -42,7 +42,7 @@ def build_app(service: Service, token: str, middleware: Wrapper | None = None) -
         generate_unique_id_function=_operation_id,
     )
     api.state.dialects = {}
-    routers = [it.router for it in (sessions, turns, files, mcp, logins, operation)]
+    routers = [it.router for it in (sessions, turns, files, mcp, logins, operation, backup)]
     routers += [it.public for it in (logins, operation, discovery)]
     if service.serves_uhp:
         routers += [it.router for it in (responses, uhp_sessions, uhp_files, harnesses, discovery)]

@@ -32,6 +32,7 @@ COMMANDS = {
     "activity": "show what plugins have called and contacted",
     "serve": "run the HTTP worker",
     "tokens": "give the worker's tenants tokens, limits and model keys",
+    "backup": "save a worker's whole deployment as one file, or restore it",
     "completion": "print the script that completes commands in a shell",
     "chat": "use an agent's own terminal interface, sandboxed",
     "connect": "make Plugbox the one MCP entry in an editor's config",

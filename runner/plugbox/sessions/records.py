@@ -61,6 +61,8 @@ class Registry:
 
     def __init__(self, home: Path) -> None:
         self._sessions, self._trash = home / "sessions", home / "trash"
+        #: Whether `touch` does anything. A backup is no use of a session.
+        self.notes_use = True
 
     def folder(self, session_id: str) -> Path:
         """The session's folder on this machine, for its locks and logs. No sandbox sees it."""
@@ -107,7 +109,8 @@ class Registry:
     async def touch(self, session_id: str) -> None:
         """Note that the session is in use now. The file's time holds that, so that nothing is rewritten."""
         with suppress(FileNotFoundError):
-            os.utime(self.folder(session_id) / _FILE)
+            if self.notes_use:
+                os.utime(self.folder(session_id) / _FILE)
 
     async def condemn(self, record: Record) -> None:
         """Delete the session in one atomic step. The caller then removes its storage, and calls `forget`."""

@@ -44,15 +44,17 @@ class Worker:
         tenant.principal = principal
         return tenant
 
+    def tenant_named(self, name: str) -> Tenant:
+        """A principal's part, for work that none of its limits bears on."""
+        return self._tenants.get(name) or self.tenant(Principal(name))
+
     async def take_over(self, session_id: str) -> None:
         """Drop what is in memory of a stopped session that has been with a worker of another state folder."""
         session, principal = self.runner.session(session_id), principal_of(session_id)
         lost = not self.database.shared and await self.runner.registry.find(session_id) is not None
         if not self.database.shared:
             await self.rows.delete(session_id)
-        await (self._tenants.get(principal) or self.tenant(Principal(principal))).configurations.forget(
-            session, lost=lost
-        )
+        await self.tenant_named(principal).configurations.forget(session, lost=lost)
 
     async def has(self, owner: Owner) -> bool:
         """Whether the session or harness still exists."""

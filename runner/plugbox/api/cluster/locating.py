@@ -11,8 +11,10 @@ from starlette.types import Message, Receive, Scope
 
 from plugbox.api.http.access import SHARES
 from plugbox.api.middleware import session_of
+from plugbox.api.routes.backup import BACKUP
 from plugbox.api.service import TENANT, service_of, tenant_of
 from plugbox.api.uhp.objects import session_in
+from plugbox.sessions.records import check_id
 from plugbox.worker.store.tables import responses, task_sessions
 from plugbox.worker.tasks.responses import first_session_of, response_id_for
 
@@ -36,6 +38,8 @@ async def locate(scope: Scope, receive: Receive) -> tuple[str | None, Receive]:
     if TENANT not in scope:
         return None, receive
     tenant = tenant_of(request)
+    if path.startswith(f"{BACKUP}/") and not tenant.name:
+        return check_id(path.removeprefix(f"{BACKUP}/")), receive
     if not path.startswith("/v1/"):
         return None if (name := session_of(scope)) is None else tenant.id_of(name), receive
     if not service.serves_uhp:

@@ -14,6 +14,7 @@ from plugbox.api.schemas import Deleted, FileList, FileWritten, Library
 from plugbox.api.service import tenant_of
 from plugbox.sessions.data.checkpoints import Restored, max_archive_bytes
 from plugbox.sessions.data.files import checked_path
+from plugbox.sessions.session import Session
 
 
 class _FilePath(PathConvertor):
@@ -61,7 +62,10 @@ async def delete_file(request: Request, id: str, path: str) -> Deleted:
 @router.get("/checkpoint", response_class=Response, responses=gives(GZIP))
 async def make_checkpoint(request: Request, id: str) -> Response:
     """The workspace, the conversations and all PLUGIN_DATA, as a gzip tar. Its `ETag` is its SHA-256."""
-    session = await tenant_of(request).session(id)
+    return await checkpoint_of(await tenant_of(request).session(id))
+
+
+async def checkpoint_of(session: Session) -> Response:
     holding = AsyncExitStack()
     archive = await holding.enter_async_context(session.checkpoint())
     return Streamed(archive, {"Content-Length": str(archive.size), "ETag": f'"{archive.sha256}"'}, GZIP, holding)

@@ -58,7 +58,7 @@ class ClusterRegistry(Registry):
 
     async def touch(self, session_id: str) -> None:
         with suppress(SandboxError):  # A stop must not fail for this.
-            if record := await self.find(session_id):
+            if self.notes_use and (record := await self.find(session_id)):
                 changes = {"metadata": {"annotations": {_USED: str(time.time())}}}
                 await self._cluster.patch(CLAIMS, objects.name_of(record.storage), changes)
 

@@ -21,8 +21,8 @@ class Database:
     """The worker's store. `open_database` gives one that has this version's tables."""
 
     def __init__(self, kind: Sqlite | Postgres) -> None:
-        #: `shared` says whether workers on other machines use it too.
-        self.kind, self.shared = kind, kind.shared
+        #: `shared` says whether workers on other machines use it too, and `sealed` whether secrets are encrypted.
+        self.kind, self.shared, self.sealed = kind, kind.shared, kind.sealed
         # Threads of their own, so that a database which is slow or away holds up nothing else.
         self._readers = ThreadPoolExecutor(8, "plugbox-store")
         self._writers = ThreadPoolExecutor(kind.writers, "plugbox-store")
@@ -33,6 +33,10 @@ class Database:
     def read_now(self, work: Callable[[Connection], T]) -> T:
         """As `read`, for a caller that is on a thread already."""
         return self._transact(self.kind.reader, work)
+
+    def read_snapshot(self, work: Callable[[Connection], T]) -> T:
+        """As `read_now`, and all its queries see the same moment."""
+        return self._transact(self.kind.snapshot, work)
 
     async def rows(self, query: Executable) -> list[Row[Any]]:
         return await self.read(lambda connection: list(connection.execute(query)))

@@ -19,17 +19,20 @@ _SCHEMA_LOCK = int.from_bytes(b"plugbox")
 
 
 class Sqlite:
-    """A file of the state folder. It has one writer at a time."""
+    """A file of the state folder. It has one writer at a time. Only a backup's has a key."""
 
     shared, writers = False, 1
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, key: str = "") -> None:
         with using_state():
             if not (path := private_folder(home) / FILE).exists():
                 path.touch(0o600)  # It holds credentials. SQLite gives its other files the same mode.
         self.reader = self._engine(path, "BEGIN", "FULL")
         self.synced = self._engine(path, "BEGIN IMMEDIATE", "FULL")
         self.unsynced = self._engine(path, "BEGIN IMMEDIATE", "NORMAL")
+        self.snapshot, self.sealed = self.reader, bool(key)
+        for engine in (self.reader, self.synced, self.unsynced) if key else ():
+            seal_with(engine, key.strip())
 
     def lock_schema(self, connection: Connection) -> None:
         """Each write has the whole file to itself already."""
@@ -61,7 +64,7 @@ class Sqlite:
 class Postgres:
     """A server that several workers share. Every write is synced, since a crash of it does not stop their turns."""
 
-    shared, writers = True, 6
+    shared, sealed, writers = True, True, 6
 
     def __init__(self, url: str, key: str) -> None:
         try:
@@ -84,6 +87,7 @@ class Postgres:
             raise PlugboxError("PostgreSQL needs the extra: pip install 'plugbox[postgres]'.") from None
         seal_with(engine, key)
         self.reader = self.synced = self.unsynced = engine
+        self.snapshot = engine.execution_options(isolation_level="REPEATABLE READ")
 
     def lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_SCHEMA_LOCK)))

@@ -1,18 +1,21 @@
 """Keeps OAuth logins in a database that several workers share, so that a login follows its session."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from sqlalchemy import ColumnElement, Connection, or_, select
 
 from plugbox.errors import PlugboxError
+from plugbox.gate.oauth.stored import LOCAL
 from plugbox.worker.store.database import Database
 from plugbox.worker.store.tables import logins
-from plugbox_bridge.oauth.store import TokenStore
+from plugbox_bridge.oauth.store import TokenStore, digest
 
 T = TypeVar("T")
 
@@ -84,6 +87,24 @@ class SharedTokenStore(TokenStore):
 
     def _transact(self, work: Callable[[Connection], T]) -> T:
         return asyncio.run_coroutine_threadsafe(self._database.write(work), self._loop).result()
+
+
+class LoginFiles(TokenStore):
+    """The logins that a worker has kept in its state folder. Those of the commands are not the worker's."""
+
+    def copy_to(self, connection: Connection) -> None:
+        for owner in self._owners():
+            for name in (str(path.relative_to(self.folder)) for path in owner.rglob("*") if path.is_file()):
+                if (entry := self._entry(name)) and (value := self.get(name)):
+                    ttl = math.ceil(entry.expires_at - time.time()) if entry.expires_at else None
+                    _replace(connection, name, logins.c.name == name, value, ttl)
+
+    def delete(self) -> None:
+        for owner in self._owners():
+            self.remove(owner.name)
+
+    def _owners(self) -> list[Path]:
+        return [path for path in Path(self.folder).glob("*") if path.is_dir() and path.name != digest(LOCAL)]
 
 
 def _expired() -> ColumnElement[bool]:

@@ -12,7 +12,7 @@ from plugbox.gate.oauth.stored import shared_stores
 from plugbox.log import log
 from plugbox.settings import Settings
 from plugbox.worker.store import tables
-from plugbox.worker.store.blobs import put_file
+from plugbox.worker.store.copying import NotEmpty, fill
 from plugbox.worker.store.database import Database
 from plugbox.worker.store.engines import FILE, Postgres, Sqlite
 from plugbox.worker.store.logins import SharedTokenStore
@@ -36,12 +36,22 @@ async def open_database(settings: Settings) -> AsyncIterator[Database]:
             return
         await database.write(_check_key)
         if await asyncio.to_thread(_has_own_store, home):
-            await _move(home, database)
+            await _move(settings, database)
         shared_stores[home] = SharedTokenStore(database)
         try:
             yield database
         finally:
             shared_stores.pop(home, None)
+
+
+@asynccontextmanager
+async def open_file(folder: Path, key: str) -> AsyncIterator[Database]:
+    """A store that no worker uses, such as a backup's. With a `key`, its secrets are encrypted."""
+    with closing(Database(Sqlite(folder, key))) as database:
+        await _upgrade(database, None)
+        if key:
+            await database.write(_check_key)
+        yield database
 
 
 async def _upgrade(database: Database, home: Path | None) -> None:
@@ -77,26 +87,17 @@ def _has_own_store(home: Path) -> bool:
     return any(path.read_bytes().startswith(b'{"format":1') for path in home.glob("sessions/*/configuration.json"))
 
 
-async def _move(home: Path, target: Database) -> None:
-    """Copy the packages and then, in one transaction, every row. The file stays, under another name."""
-    copied = [table for table in tables.metadata.sorted_tables if table is not tables.key_check]
-
-    def copy(source: Connection, destination: Connection) -> None:
-        target.kind.lock_schema(destination)
-        for table in tables.harnesses, tables.sessions, tables.principals, tables.uploads:
-            if source.execute(select(table).limit(1)).first() and destination.execute(select(table).limit(1)).first():
-                raise StateError(
-                    f"Both PostgreSQL and {home / FILE} hold {table.name}. Name an empty database to move the file's "
-                    "content there, or move the file away to go on without it."
-                )
-        for table in copied:
-            for rows in source.execute(select(table).execution_options(yield_per=32)).partitions():
-                destination.execute(table.insert(), [row._asdict() for row in rows])
-
+async def _move(settings: Settings, target: Database) -> None:
+    """The file stays, under another name."""
+    home = settings.home
     with closing(Database(Sqlite(home))) as own:
         await _upgrade(own, home)
-        for path in *home.glob("packages-v1/*"), *home.glob("tenants/*/packages-v1/*"):
-            await put_file(target, path.relative_to(home).as_posix(), path)
-        await target.write(lambda destination: own.read_now(lambda source: copy(source, destination)))
+        try:
+            await fill(target, own, settings)
+        except NotEmpty:
+            raise StateError(
+                f"Both PostgreSQL and {home / FILE} hold records. Name an empty database to move the file's "
+                "content there, or move the file away to go on without it."
+            ) from None
     (home / FILE).rename(home / f"{FILE}.moved")
     log.info("store_moved", kept=str(home / f"{FILE}.moved"))

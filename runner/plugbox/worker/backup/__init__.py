@@ -1,0 +1,1 @@
+"""A whole deployment as one file, and back."""
