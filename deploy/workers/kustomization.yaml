@@ -4,3 +4,5 @@ namespace: plugbox
 resources:
   - namespace.yaml
   - worker.yaml
+configurations:
+  - images.yaml

@@ -3,6 +3,14 @@ kind: ServiceAccount
 metadata:
   name: plugbox-worker
 ---
+# The server of deploy/postgres. An entry of this name in the Secret takes its place.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: plugbox
+data:
+  PLUGBOX_WORKER__DATABASE_URL: postgresql://plugbox@plugbox-postgres/plugbox
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -71,19 +79,31 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
-            # The workers must share one token, so there is no start without it.
+            # The workers must share one token and one key, so there is no start without them.
             - name: PLUGBOX_TOKEN
               valueFrom:
                 secretKeyRef:
                   name: plugbox
                   key: PLUGBOX_TOKEN
-          # Any other entry, such as a model's key, or PLUGBOX_WORKER__DATABASE_URL and PLUGBOX_WORKER__DATABASE_KEY.
+            - name: PLUGBOX_WORKER__DATABASE_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: plugbox
+                  key: PLUGBOX_WORKER__DATABASE_KEY
+          # Every other entry, such as the database's password or a model's key. The later source wins.
           envFrom:
+            - configMapRef:
+                name: plugbox
             - secretRef:
                 name: plugbox
           ports:
             - name: http
               containerPort: 8080
+          # The Service goes on sending new connections for a moment after a pod is told to stop.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, "5"]
           readinessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2

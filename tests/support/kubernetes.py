@@ -16,10 +16,9 @@ from tests.support.needs import ROOT, lacking, tool
 
 SESSIONS, WORKERS = "plugbox-test-sessions", "plugbox-test"
 IMAGE = os.environ.get("PLUGBOX_TEST_IMAGE", "localhost/plugbox-agents")
-#: The pods of `scripts/engine`.
-_POD_NETWORK = "10.88.0.0/24"
+#: The node and the pods of `scripts/engine`.
+NODE, _POD_NETWORK = "10.88.0.1", "10.88.0.0/24"
 _CHAIN = "PLUGBOX-POLICY"
-_SPARE_VOLUMES = 40
 #: As it was before any test, since some name a proxy in it.
 _ENVIRONMENT = dict(os.environ)
 
@@ -56,6 +55,11 @@ class Administrator:
 
     def __call__(self, *arguments, namespace=SESSIONS, input=None):
         return kubectl("--kubeconfig", self.kubeconfig, "--namespace", namespace, *arguments, input=input)
+
+    @property
+    def ctr(self):
+        """The command for the throwaway cluster's containerd."""
+        return ["ctr", "--address", self.folder / "containerd.sock", "--namespace", "k8s.io"]
 
     def list(self, kind, selector="", namespace=SESSIONS):
         return json.loads(self("get", kind, "--selector", selector, "--output", "json", namespace=namespace))["items"]
@@ -118,13 +122,13 @@ class Administrator:
         finally:
             self.enforce()
 
-    def stock_volumes(self):
+    def stock_volumes(self, wanted=40):
         """Do a provisioner's work on the throwaway cluster."""
         if not self.folder:
             return
         spare = sum("claimRef" not in it["spec"] for it in self.list("persistentvolumes"))
-        if spare < _SPARE_VOLUMES - 10:
-            self.apply([self._volume(os.urandom(6).hex()) for _ in range(_SPARE_VOLUMES - spare)])
+        if spare < wanted - 10:
+            self.apply([self._volume(os.urandom(6).hex()) for _ in range(wanted - spare)])
 
     def clear(self):
         kinds, ours = "pods,persistentvolumeclaims,leases", "plugbox/role,plugbox/role!=witness"

@@ -338,13 +338,13 @@ class _Handler(BaseHTTPRequestHandler):
 class MockModel(LoopbackServer):
     """Serves while it is used with `with`."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+    def __init__(self, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
+        self.url = f"http://{host}:{self.server_port}/v1"
         self.key = KEY
         #: The inference requests since the last `script`.
         self.requests = []
-        self._steps = deque()
+        self._steps, self._otherwise = deque(), Say("OK")
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -357,9 +357,13 @@ class MockModel(LoopbackServer):
     def script(self, *steps):
         self.requests, self._steps = [], deque(steps)
 
+    def always(self, step):
+        """Answer with this once the script has run out."""
+        self._otherwise = step
+
     def next_step(self, request):
         self.requests.append(request)
-        step = self._steps.popleft() if self._steps else Say("OK")
+        step = self._steps.popleft() if self._steps else self._otherwise
         step = step(request) if callable(step) else step
         if isinstance(step, Fail) and not self._steps:
             self._steps.append(step)

@@ -1,6 +1,7 @@
 """What a test needs of the machine. A lack is a named skip, and in CI a failure."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,13 @@ def shared(path=""):
     if not found.exists():
         pytest.skip(f"lacks ../shared/{path}")
     return found
+
+
+def documented(page, *words):
+    """The one shell example on a page of the docs that has all these words."""
+    blocks = re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / page).read_text())
+    [block] = (it for it in blocks if all(word in it for word in words))
+    return block
 
 
 def tool(path):

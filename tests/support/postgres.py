@@ -1,15 +1,16 @@
-"""A real PostgreSQL on a unix socket, and the worker's settings for it."""
+"""A real PostgreSQL on a unix socket or in an image, and the worker's settings for it."""
 
 import os
 import shutil
 import subprocess
 import tempfile
+from hashlib import sha256
 from pathlib import Path
 
 import psycopg
 import pytest
 
-from tests.support.needs import tool
+from tests.support.needs import lacking, tool
 
 KEY = "0123456789abcdef" * 4
 _NOBODY = 65534
@@ -56,6 +57,21 @@ def postgres():
     yield server
     server.stop()
     shutil.rmtree(server.folder)
+
+
+@pytest.fixture(scope="session")
+def postgres_image(docker_client, tmp_path_factory):
+    """The name of an image that stands in for the official one, with the same server as `postgres`."""
+    recipe, prefix = Path(__file__).with_name("postgres_image"), Path(tool("postgres/conda/bin/postgres")).parents[1]
+    if not docker_client.images(base := "localhost/plugbox-worker:latest"):
+        lacking("the worker's image (scripts/prepare-docker builds it)")
+    inputs = b"".join(it.read_bytes() for it in (*sorted(recipe.iterdir()), prefix.parent / "stamp"))
+    if not docker_client.images(tag := f"localhost/plugbox-test-postgres:{sha256(inputs).hexdigest()[:12]}"):
+        context = shutil.copytree(recipe, tmp_path_factory.mktemp("image") / "context")
+        shutil.copytree(prefix, context / "conda", symlinks=True, ignore=shutil.ignore_patterns("include", "*.a"))
+        arguments = f"--build-arg=BASE={base}", f"--build-arg=PREFIX={prefix.resolve()}"
+        subprocess.run(["docker", "build", "--quiet", "--network=none", "--tag", tag, *arguments, context], check=True)
+    return tag
 
 
 @pytest.fixture

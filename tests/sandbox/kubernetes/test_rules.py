@@ -108,7 +108,7 @@ def test_the_manifests_are_restricted_and_fit_together(deployed):
     for namespace in deployed["Namespace"].values():
         assert namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted"
     worker, witness = (deployed["Deployment"][f"plugbox-{name}"] for name in ("worker", "witness"))
-    for deployment in worker, witness:
+    for deployment in worker, witness, deployed["StatefulSet"]["plugbox-postgres"]:
         assert_restricted(deployment["spec"]["template"]["spec"])
     template = worker["spec"]["template"]
     assert deployed["Service"]["plugbox"]["spec"]["selector"] == template["metadata"]["labels"]
@@ -120,8 +120,17 @@ def test_the_manifests_are_restricted_and_fit_together(deployed):
     assert Settings.load(variables | {"PLUGBOX_HOME": "/nonexistent"}).kubernetes.address
 
 
+def test_the_database_admits_only_the_workers_and_never_gets_their_key(deployed):
+    [policy] = (it for it in deployed["NetworkPolicy"].values() if it["metadata"]["namespace"] == "plugbox")
+    server = deployed["StatefulSet"]["plugbox-postgres"]["spec"]["template"]
+    workers = deployed["Service"]["plugbox"]["spec"]["selector"]
+    assert policy["spec"]["podSelector"]["matchLabels"] == server["metadata"]["labels"]
+    assert [rule["from"] for rule in policy["spec"]["ingress"]] == [[{"podSelector": {"matchLabels": workers}}]]
+    assert "envFrom" not in str(server) and "DATABASE_KEY" not in str(server)
+
+
 def test_the_policies_open_nothing_but_the_witness(deployed):
-    policies = deployed["NetworkPolicy"]
+    policies = {name: it for name, it in deployed["NetworkPolicy"].items() if name != "plugbox-postgres"}
     assert {it["metadata"]["namespace"] for it in policies.values()} == {Kubernetes().namespace}
     assert [it["spec"] for it in policies.values()] == [
         {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]},
