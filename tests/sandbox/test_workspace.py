@@ -1,6 +1,8 @@
 """The user's own folder as the workspace: git on the host runs nothing of the sandbox's, and real tools work."""
 
 import os
+import pickle
+import signal
 import stat
 import subprocess
 import sys
@@ -10,7 +12,7 @@ import pytest
 from plugbox.errors import InvalidInput
 from plugbox.sandbox import protected_paths
 from plugbox.sandbox.backend import Workspace
-from tests.support.sandboxes import python, run
+from tests.support.sandboxes import eventually, python, run
 
 pytestmark = pytest.mark.parametrize("backend_name", ["bubblewrap", "docker"])
 
@@ -20,6 +22,16 @@ monitor() { printf '[core]\\nrepositoryformatversion = 0\\nfsmonitor = "touch %s
 hook() { mkdir -p "$1"; printf '#!/bin/sh\\ntouch %s\\n' "$RAN" > "$1/pre-commit"; chmod +x "$1/pre-commit"; }
 skeleton() { mkdir -p "$1/objects" "$1/refs"; echo 'ref: refs/heads/main' > "$1/HEAD"; }
 repository() { skeleton "$1"; monitor "$1/config"; hook "$1/hooks"; }
+"""
+_RUN_IN_WORKSPACE = """
+import asyncio, pathlib, pickle, sys
+from plugbox import Configuration, Runner, Workspace
+async def main(settings, folder, work):
+    async with Runner(pickle.loads(bytes.fromhex(settings))) as runner:
+        session = await runner.open("s", Configuration(), workspace=Workspace(pathlib.Path(folder)))
+        print((await session.exec(["sh", "-ec", work])).status, flush=True)
+        await asyncio.sleep(60)
+asyncio.run(main(*sys.argv[1:]))
 """
 
 
@@ -35,6 +47,11 @@ def repository(folder):
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
         git(folder, *arguments)
     return folder
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
 
 
 @pytest.fixture
@@ -58,8 +75,8 @@ def share(start_sandbox, tmp_path, monkeypatch):
 
 @pytest.fixture
 def plant(tmp_path):
-    async def attempt(sandbox, script):
-        await run(sandbox, "sh", "-c", _ARM + script, env={"RAN": str(tmp_path / "ran")})
+    async def attempt(sandbox, steps):
+        await run(sandbox, "sh", "-c", _ARM + steps, env={"RAN": str(tmp_path / "ran")})
 
     return attempt
 
@@ -132,7 +149,7 @@ async def test_a_folder_without_git_gets_none(share, project, plant, runs_plante
 
 
 @pytest.mark.parametrize(
-    "script",
+    "steps",
     [
         "repository src/.git",
         "repository src/.git; chmod 111 src/.git src",
@@ -144,9 +161,9 @@ async def test_a_folder_without_git_gets_none(share, project, plant, runs_plante
         "repository src; printf 'bare = false\\nworktree = .\\n' >> src/config",
     ],
 )
-async def test_a_repository_that_the_sandbox_made_is_disarmed(share, project, plant, runs_planted_code, script):
+async def test_a_repository_that_the_sandbox_made_is_disarmed(share, project, plant, runs_planted_code, steps):
     sandbox = await share(project)
-    await plant(sandbox, script)
+    await plant(sandbox, steps)
     await sandbox.aclose()
     assert not runs_planted_code(project / "src")
 
@@ -160,6 +177,59 @@ async def test_a_plain_clone_and_the_users_own_hooks_are_left_alone(share, proje
     before = sorted(project.rglob("*"))
     await sandbox.aclose()
     assert sorted(project.rglob("*")) == before
+
+
+async def test_a_clone_that_the_user_makes_meanwhile_keeps_the_hooks_of_their_template(
+    share, project, plant, runs_planted_code, tmp_path
+):
+    (tmp_path / "template/hooks").mkdir(parents=True)
+    script(tmp_path / "template/hooks/pre-commit", f"touch {tmp_path}/checked")
+    git(project, "config", "--global", "init.templateDir", str(tmp_path / "template"))
+    sandbox = await share(project)
+    git(project, "clone", "-q", ".", "mine")
+    await plant(sandbox, "repository src/.git; rm src/.git/config")
+    await sandbox.aclose()
+    assert not runs_planted_code(project / "src", project / "mine")
+    assert (tmp_path / "checked").exists()
+
+
+@pytest.mark.parametrize("hooks", [".git/hooks", ".husky"])
+async def test_no_commit_skips_hooks_that_were_set_aside_and_git_says_how_to_get_them_back(
+    share, project, tmp_path, hooks
+):
+    sandboxes = await share(project), await share(project)
+    (mine := repository(project / "mine")).joinpath(hooks).mkdir(exist_ok=True)
+    script(mine / hooks / "pre-commit", f"touch {tmp_path}/checked")
+    if hooks == ".husky":
+        git(mine, "config", "core.hooksPath", hooks)
+    for sandbox in sandboxes:
+        await sandbox.aclose()
+    with pytest.raises(subprocess.CalledProcessError) as refused:
+        git(mine, "commit", "--allow-empty", "-m", "unchecked")
+    subprocess.run(["sh", "-ec", refused.value.stderr.splitlines()[-1]], cwd=mine, check=True)
+    git(mine, "commit", "--allow-empty", "-m", "checked")
+    assert (tmp_path / "checked").exists()
+
+
+async def test_a_new_repository_cannot_be_armed_later_through_a_hard_link(share, project, plant, runs_planted_code):
+    sandbox = await share(project)
+    await plant(sandbox, "git init -q src; ln src/.git/config second-name")
+    await sandbox.aclose()
+    await plant(await share(project), "monitor second-name")
+    assert not runs_planted_code(project / "src")
+
+
+async def test_the_folder_is_cleaned_up_after_plugbox_is_killed(share, project, runs_planted_code, settings, tmp_path):
+    (folder := project / "src").chmod(0o2775)
+    await (await share(folder)).aclose()
+    work = f"{_ARM} RAN={tmp_path}/ran; repository new/.git; cp /bin/true program; chmod g+s program"
+    arguments = [sys.executable, "-c", _RUN_IN_WORKSPACE, pickle.dumps(settings).hex(), folder, work]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, start_new_session=True) as command:
+        assert command.stdout.readline() == b"0\n"
+        os.killpg(command.pid, signal.SIGKILL)
+    await eventually(lambda: not (folder / ".git").exists())
+    assert not runs_planted_code(folder / "new")
+    assert not (folder / "program").stat().st_mode & stat.S_ISGID
 
 
 async def test_git_reads_and_a_refused_commit_names_the_flag(share, project):

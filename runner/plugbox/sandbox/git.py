@@ -4,6 +4,7 @@ Git runs what a repository's hooks and settings name, even for `git status`. Eve
 that a sandbox can write, so it changes nothing through a link.
 """
 
+import fcntl
 import os
 import re
 import stat
@@ -21,7 +22,19 @@ _FOLDER, _FILE = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, os.O_RDONLY | os.
 _SKIPPED = ("node_modules", "site-packages", "__pycache__")
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 _MAX_CONFIG = 1 << 20
-_WHY = "They appeared while a sandbox had the folder, and git would run what they name. Rename your own back."
+_WHY = "They appeared while a sandbox had the folder, and git would run what they name."
+#: Takes the place of hooks that were set aside. They may be the user's, and no commit or push should skip them unseen.
+_REFUSING_HOOK = b"""#!/bin/sh
+cat >&2 <<'END'
+This repository appeared while a Plugbox sandbox could write here, so its hooks and any settings that run programs
+were renamed to NAME.untrusted-*, in git's own folder. To go on without them:
+  rm -r "$(git rev-parse --git-common-dir)/hooks"
+If they are yours, or you have read and trust them, put them back instead:
+  (cd "$(git rev-parse --git-common-dir)" && rm -r hooks && for it in *.untrusted-*; do mv "$it" "${it%.*}"; done)
+END
+exit 1
+"""
+_REFUSING_HOOKS = ("pre-commit", "pre-merge-commit", "pre-push", "pre-receive")
 #: The lines of a config file that run nothing, by section. They are what a fresh clone usually has.
 _HARMLESS = {
     b"core": rb"repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|"
@@ -44,6 +57,15 @@ class Repositories(NamedTuple):
     folders: set[Path]
     #: Each `.git` that is a file or a link, and so names another folder. A link comes with its text.
     pointers: dict[Path, str | None]
+
+
+class Protected(NamedTuple):
+    """What was there before a sandbox started."""
+
+    #: What was mounted read-only.
+    paths: set[Path]
+    #: As in `Repositories`.
+    pointers: list[tuple[Path, str | None]]
 
 
 def find(root: Path, home: Path, *, unlock: bool = False) -> Repositories:
@@ -100,6 +122,30 @@ def _used_by(root: Path, tree: Path) -> Iterator[Path]:
             yield submodule
 
 
+def hold_placeholder(path: Path, stack: ExitStack) -> None:
+    """Where there is no `.git`, keep an empty one to mount over, which git ignores. Its last user removes it."""
+
+    def remove(folder: int) -> None:
+        with suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.rmdir()
+        os.close(folder)
+
+    while not os.path.lexists(path) or (path.is_dir() and not os.listdir(path)):
+        try:
+            path.mkdir(exist_ok=True)
+        except OSError:
+            return  # Then the sandbox cannot make one either.
+        with suppress(FileNotFoundError):  # Another command has just removed it.
+            folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            fcntl.flock(folder, fcntl.LOCK_SH)
+            if os.fstat(folder).st_nlink:
+                _give_to_owner(folder, path.parent.stat())
+                stack.callback(remove, folder)
+                return
+            os.close(folder)
+
+
 def identity(root: Path) -> dict[str, str]:
     """The variables with which git in a sandbox commits under the name that it has on the host."""
     settings = dict(_settings(root, root))
@@ -121,35 +167,76 @@ def linked_repository(tree: Path) -> Path | None:
     return folder if own_tree and _real(folder / own_tree[1]) == tree else None
 
 
-def disarm(root: Path, before: Repositories, protected: set[Path], home: Path) -> None:
-    """Rename whatever would make git run a program, in each repository that is new and was not `protected`."""
+def disarm(root: Path, before: Protected, home: Path) -> None:
+    """Rename whatever would make git run a program, in each repository that is new."""
     now = find(root, home, unlock=True)
-    for folder in sorted(now.folders):
-        if protected.isdisjoint([folder, *folder.parents]):
-            is_work_tree = _read(folder / "commondir") == "../.." and folder.parents[1] in now.folders
-            _in_folder(root, folder, partial(_disarm_repository, is_work_tree=is_work_tree))
-    for pointer, _ in now.pointers.items() - before.pointers.items():
+    new = [folder for folder in sorted(now.folders) if before.paths.isdisjoint([folder, *folder.parents])]
+    template = _template_hooks(root) if new else None
+    for folder in new:
+        is_work_tree = _read(folder / "commondir") == "../.." and folder.parents[1] in now.folders
+        _in_folder(root, folder, partial(_disarm_repository, is_work_tree=is_work_tree, template=template))
+    for pointer, _ in now.pointers.items() - set(before.pointers):
         linked = linked_repository(pointer.parent)
         is_users = linked and not linked.is_relative_to(root) and not linked.is_relative_to(home)
         if _target(pointer) not in now.folders and not is_users:
             _in_folder(root, pointer.parent, partial(_set_aside, names=[pointer.name]))
 
 
-def _disarm_repository(folder: Path, fd: int, *, is_work_tree: bool) -> None:
+def _template_hooks(root: Path) -> Path | None:
+    """The hooks that the user's git copies into each new repository, unless a sandbox could change them."""
+    named = os.environ.get("GIT_TEMPLATE_DIR") or dict(_settings(root, Path("/"))).get("init.templatedir", "")
+    hooks = Path(os.path.expanduser(named), "hooks")
+    return hooks if hooks.is_absolute() and not any(it.is_relative_to(root) for it in (hooks, _real(hooks))) else None
+
+
+def _disarm_repository(folder: Path, fd: int, *, is_work_tree: bool, template: Path | None) -> None:
     config, is_whole = _harmless_config(fd)
     hooks = folder / "hooks"
-    has_hooks = os.path.islink(hooks) or any(
-        not entry.name.endswith(".sample") for entry in list_folder(str(hooks), unlock=True)
+    has_hooks = os.path.islink(hooks) or not all(
+        _is_harmless_hook(entry, template) for entry in list_folder(str(hooks), unlock=True)
     )
-    risky = {"config": not is_whole, "hooks": has_hooks, "commondir": not is_work_tree}
-    risky |= {"config.worktree": True, "rebase-merge": True}
-    if names := [name for name, is_risky in risky.items() if is_risky and os.path.lexists(folder / name)]:
-        _set_aside(folder, fd, names)
+    risky = {"config": not is_whole, "commondir": not is_work_tree, "config.worktree": True, "rebase-merge": True}
+    names = [name for name, is_risky in risky.items() if is_risky and os.path.lexists(folder / name)]
+    if not names and not has_hooks:
+        return
+    _set_aside(folder, fd, [*names, "hooks"] if os.path.lexists(hooks) else names)
     if "config" in names:
-        with open(os.open("config", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=fd), "wb") as file:
-            file.write(config)
-            if not os.geteuid():
-                os.fchown(file.fileno(), os.fstat(fd).st_uid, os.fstat(fd).st_gid)
+        _create(fd, "config", config, 0o644)
+    os.mkdir("hooks", dir_fd=fd)
+    with ExitStack() as stack:
+        stack.callback(os.close, hooks_fd := os.open("hooks", _FOLDER, dir_fd=fd))
+        _give_to_owner(hooks_fd, os.fstat(fd))
+        for name in _REFUSING_HOOKS:
+            _create(hooks_fd, name, _REFUSING_HOOK, 0o755)
+
+
+def _is_harmless_hook(hook: os.DirEntry[str], template: Path | None) -> bool:
+    if hook.name.endswith(".sample"):
+        return True
+    with suppress(OSError):
+        status, own = hook.stat(follow_symlinks=False), template and template / hook.name
+        known = [_REFUSING_HOOK, *([own.read_bytes()] if own and own.is_file() else [])]
+        if _has_one_name(status) and status.st_size in map(len, known):
+            with open(os.open(hook, _FILE), "rb") as file:
+                return file.read(status.st_size + 1) in known
+    return False
+
+
+def _has_one_name(status: os.stat_result) -> bool:
+    """Whether it is a plain file that no later sandbox can change through a hard link."""
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+
+
+def _create(folder: int, name: str, content: bytes, mode: int) -> None:
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), "wb") as file:
+        file.write(content)
+        _give_to_owner(file.fileno(), os.fstat(folder))
+
+
+def _give_to_owner(fd: int, folder: os.stat_result) -> None:
+    """What root makes in a user's folder should be that user's."""
+    if not os.geteuid():
+        os.fchown(fd, folder.st_uid, folder.st_gid)
 
 
 def _set_aside(folder: Path, fd: int, names: list[str]) -> None:
@@ -179,10 +266,10 @@ def _harmless_config(folder: int) -> tuple[bytes, bool]:
     """The harmless lines of a repository's config file, and whether it has no others."""
     try:
         with open(os.open("config", _FILE, dir_fd=folder), "rb") as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
                 return b"", False
             *lines, unread = file.read(_MAX_CONFIG).split(b"\n")
-            whole = not unread and not file.read(1)
+            whole = not unread and not file.read(1) and _has_one_name(status)
     except OSError:
         return b"", False
     kept, keys = [], None

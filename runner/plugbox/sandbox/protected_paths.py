@@ -1,11 +1,10 @@
 """Plans the mounts that share the user's own folders, and keep a sandbox from what the host runs or trusts there."""
 
-import fcntl
 import os
 import stat
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path, PurePath
 from typing import Literal, NamedTuple
 
@@ -13,6 +12,7 @@ from plugbox.errors import InvalidInput
 from plugbox.log import log
 from plugbox.sandbox import git, layout
 from plugbox.sandbox.backend import PluginFolder, Workspace
+from plugbox.sandbox.clean_up import CleanUp
 from plugbox.sandbox.wrappers import GIT_FOLDER
 
 Access = Literal["writable", "read-only", "hidden"]
@@ -51,15 +51,18 @@ class SharedFolders:
         self.allows_set_gid = False
         self._git_identity = git.identity(workspace.path) if workspace and workspace.git else {}
         self._protects_git = bool(workspace and not workspace.read_only and not workspace.git)
-        self._writable: list[Path] = []
+        self._clean_ups: list[CleanUp] = []
         with ExitStack() as self._stack:
             # A folder comes before those in it, and of two plugins' mounts of one folder the writable one is shown.
             for folder in sorted(filter(self._is_usable, folders), key=lambda it: (it.path, it.read_only)):
                 self._add_folder(folder, workspace)
             if workspace:
                 self._add_workspace(workspace)
-            for root in self._writable if self.allows_set_gid else ():
-                self._stack.callback(_clear_set_gid, root, time.time() - 2)
+            for clean_up in self._clean_ups:
+                clean_up.has_placeholder = bool(self._protects_git and workspace and workspace.path == clean_up.root)
+                clean_up.set_gid_since = time.time() - 2 if self.allows_set_gid else None
+                if clean_up.protected or clean_up.set_gid_since:
+                    self._stack.enter_context(clean_up.pending())
             self.release = self._stack.pop_all().close
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
@@ -103,7 +106,7 @@ class SharedFolders:
         if root.is_relative_to(self._home):
             raise InvalidInput(f"The workspace {root} lies in Plugbox's state folder; name another.")
         if self._protects_git:
-            _hold_placeholder(root / ".git", self._stack)
+            git.hold_placeholder(root / ".git", self._stack)
         # Git in a linked work tree or a submodule needs the repository, at the path that `.git` names.
         linked = git.linked_repository(root)
         if (
@@ -122,24 +125,22 @@ class SharedFolders:
         root = folder.path
         wanted: dict[Path, Access] = {root: "read-only" if folder.read_only else "writable"}
         if not folder.read_only:
-            self._writable.append(root)
+            protected = None if folder.git else self._protect_git(root)
+            wanted |= dict.fromkeys(protected.paths if protected else (), "read-only")
+            self._clean_ups.append(CleanUp(root, self._home, protected))
             self.allows_set_gid |= bool(root.stat().st_mode & stat.S_ISGID)
-        if not folder.read_only and not folder.git:
-            wanted |= dict.fromkeys(self._protect_git(root), "read-only")
         if self._home.is_relative_to(root):
             wanted[self._home] = "hidden"
         paths = _with_parents(root, wanted)
         _check_count(root, len(paths))
         self.mounts += [Mount(root, path, place / path, access) for place in places for path, access in paths.items()]
 
-    def _protect_git(self, root: Path) -> set[Path]:
+    def _protect_git(self, root: Path) -> git.Protected:
         if (top := root / ".git").is_symlink():
             raise InvalidInput(f"{top} is a symlink, which cannot be protected; share the folder with `:ro`.")
         found = git.find(root, self._home)
         _check_count(root, len(found.pointers) + sum(folder.name == ".git" for folder in found.folders))
-        protected = git.trusted_paths(root, found)
-        self._stack.callback(git.disarm, root, found, protected, self._home)
-        return protected
+        return git.Protected(git.trusted_paths(root, found), list(found.pointers.items()))
 
 
 def check_folder(path: Path, home: Path) -> None:
@@ -180,45 +181,3 @@ def can_show_at_own_path(path: PurePath) -> bool:
     top = path.parts[1] if path.name else "bin"
     is_plugboxs = top.startswith("plugbox") or path.is_relative_to("/opt/plugbox")
     return top not in _RESERVED and not is_plugboxs and str(path) not in ("/tmp", "/opt")
-
-
-def _hold_placeholder(path: Path, stack: ExitStack) -> None:
-    """Where there is no `.git`, keep an empty one to mount over, which git ignores. Its last user removes it."""
-
-    def remove(folder: int) -> None:
-        with suppress(OSError):
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.rmdir()
-        os.close(folder)
-
-    while not os.path.lexists(path) or (path.is_dir() and not os.listdir(path)):
-        try:
-            path.mkdir(exist_ok=True)
-        except OSError:
-            return  # Then the sandbox cannot make one either.
-        with suppress(FileNotFoundError):  # Another command has just removed it.
-            folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            fcntl.flock(folder, fcntl.LOCK_SH)
-            if os.fstat(folder).st_nlink:
-                if not os.geteuid():
-                    os.fchown(folder, (owner := path.parent.stat()).st_uid, owner.st_gid)
-                stack.callback(remove, folder)
-                return
-            os.close(folder)
-
-
-def _clear_set_gid(root: Path, since: float) -> None:
-    """Take the bit from each file that has changed since then, so that no set-gid program is left."""
-    pending = [str(root)]
-    while pending:
-        for entry in git.list_folder(pending.pop(), unlock=True):
-            try:
-                status = entry.stat(follow_symlinks=False)
-                if stat.S_ISDIR(status.st_mode):
-                    pending.append(entry.path)
-                elif status.st_mode & stat.S_ISGID and status.st_ctime >= since and not entry.is_symlink():
-                    os.chmod(entry.path, stat.S_IMODE(status.st_mode) & ~stat.S_ISGID, follow_symlinks=False)
-            except FileNotFoundError:
-                continue
-            except (OSError, NotImplementedError) as error:
-                log.warning("set_gid_not_checked", path=entry.path[:500], reason=str(error)[:100])
