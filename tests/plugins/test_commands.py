@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from plugbox import load
 from plugbox.plugins.installed.installation import enabled_plugins
 from tests.support.packages import HTTP, STDIO, committed, manifest, mcp, names, skill, whole, write, zipped
 from tests.support.sessions import NOTES, text_of
@@ -40,6 +41,35 @@ def test_check_gives_each_finding_its_file_line_rule_and_fix(cli, tmp_path):
     assert 'fix: Write "type": "streamable-http"' in output
     value = cli.json("check", root, "--strict", status=1)
     assert "files" not in value and value["skipped"][0].keys() == {"path", "reason", "file", "line", "rule", "fix"}
+
+
+@pytest.mark.parametrize(
+    ("words", "cwd", "missing"),
+    [
+        ("node ${PLUGIN_ROOT}/dist/index.js", None, "dist/index.js"),
+        ("python3 -u sever.py", None, "sever.py"),
+        ("uv run ./server.py", "./lib", "lib/server.py"),
+        ("npx -y tsx ${PLUGIN_ROOT}/a.ts", "${PLUGIN_DATA}", "a.ts"),
+        ("python3 ../server.py --out log.py", "${PLUGIN_ROOT}/lib", None),
+        ("python3 ${PLUGIN_ROOT}/server.py ${PLUGIN_ROOT}/made-later.py", None, None),
+        ("uv run --directory=lib inner.py", None, None),
+        ("node made-later.js", "${PLUGIN_DATA}", None),
+        ("node ${PLUGIN_DATA}/made-later.js", None, None),
+        ("node node_modules/installed/index.js", None, None),
+        ("npx three.js", None, None),
+    ],
+)
+def test_a_servers_missing_script_is_named(make_plugin, settings, words, cwd, missing):
+    command, *args = words.split()
+    entry = {"command": command, "args": args} | ({"cwd": cwd} if cwd else {})
+    root = make_plugin("p", {"s": entry}, {"server.py": "", "lib/inner.py": ""})
+    reasons = [it.reason for it in load(root, strict=True, settings=settings).warnings]
+    assert reasons == [f"The package has no file '{missing}', so this server cannot start."] * bool(missing)
+
+
+def test_a_missing_script_fails_a_strict_check(cli, make_plugin):
+    root = make_plugin("p", {"s": {"command": "python3", "args": ["${PLUGIN_ROOT}/server.py"]}})
+    assert "no file 'server.py'" in cli("check", "--strict", root, status=1).stdout
 
 
 def test_check_goes_on_after_a_broken_package(cli, tmp_path):

@@ -72,7 +72,7 @@ class ServerReader:
                 server = self._remote(name, transport, fields, warnings)
         except BadServer as bad:
             raise Violation(document.finding(at, bad.reason, bad.rule, bad.fix, near=(bad.field,))) from None
-        warnings += (*program_warnings(server, self._tree), *self._ungranted(server))
+        warnings += (*program_warnings(server, self._tree, "${CLAUDE_PROJECT_DIR}"), *self._ungranted(server))
         found = (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in warnings)
         self._findings.warnings += dict.fromkeys(found)
         return server

@@ -1,6 +1,8 @@
 """The rules for `mcp.json` and its entries (Agent Plugins §7.2)."""
 
+import re
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from plugbox.plugins.findings import Findings, Violation, quoted
@@ -22,6 +24,8 @@ _SHAPES: dict[str, tuple[Callable[[object], bool], str]] = {
     "headers": (is_text_map, "an object of strings"),
 }
 _TEXT = (lambda value: isinstance(value, str), "a string")
+_SCRIPT_SUFFIXES = (".js", ".mjs", ".cjs", ".ts", ".mts", ".py", ".rb", ".sh", ".jar")
+_INTERPRETER = re.compile(r"(node|bun|deno|tsx|python[\d.]*|uv|ruby|sh|bash|java)( run| -[\w-]+)*")
 
 
 def server_entries(document: Document) -> dict[str, Any]:
@@ -47,7 +51,7 @@ def read_server(document: Document, at: Pointer, entry: object, tree: Tree, find
         server = _parse(at[-1], entry, tree)
     except BadServer as bad:
         raise Violation(document.finding(at, bad.reason, bad.rule, bad.fix, near=(bad.field,))) from None
-    warnings = [*program_warnings(server, tree), *_variable_warnings(server)]
+    warnings = [*program_warnings(server, tree, "./"), *_variable_warnings(server)]
     findings.warnings += (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in warnings)
     return server
 
@@ -86,12 +90,31 @@ def _parse(name: str, entry: object, tree: Tree) -> Server:
     return remote
 
 
-def program_warnings(server: Server, tree: Tree) -> Iterator[BadServer]:
-    path = bundled_program(server)
-    if path is not None and path not in tree.by_path:
-        reason = f"The package has no file {quoted(path)}, so this server cannot start."
-        yield BadServer("command", reason, "Add the program, and keep its arguments in args.")
-    elif isinstance(server, StdioServer) and "." in server.command and server.command in tree.by_path:
+def _bundled_script(server: StdioServer, usual_cwd: str) -> str | None:
+    """The path in the package of the script that the arguments name, where that is certain."""
+    before = list(takewhile(lambda word: not word.endswith(_SCRIPT_SUFFIXES), server.args))
+    if len(before) == len(server.args):
+        return None
+    path = server.args[len(before)]
+    # After any other word, it could be a package's name or lie in another folder.
+    if _INTERPRETER.fullmatch(" ".join([server.command, *before])) and not path.startswith(("/", "$", "-")):
+        path = re.sub(r"^\./", "${PLUGIN_ROOT}/", f"{server.cwd or usual_cwd}/{path}")
+    base, _, rest = path.partition("/")
+    is_given = base == "${PLUGIN_ROOT}" and not re.search(r"\$|(^|/)(node_modules|\.venv)/", rest)
+    return contained(rest, None) if is_given else None
+
+
+def program_warnings(server: Server, tree: Tree, usual_cwd: str) -> Iterator[BadServer]:
+    """`usual_cwd` is where a server that names no folder starts."""
+    if not isinstance(server, StdioServer):
+        return
+    for field, path, fix in (
+        ("command", bundled_program(server), "Add the program, and keep its arguments in args."),
+        ("args", _bundled_script(server, usual_cwd), "Correct the path, or build the script into the package."),
+    ):
+        if path is not None and path not in tree.by_path:
+            yield BadServer(field, f"The package has no file {quoted(path)}, so this server cannot start.", fix)
+    if "." in server.command and server.command in tree.by_path:
         reason = f"A bare command is looked for on PATH, so this is not the package's file {quoted(server.command)}."
         yield BadServer("command", reason, f"Write ./{server.command}.")
 
