@@ -119,6 +119,17 @@ async def test_the_trial_run_ends_node_in_one_way_only(runner, configured, regis
     assert any(home.glob("storage/*/state/installs/p/*/.compile-cache/whole"))
 
 
+async def test_the_trial_run_has_one_time_limit_for_the_answer_and_the_exit(
+    runner, configured, registry, home, monkeypatch
+):
+    monkeypatch.setattr(building, "_TRIAL_SECONDS", 3)
+    # It is busy for 4.5 s, and then leaves a mark.
+    busy = "while (process.uptime() < 4.5); fs.mkdirSync(process.env.NODE_COMPILE_CACHE + '/late', {recursive: true});"
+    registry.publish_npm("1.1.0", last=f"if (/trial/.test(process.env.NODE_OPTIONS)) {{ {busy} }}")
+    assert await run(await runner.open("s", configured(NPX)), "version") == "1.1.0"
+    assert not any(home.glob("storage/*/state/installs/p/*/.compile-cache/late"))
+
+
 async def test_the_installer_gets_nothing_of_the_session_or_the_servers_entry(runner, configured, registry):
     script = "(env; ls /workspace /plugbox/data/p) > seen 2>&1; true"
     registry.publish_npm("1.1.0", scripts={"postinstall": script})

@@ -167,21 +167,23 @@ class Build:
             if not self._recipe.is_node:
                 process.stdio.write_eof()
             async with asyncio.TaskGroup() as group:
+
+                async def answer_and_exit() -> None:
+                    await self._while_working(_tail(process.stdio, until="trial-ends"))
+                    group.create_task(_tail(process.stdio))
+                    if self._recipe.is_node:
+                        process.signal(signal.SIGTERM)
+                        await self._while_working(process.wait())
+
                 group.create_task(_tail(process.stderr))
-                await self._while_working(_tail(process.stdio, until="trial-ends"))
-                group.create_task(_tail(process.stdio))
-                if self._recipe.is_node:
-                    process.signal(signal.SIGTERM)
-                    await self._while_working(process.wait())
+                await within(_TRIAL_SECONDS, answer_and_exit())
                 await process.finish()
 
     async def _while_working(self, work: Awaitable[object]) -> None:
         """A fixed wait would cut the run short on a busy machine, and each session would then compile the rest."""
         waited, last = asyncio.ensure_future(work), await self._sandbox.pulse()
         try:
-            for _ in range(int(_TRIAL_SECONDS / _RESTING_SECONDS)):
-                if await within(_RESTING_SECONDS, asyncio.shield(waited)):
-                    return
+            while not await within(_RESTING_SECONDS, asyncio.shield(waited)):
                 before, last = last, await self._sandbox.pulse()
                 if abs(last - before) / 1e9 < _RESTING_SECONDS / 100:
                     return
