@@ -344,7 +344,7 @@ async def test_an_answer_that_is_unfinished_or_filtered_fails_the_turn(turn, mod
 async def test_a_damaged_conversation_is_reported_and_the_next_turns_work(turn, session, agent, model, size):
     await turn(prompt="Remember the walrus.")
     await session.stop()
-    damage = f"find ~/.plugbox/{agent} -type f ! -name 'last-turn*' -exec truncate -s {size} {{}} +"
+    damage = f"find /plugbox/conversations/own/{agent} -type f ! -name 'last-turn*' -exec truncate -s {size} {{}} +"
     assert (await session.exec(["sh", "-c", damage])).status == 0
     events = await turn(prompt="Remember the carpenter.")
     assert any("damaged" in notice.message for notice in events.of(Notice))

@@ -170,7 +170,7 @@ async def test_a_hook_that_fails_or_hangs_stops_nothing_and_is_reported(turn, ki
 @on_one_client
 async def test_a_hook_is_confined_as_its_plugin_and_gets_only_this_turns_words(turn, session, kit):
     await turn(prompt="Remember the walrus.")
-    script = """cat /plugbox/home/.plugbox/*/* $CLAUDE_PLUGIN_ROOT/../../other/*/secret > stolen
+    script = """cat /plugbox/conversations/own/*/* $CLAUDE_PLUGIN_ROOT/../../other/*/secret > stolen
     cat "$(python3 -c 'import json; print(json.loads(input())["transcript_path"])')" > transcript; true"""
     await turn(
         Shell("true"),

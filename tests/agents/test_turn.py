@@ -161,12 +161,12 @@ async def test_the_model_is_out_of_reach_between_turns(turn, session, model):
 
 async def test_a_plugin_can_neither_find_the_placeholder_nor_use_the_model_without_it(turn, session, plugin, model):
     configuration = Configuration(plugins=[plugin("kit")])
-    said = """echo $KEY > ~/.plugbox/script/talk; echo '{"text": "'$MODEL $KEY'"}'\n"""
+    said = """echo $KEY > /plugbox/conversations/own/script/talk; echo '{"text": "'$MODEL $KEY'"}'\n"""
     url, key = (
-        await turn(prompt="mkdir -p ~/.plugbox/script\n" + said + DONE, configuration=configuration)
+        await turn(prompt="mkdir -p /plugbox/conversations/own/script\n" + said + DONE, configuration=configuration)
     ).text.split()
     async with session.turn("sleep 600", agent="script", model="mock"):
-        search = ["sh", "-c", "read key; grep -lasr $key /proc/[0-9]*/environ /plugbox/home /plugbox-tmp /tmp"]
+        search = ["sh", "-c", "read key; grep -lasr $key /proc/[0-9]*/environ /plugbox/conversations /plugbox-tmp /tmp"]
         assert (await session.exec(search, stdin=key.encode())).stdout
         assert not (await session.exec(search, stdin=key.encode(), plugin="kit")).stdout
         refused = await session.exec(["sh", "-c", ASK], env={"MODEL": url, "KEY": "guess"}, plugin="kit")
@@ -211,9 +211,23 @@ async def test_a_conversation_belongs_to_its_project(settings, agent, model, tmp
     assert [await conversation(project) for project in ("link", "b", None)] == first
 
 
+async def test_the_agent_cannot_read_another_projects_conversation(settings, agent, model, tmp_path):
+    async def records_found(project):
+        async with Runner(settings) as runner:
+            session = await runner.open("s", Configuration(), workspace=project and Workspace(tmp_path / project))
+            await take_turn(session, DONE, agent=agent)
+            paths = (await session.exec(["find", "/plugbox", "-name", "last-turn*"])).stdout.decode().split()
+            prompt = f"""echo '{{"text": "'$(grep -ls conversation {" ".join(paths)} | wc -l)'"}}'\n{DONE}"""
+            return len(paths), (await take_turn(session, prompt, agent=agent)).text
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    assert [await records_found(project) for project in (None, "a", "b", None)] == [(n, "1") for n in (1, 2, 3, 3)]
+
+
 async def test_a_damaged_record_of_the_last_turn_is_reported(turn, session):
     await turn(prompt=DONE)
-    await session.exec(["sh", "-c", ": > ~/.plugbox/script/last-turn.json"])
+    await session.exec(["sh", "-c", ": > /plugbox/conversations/own/script/last-turn.json"])
     assert "damaged" in (await turn(prompt=DONE)).one(Notice).message
     assert (await turn(prompt=DONE)).of(Notice) == []
 

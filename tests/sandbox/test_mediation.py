@@ -53,7 +53,7 @@ import os, sys
 from plugbox.sandbox import confinement, seccomp
 from plugbox.sandbox.guest.mediation import install_filter, libc
 from plugbox.sandbox.identity import AGENT
-number, rules, _ = confinement.describe(AGENT, 6)["filters"]["x86_64"]
+number, rules, _ = confinement.describe(AGENT, 6, "")["filters"]["x86_64"]
 libc.prctl(38, 1, 0, 0, 0)
 assert install_filter(number, seccomp.assemble("x86_64", [])) and install_filter(number, rules) is None
 os.chmod(sys.argv[1], 0o750)

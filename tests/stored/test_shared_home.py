@@ -2,10 +2,11 @@
 
 import pytest
 
-from plugbox import Configuration, load
+from plugbox import Configuration, Workspace, load
 from plugbox.sandbox import layout
+from plugbox.sandbox.identity import AGENT
 from tests.sessions.archives import archive_of, entry, saved, shell
-from tests.support.sandboxes import every_backend
+from tests.support.sandboxes import every_backend, run
 
 OLD_SESSION = """
 mkdir -p ~/.config/a ~/.plugbox/codex ~/python /plugbox/cache/npm/_npx/1 /plugbox/data/a/venv /plugbox/data/b
@@ -50,6 +51,20 @@ async def test_each_plugin_of_the_session_gets_a_copy_of_its_own(runner, plugins
     assert await seen_by(session, "new", look) == []
     assert await shell(session, "cat ~/.plugbox/codex/conversation ~/.config/a/token") == "talk\nlogin"
     assert await shell(session, f"find {layout.STATE} -name {layout.FORMAT_1}") == ""
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+async def test_its_conversations_are_open_to_the_agent_only_in_the_sessions_own_workspace(
+    runner, tmp_path, is_restored
+):
+    session = await old_session(runner)
+    if is_restored:
+        await session.restore(await saved(session))
+    for workspace, seen in ((Workspace(tmp_path), "login\n"), (None, "talk\nlogin\n")):
+        await session.stop()
+        async with (await runner.open("old", Configuration(), workspace=workspace)).using() as live:
+            look = "cat ~/.plugbox/codex/conversation ~/.config/a/token"
+            assert (await run(live.sandbox, "sh", "-c", look, identity=AGENT)).stdout == seen
 
 
 async def test_a_download_that_one_plugin_names_is_copied_for_no_other(runner, plugins):

@@ -44,6 +44,11 @@ class Workspace(Struct, frozen=True):
     #: Whether the sandbox may write to git's own files. Git on the host then runs whatever it puts there.
     git: bool = False
 
+    @property
+    def project(self) -> str:
+        """A name for the folder that is the same by whatever path it is reached."""
+        return _name_for(self.path.resolve())
+
 
 class PluginFolder(Struct, frozen=True):
     """A folder of the user's that one plugin was configured to have."""
@@ -56,9 +61,13 @@ class PluginFolder(Struct, frozen=True):
     @property
     def target(self) -> str:
         """Where it is mounted. It is also at the host's path, and is linked from the plugin's home."""
-        from hashlib import sha256
+        return f"{layout.plugin_host_folders(self.plugin)}/{_name_for(self.path)}"
 
-        return f"{layout.plugin_host_folders(self.plugin)}/{sha256(bytes(self.path)).hexdigest()[:16]}"
+
+def _name_for(path: Path) -> str:
+    from hashlib import sha256
+
+    return sha256(bytes(path)).hexdigest()[:16]
 
 
 class Install(Struct, frozen=True):

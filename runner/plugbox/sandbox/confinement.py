@@ -82,13 +82,13 @@ def label(identity: Identity) -> str:
     return f"plugin {identity.name}" if isinstance(identity, PluginIdentity) else "agent"
 
 
-def describe(identity: Identity, landlock: int) -> dict[str, Any]:
-    """The arguments of `guest.processes.Confinement`."""
+def describe(identity: Identity, landlock: int, conversations: str) -> dict[str, Any]:
+    """The arguments of `guest.processes.Confinement`. The agent alone gets the folder `conversations`."""
     if isinstance(identity, PluginIdentity):
         writable = [*_plugin_folders(identity), layout.plugin_host_folders(identity.name)]
         readable = [dirname(identity.root)]
     else:
-        writable = [*_own_folders(identity), *identity.skills]
+        writable = [*_own_folders(identity), conversations, *identity.skills]
         writable += [folder for plugin in identity.writes for folder in (layout.plugin_data(plugin.name), plugin.root)]
         readable = [folder for plugin in identity.reads for folder in _plugin_folders(plugin)]
         readable += [layout.SKILLS, *(dirname(plugin.root) for plugin in (*identity.reads, *identity.writes))]

@@ -7,6 +7,10 @@ STATE = "/plugbox"
 #: The agent's and the operator's.
 HOME = f"{STATE}/home"
 CACHE = f"{STATE}/cache"
+#: Has a folder for each project, which is closed to the agent in any other.
+CONVERSATIONS = f"{STATE}/conversations"
+#: The project of a sandbox that has the session's own workspace, and no folder of the user's.
+OWN_PROJECT = "own"
 #: Each of these has a folder for each plugin.
 HOMES = f"{STATE}/homes"
 CACHES = f"{STATE}/caches"
@@ -16,6 +20,8 @@ PLUGINS = f"{STATE}/plugins"
 SKILLS = f"{STATE}/skills"
 #: The folder, in `HOMES` and in `CACHES`, of what all plugins shared in format 1: see `guest/migration.py`.
 FORMAT_1 = ".format-1"
+#: Where format 1 had the conversations of all projects, in `HOME`.
+FORMAT_1_CONVERSATIONS = ".plugbox"
 #: Which files of the workspace have been acknowledged.
 ACKNOWLEDGED = f"{STATE}/acknowledged"
 #: There while a restore is under way, or after one was interrupted.

@@ -50,13 +50,15 @@ class Sandbox:
         self.environment = _ENVIRONMENT | instance.environment
         #: The Python that the guest runs on, as a command for `spawn`.
         self.python = instance.python
+        #: Where the agents keep their conversations in this project.
+        self.conversations = f"{layout.CONVERSATIONS}/{workspace.project if workspace else layout.OWN_PROJECT}"
         #: Held while the storage is archived or replaced. No program starts meanwhile.
         self.snapshot_lock = asyncio.Lock()
         #: Whether a restore is under way, with the new data beside the old.
         self.restoring = False
         #: Whether `recover` is running, which may need room for the data twice.
         self.unsettled = False
-        #: Whether a plugin may still be owed its copy of the home and cache that format 1 shared.
+        #: Whether the home and cache that format 1 shared may still hold something that is owed to an identity.
         self.migrating = False
         #: The version of Landlock that keeps plugins apart here, or 0 if nothing does. Known once it is ready.
         self.landlock = 0
@@ -255,7 +257,7 @@ class Sandbox:
         self.starts += 1
         process = Process(self._connection, identity)
         self._processes[process.number] = process
-        described = identity and confinement.describe(identity, self.landlock)
+        described = identity and confinement.describe(identity, self.landlock, self.conversations)
         try:
             await self._connection.request(process.number, operation, *arguments, described)
         except BaseException:

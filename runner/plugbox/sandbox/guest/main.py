@@ -23,7 +23,19 @@ from plugbox.sandbox.guest.wire import (
     WINDOW,
     FrameDecoder,
 )
-from plugbox.sandbox.layout import CACHE, CACHES, DATA, FORMAT_1, HOME, HOMES, JOURNAL, RUN
+from plugbox.sandbox.layout import (
+    CACHE,
+    CACHES,
+    CONVERSATIONS,
+    DATA,
+    FORMAT_1,
+    FORMAT_1_CONVERSATIONS,
+    HOME,
+    HOMES,
+    JOURNAL,
+    OWN_PROJECT,
+    RUN,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,6 +61,8 @@ def _prepare(_: int, limits: dict[str, int]) -> int:
     if os.path.lexists(JOURNAL) or (os.listdir(DATA) and not os.path.isdir(HOMES)):
         return NEEDS_RECOVERY | NEEDS_HANDING_OUT
     os.makedirs(HOMES, exist_ok=True)
+    if os.path.isdir(f"{HOME}/{FORMAT_1_CONVERSATIONS}") and not os.path.isdir(f"{CONVERSATIONS}/{OWN_PROJECT}"):
+        return NEEDS_HANDING_OUT
     return NEEDS_HANDING_OUT * any(os.path.isdir(f"{parent}/{FORMAT_1}") for parent in (HOMES, CACHES))
 
 

@@ -2,7 +2,8 @@
 
 Nothing says which plugin wrote what. So the shared files are set aside, and each plugin that the session had gets a
 copy when it first runs, without the downloads that are plainly another's. The agent keeps the old home, and its
-conversations are copied to nobody. Every step can be done again after a kill.
+conversations move out of it, so that it cannot read them in other projects. Every step can be done again after a
+kill.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from plugbox.sandbox.guest.journal import lock, settle
 from plugbox.sandbox.guest.packing import open_ignoring_mode
 from plugbox.sandbox.guest.trees import remove
 from plugbox.sandbox.guest.walk import FILE, FOLDER, walk_top_down
-from plugbox.sandbox.layout import FORMAT_1
+from plugbox.sandbox.layout import FORMAT_1, FORMAT_1_CONVERSATIONS, OWN_PROJECT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def set_aside(state: str) -> None:
     os.mkdir(draft)
     if plugins := os.listdir(f"{state}/data"):
         _note_waiting(f"{draft}/{FORMAT_1}", {name: [] for name in plugins})
-        _copy(f"{state}/home", f"{draft}/{FORMAT_1}/files", [".plugbox"])
+        _copy(f"{state}/home", f"{draft}/{FORMAT_1}/files", [FORMAT_1_CONVERSATIONS])
         if os.path.isdir(cache := f"{state}/cache") and not os.path.isdir(f"{state}/caches/{FORMAT_1}/files"):
             _note_waiting(f"{state}/caches/{FORMAT_1}", _downloads_of_others(state, plugins))
             os.rename(cache, f"{state}/caches/{FORMAT_1}/files")
@@ -98,6 +99,7 @@ def hand_out(source: BufferedReader, sink: BufferedWriter, journal: str, plugins
     """Give those of `plugins` that wait for it their copy. Print a byte if others still wait."""
     lock(journal)
     state = os.path.dirname(journal)
+    _move_conversations(state)
     for shared, parent in _SPLIT.items():
         if os.path.isdir(waiting := f"{state}/{parent}/{FORMAT_1}/waiting"):
             for name in set(os.listdir(waiting)).intersection(plugins):
@@ -112,6 +114,15 @@ def hand_out(source: BufferedReader, sink: BufferedWriter, journal: str, plugins
                 sink.write(b".")
             else:
                 remove(f"{state}/{parent}/{FORMAT_1}")
+
+
+def _move_conversations(state: str) -> None:
+    """Nothing says which project each is of, so all go to the session's own. A link keeps the paths in them true."""
+    old, new = f"{state}/home/{FORMAT_1_CONVERSATIONS}", f"{state}/conversations/{OWN_PROJECT}"
+    if os.path.isdir(old) and not os.path.islink(old) and not os.path.isdir(new):
+        os.makedirs(os.path.dirname(new), exist_ok=True)
+        os.rename(old, new)
+        os.symlink(f"../conversations/{OWN_PROJECT}", old)
 
 
 def _copy(origin: str, target: str, left_out: list[str]) -> None:

@@ -11,7 +11,7 @@ from plugbox.sandbox.guest.installs import copied_paths
 from plugbox.sandbox.guest.produced import changed
 from plugbox.sandbox.guest.tar import BLOCK, DIRECTORY, END, HARD_LINK, REGULAR, SYMLINK, SizeBudget, header, shown
 from plugbox.sandbox.guest.walk import FILE, nothing, walk_top_down
-from plugbox.sandbox.layout import ACKNOWLEDGED, DATA, FORMAT_1, HOME, HOMES, INSTALLS, WORKSPACE
+from plugbox.sandbox.layout import ACKNOWLEDGED, CONVERSATIONS, DATA, FORMAT_1, HOME, HOMES, INSTALLS, WORKSPACE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,13 @@ HARNESS = ".harness"
 #: Names under `HARNESS`: Plugbox's notes, and the workspace's own `.harness`.
 NOTES, OWN = "plugbox", "own"
 #: The other names under `HARNESS`, each with the folder that it holds.
-PLACES = {"home": HOME, "plugin-data": DATA, "plugin-homes": HOMES, "plugin-installs": INSTALLS}
+PLACES = {
+    "home": HOME,
+    "conversations": CONVERSATIONS,
+    "plugin-data": DATA,
+    "plugin-homes": HOMES,
+    "plugin-installs": INSTALLS,
+}
 
 _SMALL = 1 << 16
 

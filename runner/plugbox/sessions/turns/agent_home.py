@@ -2,7 +2,6 @@
 
 import os
 import re
-from hashlib import sha256
 from typing import Annotated, Literal
 
 import msgspec
@@ -41,11 +40,9 @@ class AgentHome:
     def __init__(self, sandbox: Sandbox, agent: str, adapter: Adapter, identity: AgentIdentity) -> None:
         self._sandbox, self._agent, self._adapter, self.identity = sandbox, agent, adapter, identity
         self.state, self.scratch, self.cache = (
-            f"{folder}/{agent}" for folder in (f"{layout.HOME}/.plugbox", layout.AGENT_TEMP, layout.CACHE)
+            f"{folder}/{agent}" for folder in (sandbox.conversations, layout.AGENT_TEMP, layout.CACHE)
         )
-        # One session may be used in many projects, and each has a last conversation of its own.
-        project = sandbox.workspace and sha256(bytes(sandbox.workspace.path.resolve())).hexdigest()[:16]
-        self._record_file = f"{self.state}/last-turn{f'-{project}' if project else ''}.json"
+        self._record_file = f"{self.state}/last-turn.json"
         self.program = ""
         self.autoloaded: list[str] = []
         self.record: LastTurn | None = None
