@@ -354,6 +354,16 @@ async def test_a_damaged_conversation_is_reported_and_the_next_turns_work(turn, 
     assert "Remember the carpenter." in model.requests[0].text
 
 
+async def test_a_named_conversation_of_the_sessions_own_workspace_goes_on_in_a_project(
+    turn, runner, session, model, tmp_path
+):
+    wanted = (await turn(prompt="Remember the walrus.")).one(Conversation).id
+    (project := tmp_path / "project").mkdir()
+    await runner.open(session.id, Configuration(), workspace=project)
+    assert (await turn(resume=wanted)).one(Conversation) == Conversation(wanted, resumed=True)
+    assert "Remember the walrus." in model.requests[0].text
+
+
 async def test_an_image_reaches_the_model_as_an_image(turn, agent, model):
     await turn()
     events = await turn(files={"in/a dot.png": base64.b64decode(PNG)}, images=["in/a dot.png"])

@@ -16,7 +16,7 @@ pytestmark = every_backend
 
 A, B, SKILLS_ONLY = (PluginIdentity(name, layout.plugin_root(name, "0")) for name in ("a", "b", "skills-only"))
 LONE_SKILL = layout.skill_root("lone", "0")
-THEIR_AGENT = AgentIdentity(reads=(A, B), writes=(SKILLS_ONLY,), skills=(LONE_SKILL,))
+THEIR_AGENT = AgentIdentity(reads=(A, B), writes=(SKILLS_ONLY,), folders=(LONE_SKILL,))
 #: Linux 5.19 has the oldest that is used. It covers neither `truncate` nor signals.
 OLDEST_LANDLOCK = 2
 

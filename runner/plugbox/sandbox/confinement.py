@@ -88,7 +88,7 @@ def describe(identity: Identity, landlock: int, conversations: str) -> dict[str,
         writable = [*_plugin_folders(identity), layout.plugin_host_folders(identity.name)]
         readable = [dirname(identity.root)]
     else:
-        writable = [*_own_folders(identity), conversations, *identity.skills]
+        writable = [*_own_folders(identity), conversations, *identity.folders]
         writable += [folder for plugin in identity.writes for folder in (layout.plugin_data(plugin.name), plugin.root)]
         readable = [folder for plugin in identity.reads for folder in _plugin_folders(plugin)]
         readable += [layout.SKILLS, *(dirname(plugin.root) for plugin in (*identity.reads, *identity.writes))]

@@ -27,8 +27,8 @@ class AgentIdentity(Struct, frozen=True):
     reads: tuple[PluginIdentity, ...] = ()
     #: Plugins that run none. Their skills' scripts run as the agent, and may write to the root and PLUGIN_DATA.
     writes: tuple[PluginIdentity, ...] = ()
-    #: The folders of skills that belong to no plugin, which it may write to as well.
-    skills: tuple[str, ...] = ()
+    #: Further folders that it may write to, such as those of skills that belong to no plugin.
+    folders: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, composition: Composition) -> Self:

@@ -84,10 +84,36 @@ def stage(
         _execute(path, f"PRAGMA synchronous = NORMAL; {sql[path]}")
 
 
+def bring_over(source: BufferedReader, sink: BufferedWriter, origin: str, state: str, conversation: str) -> None:
+    """Copy a conversation's files from the folder `origin`, unless `state` has them. A database goes as a whole."""
+    import shutil
+
+    paths = [f"{folder}/{name}" for folder, _, names in os.walk(origin) for name in names]
+    wanted = [path for path in paths if _is_of(path[len(origin) :], conversation)]
+    for database in (
+        path for path in paths if path.endswith(".db") and not os.path.exists(state + path[len(origin) :])
+    ):
+        files = [path for path in paths if path.startswith(database)]
+        wanted += files if any(_mentions(path, conversation) for path in files) else []
+    for path in wanted:
+        if not os.path.lexists(copy := state + path[len(origin) :]):
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            shutil.copy2(path, copy, follow_symlinks=False)
+
+
+def _mentions(path: str, text: str) -> bool:
+    with open(path, "rb") as file:
+        return text.encode() in file.read()
+
+
+def _is_of(path: str, conversation: str) -> bool:
+    """Gemini CLI names a file for the start of the id."""
+    return conversation in path or f"-{conversation[:8]}." in path
+
+
 def _mend(path: str, conversation: str) -> bool:
     """Whether the file is empty or cut. A log then loses its last, partial line, and any other file is set aside."""
-    # Gemini CLI names a file for the start of the id. A database holds all conversations.
-    ours = conversation in path or f"-{conversation[:8]}." in path
+    ours = _is_of(path, conversation)  # A database holds all conversations.
     if ours and path.endswith(".jsonl.zstd") and os.path.isfile(path):
         return _frames_are_cut(path)  # DeepSeek Harness mends its log by itself, but in silence.
     if os.path.islink(path) or not (path.endswith(".db") or (ours and path.endswith((".json", ".jsonl")))):

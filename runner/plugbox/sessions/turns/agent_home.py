@@ -80,6 +80,13 @@ class AgentHome:
         except (msgspec.DecodeError, RecursionError):
             self.record, self.record_damaged = None, bool(record)
 
+    async def bring_over(self, conversation: str) -> None:
+        """Copy into a user's project a conversation that the caller has named, from the session's own workspace."""
+        if self._sandbox.workspace and re.match(CONVERSATION_ID, conversation):
+            own = f"{layout.CONVERSATIONS}/{layout.OWN_PROJECT}/{self._agent}"
+            identity = AgentIdentity(folders=(own,))
+            await self._sandbox.ask(clients.bring_over, own, self.state, conversation, identity=identity)
+
     async def stage(self, launch: Launch, setup: Setup) -> bool:
         """Write a launch's files. Returns whether the saved conversation was damaged."""
         # Any other state folder is a sub-agent's, whose last conversation ended with its task.

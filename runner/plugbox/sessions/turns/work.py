@@ -102,6 +102,8 @@ class TurnWork(ABC):
             live.gate.add_secret(env[name])
         self._progress.redaction = Redaction(live.gate.secrets)
         await home.inspect()
+        if isinstance(named := options.get("resume"), str) and not (home.record and home.record.conversation == named):
+            await home.bring_over(named)
         self._slot = slot = AgentSlot.of(live)
         slot.route = await stack.enter_async_context(
             context.model_route(None if self._interactive else self._watcher, slot.route)
