@@ -112,15 +112,17 @@ def test_a_linked_skill_inside_the_root_loads(loaded):
 VALUES = st.text(st.sampled_from("ab1 :#-'\"[]{},&*!|>%@`?\t\u00a0\u0085\u2028\ufeffé_~.\\"), max_size=6)
 
 
-FORMS = st.sampled_from(["{}: a{}", "{}: '{}'", '{}: "{}"', "{}: [a{}]", "{}: [a, '{}']", "{}: {}"])
+FORMS = st.sampled_from(["{}: a{}", "{}: <{}", "{}: '{}'", '{}: "{}"', "{}: [a{}]", "{}: [a, '{}']", "{}: {}"])
 LINES = st.builds(str.format, FORMS, st.sampled_from(["name", "b-C", "null"]), VALUES)
 
 
-BELOW = st.builds(str.format, st.sampled_from(["  {}", "  a{}", "  - a{}", "  - '{}'", " a{}", "{}"]), VALUES)
+BELOW = st.builds(
+    str.format, st.sampled_from(["  {}", "  a{}", "  - a{}", "  - '{}'", " a{}", "   a{}", "{}", ""]), VALUES
+)
 BLOCKS = st.builds(
     lambda sign, below: [f"key:{sign}", *below],
     st.sampled_from(["", " >", " >-", " |", " |-"]),
-    st.lists(BELOW, max_size=3),
+    st.lists(BELOW, max_size=4),
 )
 
 

@@ -115,7 +115,7 @@ def plain_fields(lines: list[str]) -> Frontmatter | None:
 
 def _inline(line: int, value: str) -> Field | None:
     """Plain words, quoted text, or a list of words in brackets."""
-    if value[:1].isalnum() and ": " not in value + " " and " #" not in value:
+    if (value[:1].isalnum() or value[:1] == "<") and ": " not in value + " " and " #" not in value:
         return Field(line, value)
     if re.fullmatch(r"'(?:[^']|'')*+'|\"[^\"\\]*+\"", value):
         return Field(line, value[1:-1].replace("''", "'") if value[0] == "'" else value[1:-1])
@@ -125,12 +125,15 @@ def _inline(line: int, value: str) -> Field | None:
 
 
 def _block(line: int, indicator: str, below: list[str]) -> Field | None:
-    """Lines of one indent: text after `>` or `|`, or a list of simple values."""
+    """Text after `|`, or lines of one indent: text after `>`, or a list of simple values."""
     texts = [it.lstrip(" ") for it in below]
+    indent = " " * (len(below[0]) - len(texts[0]))
+    if indicator in ("|", "|-") and texts[0] and all(it.startswith(indent) and it.strip(" ") for it in below if it):
+        return Field(line, "\n".join(it.removeprefix(indent) for it in below) + "\n" * (indicator == "|"))
     if not all(texts) or len({len(it) - len(text) for it, text in zip(below, texts, strict=True)}) > 1:
         return None
-    if indicator in (">", ">-", "|", "|-"):
-        return Field(line, (" " if ">" in indicator else "\n").join(texts) + "\n" * ("-" not in indicator))
+    if indicator in (">", ">-"):
+        return Field(line, " ".join(texts) + "\n" * (indicator == ">"))
     values = [_inline(line, it[2:].rstrip(" ")) for it in texts if it.startswith("- ") and not indicator]
     items = tuple(it.text for it in values if it and it.text is not None)
     return Field(line, None, items) if len(items) == len(texts) else None
