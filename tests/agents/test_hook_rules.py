@@ -30,11 +30,19 @@ def decides(decision):
         ("PreToolUse", 1, decides("deny"), Verdict(blocked="Why.")),
         ("PreToolUse", 0, decides("allow"), Verdict()),
         ("Stop", 0, '{"decision": "block", "reason": "More."}', Verdict(blocked="More.")),
-        ("SessionStart", 2, "", Verdict(message="It failed with status 2, which stops nothing. stderr")),
+        ("SessionStart", 2, "", Verdict(message="It failed, which stops nothing. stderr")),
+        ("PreToolUse", 1, decides("allow"), Verdict(message="It failed, which stops nothing. stderr")),
+        (
+            "PreToolUse",
+            0,
+            decides("deny")[:-1],
+            Verdict(message="Its output is not one JSON object, so it stops nothing."),
+        ),
+        ("PreToolUse", 0, '\ufeff{"decision": "block", "reason": "No \\ud83d"}', Verdict(blocked="No ?")),
         ("PostToolUse", 0, '{"continue": false, "stopReason": "Done."}', Verdict(halted="Done.")),
         ("UserPromptSubmit", 0, "x" * 20_000, Verdict(context="x" * 10_000)),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_hooks_status_and_output_are_read_as_claude_code_reads_them(event, status, stdout, verdict):
     assert read_verdict(event, status, stdout, "stderr\n") == verdict

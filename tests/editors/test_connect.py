@@ -99,6 +99,16 @@ def test_imported_servers_work_sandboxed_with_their_keys_in_the_store(cli, user,
     assert real.read_bytes() == before
 
 
+@pytest.mark.parametrize("odd", ["1: 2", "envs: {SINCE: 2001-01-01}", 'args: ["--key=a\\0"]', "args: &a [*a]"])
+def test_a_server_with_a_value_that_is_no_text_stays_and_the_others_move(settings, tmp_path, odd):
+    connection = Connection("goose", settings, {"XDG_CONFIG_HOME": str(tmp_path)})
+    files.write_text(
+        connection.path, f"extensions:\n  odd: {{cmd: npx, {odd}}}\n  7: {{cmd: npx}}\n  a: {{cmd: npx}}\n"
+    )
+    change = connection.plan(import_servers=True)
+    assert (change.remove, list(change.stays)) == (["a"], ["odd", "7"])
+
+
 def test_an_undo_keeps_what_was_changed_since(cli, user):
     path = write(cli, "claude-code", {"own": (own := local_server(user))})
     cli("connect", "claude-code", "--yes")

@@ -1,5 +1,6 @@
 """Reads what a hook decided from its exit status and output, by Claude Code's contract."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,12 +29,13 @@ class Verdict(Struct, frozen=True, kw_only=True):
     output: Any = None
 
 
-def read_verdict(event: str, status: int, stdout: str, stderr: str) -> Verdict:
-    """One hook's verdict. An exit status other than 0 and 2 is the hook's own failure, and lets the action go on."""
-    try:
-        said, is_json = msgspec.json.decode(stdout, type=dict[str, Any]), True
-    except (msgspec.DecodeError, RecursionError):
-        said, is_json = {}, False
+def read_verdict(event: str, status: int, stdout: str, stderr: str, ended: str = "failed") -> Verdict:
+    """One hook's verdict. An exit status other than 0 and 2 is the hook's own failure, and lets the action go on.
+
+    `ended` says how it failed, such as "was killed by SIGKILL".
+    """
+    parsed = _json_object(stdout := stdout.removeprefix("\ufeff").strip())
+    said, is_json = parsed or {}, parsed is not None
     specific = found if isinstance(found := said.get("hookSpecificOutput"), dict) else {}
     reason = _text(specific.get("permissionDecisionReason")) or _text(said.get("reason"))
     message, blocked = _text(said.get("systemMessage")), ""
@@ -44,8 +46,10 @@ def read_verdict(event: str, status: int, stdout: str, stderr: str) -> Verdict:
         blocked = reason or message or "It gave no reason."
     elif decision in ("ask", "defer"):
         blocked = f"It wants a person's approval, and nobody is there to ask. {reason}".strip()
-    elif status and not is_json:
-        message = f"It failed with status {status}, which stops nothing. {_text(stderr)[-500:]}".strip()
+    elif status:
+        message = f"It {ended}, which stops nothing. {message or _text(stderr)[-500:]}".strip()
+    elif stdout.startswith("{") and not is_json and event not in _PLAIN_CONTEXT:
+        message = "Its output is not one JSON object, so it stops nothing."
     plain = _text(stdout) if event in _PLAIN_CONTEXT and not status and not is_json else ""
     return Verdict(
         blocked=blocked,
@@ -67,6 +71,15 @@ def combine(verdicts: Iterable[Verdict]) -> Verdict:
             elif value:
                 fields[name] = f"{fields[name]}\n\n{value}" if name in fields else value
     return Verdict(**fields)
+
+
+def _json_object(text: str) -> dict[str, Any] | None:
+    """A refusal must count even if it quotes half an emoji, as JavaScript writes one. msgspec would refuse that."""
+    try:
+        value = json.loads(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _text(value: object) -> str:

@@ -16,7 +16,7 @@ from plugbox.editors import files, jsonc
 from plugbox.editors.clients import CLIENTS, ENTRY, Client, Entry
 from plugbox.editors.importing import Imported, Stays
 from plugbox.errors import InvalidInput, PlugboxError
-from plugbox.gate.credentials.store import SecretStore
+from plugbox.gate.credentials.store import MAX_BYTES, SecretStore
 from plugbox.plugins.configuration.bare_servers import added_server
 from plugbox.plugins.formats.client_servers import is_switched_off
 from plugbox.plugins.installed import installation
@@ -82,9 +82,9 @@ class Connection:
         for name, entry in servers.items() if import_servers else ():
             if isinstance(entry, dict) and entry.get("type") not in _NO_SERVERS and not self._is_plugbox(entry):
                 try:
-                    moves.append(self._move(str(name), entry, moves))
+                    moves.append(self._move(name, entry, moves))
                 except Stays as reason:
-                    stays[name] = str(reason)
+                    stays[str(name)] = str(reason)
         entry = self._entry(servers, moves)
         put = {} if servers.get(ENTRY) == entry else {ENTRY: entry}
         return Change(servers, put, [move.name for move in moves], moves, stays)
@@ -163,7 +163,9 @@ class Connection:
         given = old.get("args", ["mcp"])
         hidden = [f"--disable={it.plugin.mcp_servers[0].name}/{tool}" for it in moves for tool in it.imported.disabled]
         entry = {**client.fixed, **old, client.command: command, "args": [*args, *given[given.index("mcp") :], *hidden]}
-        env = dict(old.get(client.env) or {})
+        if not isinstance(env := old.get(client.env) or {}, dict) or not isinstance(env.get("PATH") or "", str):
+            raise InvalidInput(f"In {self.path}, the `{client.env}` of {ENTRY} must hold text by name.")
+        env = dict(env)
         if self._settings.home != Path.home() / ".local/share/plugbox":
             env["PLUGBOX_HOME"] = str(self._settings.home)
         if paths := [move.imported.path for move in moves if move.imported.path]:
@@ -178,6 +180,8 @@ class Connection:
     def _move(self, name: str, entry: Entry, planned: list[Move]) -> Move:
         if is_switched_off(entry):
             raise Stays("it is switched off")
+        if not _is_plain({name: entry}):
+            raise Stays("it has a value that no program can be given, such as a date, a NUL or a number as a name")
         if self._has_rules_for(name):
             raise Stays(f"{self.client.title} has rules that restrict its tools by their present names")
         imported = Imported(entry, self._environ, self._settings.home, bare_variables=self._name == "gemini")
@@ -207,6 +211,10 @@ class Connection:
             allow_hosts=tuple(dict.fromkeys(imported.hosts)),
             folders=tuple(dict.fromkeys(imported.folders)),
         )
+        if unfit := next(
+            (name for name, it in imported.secrets.items() if not 0 < len(it.encode()) <= MAX_BYTES), None
+        ):
+            raise Stays(f"its secret {unfit} is empty, or has over {MAX_BYTES} bytes")
         try:
             plugin = added_server(server, imported.entry, self._settings)
             return installation.with_preferences(plugin, preferences, self._settings)
@@ -224,6 +232,14 @@ class Connection:
             elif self._name == "gemini":
                 rules = jsonc.loads(self.path.read_text("utf-8-sig")).get("mcp", {}).get("excluded")
         return re.search(rf"'(mcp__)?{re.escape(name)}('|__)", repr(rules)) is not None
+
+
+def _is_plain(value: object) -> bool:
+    """Whether JSON holds it as it is, without a NUL. YAML and TOML have more kinds of value."""
+    with suppress(TypeError, ValueError, RecursionError):
+        text = msgspec.json.encode(value)
+        return b"\\u0000" not in text.replace(b"\\\\", b"") and bool(msgspec.json.decode(text) == value)
+    return False
 
 
 def _common_length(first: str, second: str) -> int:

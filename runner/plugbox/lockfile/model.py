@@ -1,6 +1,7 @@
 """The format of a lock file. It is committed, so it holds no argument, variable, header or URL query."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ class LockedServer(_Part, frozen=True, kw_only=True):
     #: The lines of its installer's own lock file. None if the package itself fixes them, or it has none.
     dependencies: list[str] | None = None
     #: Each definition by name. None only outside a file, for a server that could not be listed.
-    tools: dict[str, Any] | None = None
+    tools: dict[str, Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         npm_packages("\n".join(self.dependencies or ()))

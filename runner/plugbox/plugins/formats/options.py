@@ -32,10 +32,13 @@ def read_options(
                     if len(as_text(entry.get("default"))) > _DEFAULT_LENGTH:
                         reason = f"Its default has over {_DEFAULT_LENGTH:,} characters, which is the limit."
                         raise Violation(manifest.finding((field, key), reason, LAYOUT_RULE, "Shorten it."))
+                    if "\0" in "".join(default := _texts(entry.get("default"))):
+                        reason = "Its default has the NUL character, which no process can be given."
+                        raise Violation(manifest.finding((field, key), reason, LAYOUT_RULE, "Remove it."))
                     options[key] = option
                     if option.sensitive:
                         continue
-                    values[key] = preferences.options.get(key, _texts(entry.get("default")))
+                    values[key] = preferences.options.get(key, default)
                     if option.required and not values[key]:
                         reason, fix = "This option is required, and has no value.", how_to_set(plugin, "--set", key)
                         declared.findings.warnings.append(manifest.finding((field, key), reason, LAYOUT_RULE, fix))
