@@ -23,6 +23,8 @@ class Provider:
         self.auth, self.mcp = RemoteServer(intercept=self._authorize), RemoteServer(intercept=self._guard)
         self.issuer = f"http://127.0.0.1:{self.auth.port}"
         self.lifetime, self.refresh_delay, self.down, self.secret = 3600, 0, False, None
+        #: Whether a refresh token that is used twice revokes its login. If not, it serves again.
+        self.detects_reuse = True
         self.open_methods, self.metadata, self.callback = (), {}, {}
         self.asked, self.exchanges, self.refreshes, self.revoked, self.issued = [], [], [], [], []
         self.access, self._refresh, self._spent, self._codes = {}, {}, {}, {}
@@ -93,6 +95,8 @@ class Provider:
     def _redeem(self, form):
         if form["grant_type"] == "refresh_token":
             self.refreshes.append(token := form["refresh_token"])
+            if self._spent.get(token) and not self.detects_reuse:
+                return self._spent[token]
             self._revoke(self._spent.get(token))
             self._spent[token] = self._refresh.pop(token, None)
             return self._spent[token]

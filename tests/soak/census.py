@@ -1,18 +1,21 @@
-"""What one worker holds of the machine. Other workers' sandboxes and cgroups are never counted."""
+"""What one worker holds of the machine, and how to kill it. Other workers' sandboxes and cgroups are never counted."""
 
 import os
 import re
+import signal
 from contextlib import suppress
 from pathlib import Path
 
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
+from tests.support.sandboxes import eventually
 
 
 def children(pid):
     found = []
-    for file in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            found += map(int, file.read_text().split())
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_text().split())
     return found
 
 
@@ -31,6 +34,35 @@ def is_alive(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
     return False
+
+
+def sandboxes_on(worker, storages):
+    """Process 1 of each of the worker's sandboxes that has one of these storages."""
+
+    def has_one(pid):
+        with suppress(OSError):
+            return any(storage in Path(f"/proc/{pid}/mountinfo").read_text() for storage in storages)
+        return False
+
+    return [pid for bubblewrap in children(worker.process.pid) for pid in children(bubblewrap) if has_one(pid)]
+
+
+async def kill(pid):
+    """Kill a process that the test has caused, and wait until all below it have ended too. False if it was gone."""
+    doomed = [pid, *descendants(pid)]
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except ProcessLookupError:
+        return False
+    await eventually(lambda: not any(map(is_alive, doomed)))
+    return True
+
+
+async def kill_and_restart(worker):
+    await kill(pid := worker.process.pid)
+    worker.stop(signal.SIGKILL)
+    worker.start()
+    await eventually(lambda: not cgroups(pid))
 
 
 def cgroups(pid):

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,18 +34,44 @@ _ADVICE = {
 
 
 class _Store:
-    """The SDK's `OAuthStore`, on the part of a `TokenStore` that belongs to one login."""
+    """The SDK's `OAuthStore`, on the part of a `TokenStore` that belongs to one login.
+
+    During a refresh the SDK keeps a `lock` in the value, and others wait up to 75 s for that. So the process that
+    writes one also holds the login's folder, and a lock that nobody holds is known to be that of a dead process.
+    """
 
     def __init__(self, login: Login) -> None:
-        self._login = login
+        self._login, self._store = login, login.store
+        #: Ends the hold for the lock that was last written.
+        self._hold = ExitStack()
 
     async def get(self, key: oauth.StoreKey, /) -> str | None:
-        return await _in_store(self._login.store.get, self._name(key))
+        return await _in_store(self._get, self._name(key))
 
     async def compare_and_set(
         self, key: oauth.StoreKey, expected: str | None, value: str | None, ttl: int | None, /
     ) -> bool:
-        return bool(await _in_store(self._login.store.swap, self._name(key), expected, value, ttl))
+        return await _in_store(self._swap, self._name(key), expected, value, ttl)
+
+    def _get(self, name: str) -> str | None:
+        value = self._store.get(name)
+        if value and self._is_locked(value) and not self._store.is_held(self._login.folder):
+            unlocked = jsonrpc.object_of(value.encode()) | {"lock": None}
+            self._store.swap(name, value, jsonrpc.encode(unlocked).decode(), None)
+            return self._store.get(name)
+        return value
+
+    def _swap(self, name: str, expected: str | None, value: str | None, ttl: int | None) -> bool:
+        with ExitStack() as hold:
+            if self._is_locked(value):
+                hold.callback(weakref.finalize(self, os.close, self._store.hold(self._login.folder)))
+            if swapped := self._store.swap(name, expected, value, ttl):
+                self._hold.close()
+                self._hold = hold.pop_all()
+        return swapped
+
+    def _is_locked(self, value: str | None) -> bool:
+        return self._store.is_local and bool(value and jsonrpc.object_of(value.encode()).get("lock"))
 
     def _name(self, key: oauth.StoreKey) -> str:
         if key.kind == ("grant_tokens" if self._login.options.client_credentials else "tokens"):

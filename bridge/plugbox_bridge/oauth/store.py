@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
@@ -24,8 +24,12 @@ class TokenStore:
     Reading takes no lock. All methods but `stamp` may block.
     """
 
+    #: Whether it is a folder of this machine, and so has `locked`, `hold` and `is_held`. A subclass may have none.
+    is_local = False
+
     def __init__(self, folder: str, use_keyring: Callable[[], bool] = bool) -> None:
         self.folder, self._use_keyring = os.path.join(os.path.abspath(folder), "v1"), use_keyring
+        self.is_local = True
 
     @property
     def is_empty(self) -> bool:
@@ -89,6 +93,25 @@ class TokenStore:
         finally:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that is being started may hold a copy
             os.close(descriptor)
+
+    def hold(self, folder: str) -> int:
+        """Return a descriptor that makes `is_held` true in every process, until it is closed or this one dies."""
+        import fcntl
+
+        _make_folder(path := f"{self.folder}/{folder}")
+        descriptor = os.open(path, os.O_RDONLY)
+        with suppress(OSError):  # Where a folder cannot be locked, it always counts as held.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return descriptor
+
+    def is_held(self, folder: str) -> bool:
+        import fcntl
+
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, descriptor := os.open(f"{self.folder}/{folder}", os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return False
+        return True
 
     def _entry(self, name: str) -> _Entry | None:
         try:

@@ -154,12 +154,15 @@ class Hooks:
             done = await run_command(
                 live.sandbox, argv, stdin, env, layout.WORKSPACE, seconds, PluginIdentity.of(plugin)
             )
+            ended = await live.sandbox.explain_exit(done.status)
         except PlugboxError as error:
+            if live.sandbox.cause is not None:  # The turn is over, but a remote server would still take the call.
+                return Verdict(blocked=f"{_title(hook)} gave no answer. {error.message}")
             verdict = Verdict(message=f"{error.message} That stops nothing.")
         else:
             stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
             timed_out = Verdict(message=f"It took over {seconds:g} s and was ended, which stops nothing.")
-            verdict = timed_out if done.timed_out else read_verdict(hook.event, done.status, stdout, stderr)
+            verdict = timed_out if done.timed_out else read_verdict(hook.event, done.status, stdout, stderr, ended)
         if verdict.message:
             await self._progress.emit(Notice(f"{_title(hook)}: {verdict.message}"))
         blocked, halted = (text and f"{_title(hook)} says: {text}" for text in (verdict.blocked, verdict.halted))
