@@ -48,6 +48,10 @@ class Registry:
     def __init__(self, web):
         self.web, self.url, self._versions = web, f"http://index.localhost:{web.port}", {}
         self._wheels = {}
+        #: More files for the packages that are published from now on.
+        self.files = {}
+        #: Sees each request first, with the body that it is due, and returns True if it has dealt with it.
+        self.intercept = lambda handler, body: False
         self.indexes = {"npm_registry": f"{self.url}/npm/", "python_index": f"{self.url}/simple/"}
         web.default = lambda handler: handler.answer(status=404)
         self.publish_npm("1.0.0")
@@ -60,7 +64,8 @@ class Registry:
     def publish_npm(self, version, last="", **members):
         manifest = {"name": "memo", "version": version, "bin": {"memo-server": "index.js"}} | members
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-            for name, text in {"package.json": json.dumps(manifest), "index.js": NODE_SERVER + last}.items():
+            files = {"package.json": json.dumps(manifest), "index.js": NODE_SERVER + last}
+            for name, text in (files | self.files).items():
                 entry = tarfile.TarInfo(f"package/{name}")
                 entry.size = len(text)
                 archive.addfile(entry, io.BytesIO(text.encode()))
@@ -75,6 +80,7 @@ class Registry:
         files = {
             "py_memo/__init__.py": f"{first}\nversion = {version!r}{PYTHON_SERVER}",
             "py_memo/late.py": "",
+            **{f"py_memo/{name}": text for name, text in self.files.items()},
             f"{info}/METADATA": f"Metadata-Version: 2.1\nName: py-memo\nVersion: {version}\n",
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             f"{info}/entry_points.txt": "[console_scripts]\npy-memo = py_memo:main\n",
@@ -89,4 +95,4 @@ class Registry:
         self._serve("/simple/py-memo/", "".join(self._wheels.values()).encode(), "text/html")
 
     def _serve(self, path, body, kind="application/octet-stream"):
-        self.web.pages[path] = lambda handler: handler.answer(body, Content_Type=kind)
+        self.web.pages[path] = lambda it: self.intercept(it, body) or it.answer(body, Content_Type=kind)

@@ -74,15 +74,28 @@ def resident_kib(pid):
     return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def mount_namespaces(pid):
+    found = set()
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with suppress(OSError):
+            found.add(os.readlink(f"/proc/{pid}/task/{thread}/ns/mnt"))
+    return found
+
+
 def census(worker):
     """The figures that must come back exactly."""
-    pid, files = worker.process.pid, [path for path in worker.home.rglob("*") if path.is_file()]
+    pid, entries, size = worker.process.pid, 0, 0
+    for parent, folders, files in os.walk(worker.home):
+        entries += len(folders) + len(files)
+        for name in files:
+            with suppress(FileNotFoundError):  # The worker may be removing it.
+                size += os.lstat(f"{parent}/{name}").st_size
     return {
         "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
         "processes": len(descendants(pid)),
         "mounts": sum(str(worker.home) in line for line in Path(f"/proc/{pid}/mounts").read_text().splitlines()),
-        "mount namespaces": len({os.readlink(link) for link in Path(f"/proc/{pid}/task").glob("*/ns/mnt")}),
+        "mount namespaces": len(mount_namespaces(pid)),
         "cgroups": len(cgroups(pid)),
-        "files and folders": len(list(worker.home.rglob("*"))),
-        "bytes on disk": sum(file.stat().st_size for file in files),
+        "files and folders": entries,
+        "bytes on disk": size,
     }

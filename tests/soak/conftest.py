@@ -1,6 +1,7 @@
 """The soak has a short form, which runs with the other tests, and a full one, which `scripts/soak` runs."""
 
 import asyncio
+import math
 import os
 import random
 import shlex
@@ -14,10 +15,14 @@ from tests.support.sessions import PLUGBOX
 
 FULL = bool(os.environ.get("SOAK_FULL"))
 SEED = os.environ.get("SOAK_SEED", "1")
+PERCENT = int(os.environ.get("SOAK_PERCENT", "100"))
 
 
 def times(short, full):
-    return full if FULL else short
+    """What the form that runs should use. A number of the full form is scaled by `SOAK_PERCENT`."""
+    if not FULL:
+        return short
+    return max(short, math.ceil(full * PERCENT / 100)) if isinstance(full, int) else full
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 from hypothesis import HealthCheck, settings
 
-FACTOR = 20
+from tests.soak.conftest import times
+
+FACTOR = times(1, 20)
 
 
 def pytest_collection_modifyitems(items):

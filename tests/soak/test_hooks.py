@@ -45,7 +45,7 @@ async def test_a_call_passes_a_killed_guard_only_with_a_notice_and_the_next_is_g
     marker = uuid4().hex
     configuration = kit(hooks(PreToolUse={"matcher": "Bash|mcp__far__echo", "command": f": {marker}; {GUARD}"}))
     configuration = replace(configuration, mcp_servers=[RemoteServer(name="far", url=remote.url())])
-    for pause in times([0.4], [chance.uniform(0, 1) for _ in range(12)]):
+    for pause in times([0.4], [chance.uniform(0, 1) for _ in range(times(1, 12))]):
         turn = asyncio.create_task(take_turn())
         hook = (await eventually(lambda: own_processes(marker), 90))[0]
         [sandbox] = [children(pid)[0] for pid in children(os.getpid()) if hook in descendants(pid)]

@@ -151,7 +151,7 @@ async def test_a_kill_loses_no_acknowledged_write_and_hangs_no_request(start_wor
     client = Client(worker)
     ok(worker.http.put(f"{SESSIONS}/other", json={}))
     works = [client.write, client.call, client.package, client.checkpoint, client.restore]
-    for work in times([chance.choice(works)] if victim == "worker" else works, works * 14):
+    for work in times([chance.choice(works)] if victim == "worker" else works, works * times(1, 14)):
         client.package()  # A new version, so that the server has all its restarts again.
         await kill_during(work, client, victim, chance, counts)
         client.check()

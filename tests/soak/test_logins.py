@@ -108,7 +108,7 @@ async def test_a_command_that_is_ended_in_a_refresh_holds_up_no_other_and_loses_
 
     usual, config = provider.auth.intercept, configuration(provider)
     provider.detects_reuse, delay = how == "SIGTERM", 0.1
-    for pause in times([0], [chance.uniform(0, 1.5 * delay) for _ in range(6)]):
+    for pause in times([0], [chance.uniform(0, 1.5 * delay) for _ in range(times(1, 12))]):
         await log_in(Logins(settings), config)
         asked, done, provider.auth.intercept = threading.Event(), threading.Event(), intercept
         provider.access.clear()
