@@ -128,7 +128,7 @@ def test_parts_of_one_name_work_under_their_plugins_names():
         ("b-good", "good"),
     ]
     assert (composition.servers[0].spec, names(composition.skills)) == (own, ["a-good", "b-good"])
-    assert composition.disabled_tools == {"good/drop", "a-good/drop", "b-good/drop"}
+    assert composition.disabled_tools == {"good/drop"}
     assert sum(it.rule == "Name clash" for it in composition.warnings) == 4
     for prompt in ("/b:good x", "/b-good x", "/b:fix x"):
         command, arguments = find_command(composition, prompt)

@@ -103,3 +103,12 @@ async def test_a_tool_is_disabled_by_any_name_that_clients_and_events_give_it(be
         assert await host.tools() == []
     await bench.apply(plugin, disabled_tools=["mcp__other__do-harm", "other.do-harm", "my-box"])
     assert await host.call("do-harm") == "ran"
+
+
+async def test_a_tool_stays_disabled_in_every_spelling_when_a_clash_renames_its_server(bench):
+    plugins = [bench.plugin({"mock": mock()}, name=name) for name in "ab"]
+    for entry in "mock/echo", "mock:echo", "mcp_mock_echo", "mcp__plugin_a_mock__echo", "mcp__mock":
+        await bench.apply(*plugins, disabled_tools=[entry])
+        await bench.servers.settled()
+        assert (bench.servers.status("a-mock").state, bench.servers.hidden()) == ("ready", {entry})
+        assert "echo" not in bench.servers.status("a-mock").tools, entry

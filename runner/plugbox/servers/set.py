@@ -240,9 +240,9 @@ class ServerSet:
         """The entries of `disabledTools` that name a tool which a server has."""
         return {
             entry
-            for name, server in self._servers.items()
+            for server in self._servers.values()
             for entry in self._composition.disabled_tools
-            if server.relay.tools.matching(disabled_for(name, [entry], self._servers))
+            if server.relay.tools.matching(_disabled(server.source, [entry], self._servers))
         }
 
     async def changed(self) -> None:
@@ -396,7 +396,7 @@ class ServerSet:
             folders = source.plugin.preferences.folders if source.plugin and isinstance(how, Launch) else ()
             server.relay.fanout.folders = [it.path for it in folders]
             server.source, server.plan, server.network = source, how, change.permissions.network
-            if server.relay.disable(disabled_for(name, self._composition.disabled_tools, change.sources)):
+            if server.relay.disable(_disabled(source, self._composition.disabled_tools, change.sources)):
                 self._notify()
         self._servers = servers
         self._offer_own()
@@ -436,6 +436,11 @@ class ServerSet:
             return RemoteLink(how, self.gate, self._limits.message_bytes)
         process = await sandbox.spawn(how.argv, env=how.env, cwd=how.cwd, within=how.within, identity=how.identity)
         return ProcessLink(sandbox, process, self._limits.message_bytes, output)
+
+
+def _disabled(server: EffectiveServer, entries: Collection[str], others: Collection[str]) -> frozenset[str]:
+    """An entry may use the name that the server had before a clash."""
+    return disabled_for(server.spec.name, entries, others) | disabled_for(server.declared_name, entries, others)
 
 
 async def _serve(relay: Relay, view: AgentView, channel: Channel) -> None:

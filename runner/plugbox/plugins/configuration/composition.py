@@ -1,7 +1,7 @@
 """The effective configuration: what a session runs with (UHP Plugins §4)."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -122,9 +122,7 @@ def compose(configuration: Configuration) -> Composition:
         plugins=plugins,
         servers=tuple(servers),
         skills=tuple(skill for skill, _ in skills),
-        disabled_tools=frozenset(
-            (*configuration.disabled_tools, *_renamed_tools(configuration.disabled_tools, servers))
-        ),
+        disabled_tools=frozenset(configuration.disabled_tools),
         network=configuration.network,
         skipped=tuple(replace(found, plugin=plugin.name) for plugin in plugins for found in plugin.skipped),
         warnings=(
@@ -165,15 +163,6 @@ def _distinct_name(kind: str, name: str, plugin: Plugin | None, counts: Counter[
     reason = f"More than one {kind} is named {quoted(name)}, so this one is {plugin.name}-{name}."
     notes.append(Finding(f"{kind}s/{name}", reason, plugin.name, rule="Name clash", fix="Use that name."))
     return f"{plugin.name}-{name}"
-
-
-def _renamed_tools(disabled: Sequence[str], servers: list[EffectiveServer]) -> Iterator[str]:
-    """A tool that is disabled under its server's declared name stays disabled under the new one."""
-    for server in servers:
-        if old := server.renamed_from:
-            prefixes = (f"{old}/", f"{old}.", f"{old}__", f"mcp__{old}__")
-            tools = (entry.removeprefix(it) for entry in disabled for it in prefixes if entry.startswith(it))
-            yield from (f"{server.spec.name}/{tool}" for tool in tools)
 
 
 def _require_unique(component: str, owned: Iterable[tuple[str, str]]) -> None:
