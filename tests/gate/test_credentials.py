@@ -102,16 +102,17 @@ def test_other_requests_are_not_recognised(request_line):
 
 
 @given(st.lists(st.sampled_from(["/", ".", "..", "a", "%2f", "\\", "?", "&", "key=x", "#", ":", "alt=sse"])))
-def test_no_target_leaves_the_model_list(pieces):
-    if call := recognise("openai", "GET", "/v1/models" + "".join(pieces)):
+def test_no_target_leaves_the_models_method(pieces):
+    text = "".join(pieces)
+    targets = f"/v1/models/a{text}:generateContent", f"/v1/models/a:generateContent?{text}"
+    for call in filter(None, (recognise("gemini", "POST", target) for target in targets)):
         path, _, query = upstream_target("/base", "api-version=1", call).partition("?")
-        _, base, models, *rest = path.split("/")
-        assert (base, models) == ("base", "models") and len(rest) < 2 and rest not in (["."], [".."])
+        assert path.split("/")[:-1] == ["", "base", "models"] and path.endswith(":generateContent")
         assert not set(path) & set("%\\#") and "&key=" not in query and query.startswith("api-version=1")
 
 
 async def test_what_is_refused_never_reaches_the_api(lend, sandbox, web):
-    async with lend(watcher=Budget(0), list_models=False) as route:
+    async with lend(watcher=Budget(0)) as route:
         assert (await ask(sandbox, post(route, "/files")))[0] == 404
         assert (await ask(sandbox, ["curl", "-s", f"{route.base_url}/models"]))[0] == 404
         assert (await ask(sandbox, post(route, header="X-Other:")))[0] == 401

@@ -32,7 +32,7 @@ def test_commands_agents_and_hooks_load(own):
     plugin = plugin_of(PARTS | own)
     (fix, push), [agent], [hook] = plugin.commands, plugin.agents, plugin.hooks
     assert (fix.description, fix.argument_hint, fix.prompt) == ("Fix: now", "[file]", "Do.")
-    assert (fix.allowed_tools, push.name, push.description) == (("Read", "Bash(git add:*)"), "git:push", "Pushes")
+    assert (push.name, push.description) == ("git:push", "Pushes")
     assert (agent.name, agent.tools, agent.max_turns) == ("reviewer", ("Read", "Agent(a, b)"), 3)
     assert (hook.event, hook.matcher, hook.timeout, hook.condition) == ("PreToolUse", "Bash", 5, "Bash(rm *)")
     assert [len(plugin_object(plugin)[kind]) for kind in ("commands", "agents", "hooks", "skipped")] == [2, 1, 1, 0]

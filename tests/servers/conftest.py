@@ -106,7 +106,7 @@ class Bench:
         composition = compose(Configuration(plugins=list(plugins), **rest))
         roots = {layout.plugin_root(it.name, it.package.digest): it.package for it in plugins}
         await write_packages(self.sandbox, roots, [layout.plugin_data(it.name) for it in plugins])
-        await self.servers.apply(composition)
+        await self.servers.commit(await self.servers.prepare(composition))
 
     async def run(self, entry=None, files=None, **rest):
         """Start one server, named `mock`, and return its status once it has settled."""

@@ -7,7 +7,6 @@ import os
 import pytest
 
 from plugbox.errors import ServerFailed, ServerNotFound
-from plugbox.plugins.configuration.composition import Composition
 from plugbox.servers import logs, supervisor
 from plugbox.servers.logs import read_log
 from plugbox.settings.network import EnvGrant, Grants
@@ -193,7 +192,7 @@ async def test_starting_and_stopping_leaves_no_descriptor_task_or_process(bench)
         await bench.apply(plugin)
         await bench.servers.expose("mock")
         await about(bench)
-        await bench.servers.apply(Composition())
+        await bench.apply()
         inside = await python(bench.sandbox, "import os; print(sum(map(str.isdigit, os.listdir('/proc'))))")
         return len(os.listdir("/proc/self/fd")), len(asyncio.all_tasks()), int(inside)
 

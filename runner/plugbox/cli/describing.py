@@ -40,8 +40,7 @@ def component_lines(plugin: Plugin) -> Iterator[str]:
     for agent in plugin.agents:
         yield one_line(f"agent {agent.name}")
     for hook in plugin.hooks:
-        script = hook.command if hook.args is None else shlex.join([hook.command, *hook.args])
-        yield one_line(f"hook {' '.join(filter(None, (hook.event, hook.matcher, hook.condition)))} runs {script}")
+        yield one_line(f"hook {' '.join(filter(None, (hook.event, hook.matcher, hook.condition)))} runs {hook.script}")
     if plugin.bin:
         yield f"programs in {plugin.bin}/, on the agent's PATH"
 

@@ -34,17 +34,15 @@ def run(options: argparse.Namespace) -> int:
 
 async def _exec(options: argparse.Namespace) -> int:
     # The packages are written, but no server starts: nothing could call one.
-    async with open_session(options, start=[]) as session:
+    async with open_session(options, start=[]) as session, session.using() as live:
         identity = _identity(session.composition, len(options.plugin))
         if options.json:
-            async with session.using() as live:
-                done = await run_command(live.sandbox, options.command, Stdio(), None, WORKSPACE, None, identity)
+            done = await run_command(live.sandbox, options.command, Stdio(), None, WORKSPACE, None, identity)
             stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
             print_json({"status": done.status, "stdout": stdout, "stderr": stderr, "truncated": done.truncated})
             status = done.status
         else:
-            async with session.using() as live:
-                status = await _run_attached(live.sandbox, options.command, identity)
+            status = await _run_attached(live.sandbox, options.command, identity)
     return status if status >= 0 else 128 - status
 
 

@@ -45,13 +45,9 @@ def run(options: argparse.Namespace) -> int:
         raise InvalidInput("There is nothing to lock. Name a package with -p, or install one.")
 
     async def lock() -> int:
-        servers = {}
+        rows = [(each.spec.name, "locking") for each in composition.servers]
         async with Runner(settings) as runner:
-
-            async def work() -> None:
-                servers.update(await survey(runner, configuration, options.workspace))
-
-            await with_progress(work(), lambda: [(each.spec.name, "locking") for each in composition.servers])
+            servers = await with_progress(survey(runner, configuration, options.workspace), lambda: rows)
         return _conclude(options, old.lock if old else None, _filled(new, composition, servers))
 
     return run_async(lock())
@@ -122,12 +118,11 @@ def _conclude(options: argparse.Namespace, old: Lock | None, new: Lock) -> int:
 
 def describe_update(old: Plugin, new: Plugin, settings: Settings) -> Sequence[str]:
     """The lines for `plugins update`: each dependency and tool of a stdio server that differs. This blocks."""
-    lines: list[str] = []
 
-    async def compare() -> None:
+    async def compare() -> list[str]:
         async with Runner(replace(settings, pool_size=0)) as runner:
-            lines.extend(await update_differences(runner, old, new))
+            return await update_differences(runner, old, new)
 
-    if any(server.transport == "stdio" for server in new.mcp_servers):
-        asyncio.run(with_progress(compare(), lambda: [(new.name, "comparing")]))
-    return [one_line(line) for line in lines]
+    if not any(server.transport == "stdio" for server in new.mcp_servers):
+        return []
+    return [one_line(line) for line in asyncio.run(with_progress(compare(), lambda: [(new.name, "comparing")]))]

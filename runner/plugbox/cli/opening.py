@@ -105,7 +105,7 @@ def load_settings_and_configuration(
     """Return what the flags of `add_session_flags` describe. `plugins` take the place of the installed ones."""
     settings = settings_for(options)
     configuration = _configuration(options, settings, plugins)
-    sources = [each.source or f"sha256:{each.package.digest}" for each in configuration.plugins]
+    sources = [each.source or each.digest_source for each in configuration.plugins]
     return network.apply_flags(options, settings, sources), configuration
 
 

@@ -4,11 +4,12 @@ import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from plugbox.sessions.session import Session
 from plugbox.text import printable
 
+T = TypeVar("T")
 #: Each server's name, and one word for how it stands.
 Rows = Callable[[], Iterable[tuple[str, str]]]
 
@@ -25,13 +26,13 @@ async def wait_for_servers(session: Session) -> None:
     await with_progress(session.settled(), rows)
 
 
-async def with_progress(work: Awaitable[object], rows: Rows) -> None:
-    """Wait for `work`, and meanwhile show the rows if stderr is a terminal."""
+async def with_progress(work: Awaitable[T], rows: Rows) -> T:
+    """Return the result of `work`, and meanwhile show the rows if stderr is a terminal."""
     began, task = time.monotonic(), asyncio.ensure_future(work)
     try:
         if sys.stderr.isatty() and not (await asyncio.wait([task], timeout=_PATIENCE))[0]:
             await _display(rows, task, began)
-        await task
+        return await task
     finally:
         task.cancel()
         await asyncio.wait([task])

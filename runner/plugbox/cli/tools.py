@@ -88,5 +88,4 @@ def _lines(report: Report, tools: dict[str, list[dict[str, Any]]]) -> Iterator[s
         yield f"hook {hook['event']} (from {hook['plugin']})"
     for label, findings in (("skipped", report.skipped), ("warning", report.warnings)):
         for each in findings:
-            where = f"{each.plugin}: {each.path}" if each.plugin else each.path
-            yield f"{label} {where}: {each.reason} {each.fix or ''}".rstrip()
+            yield f"{label} {each.place}: {each.advice}"

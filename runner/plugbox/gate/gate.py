@@ -174,21 +174,17 @@ class Gate:
         api: Api,
         trusted: bool,
         watcher: Watcher | None = None,
-        list_models: bool = True,
         reuse: CredentialRoute | None = None,
     ) -> AsyncIterator[CredentialRoute]:
         """Lend the sandbox a model's API for the length of the block.
 
-        `trusted` is for the operator's own URL, which needs no policy entry. Without `list_models`, a request for
-        the model list gets 404 at once. `reuse` is a closed route whose placeholder, and port if it is free, to take
-        over, for a client that is still running.
+        `trusted` is for the operator's own URL, which needs no policy entry. `reuse` is a closed route whose
+        placeholder, and port if it is free, to take over, for a client that is still running.
         """
         from plugbox.gate.model.route import CredentialRoute
 
         self.add_secret(key := key.strip())
-        route = CredentialRoute(
-            self._router(None), self._trust, self.redact, base_url, key, api, trusted, watcher, list_models
-        )
+        route = CredentialRoute(self._router(None), self._trust, self.redact, base_url, key, api, trusted, watcher)
         try:
             await route.open(sandbox, reuse)
             yield route

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -65,5 +64,4 @@ def _host(url: str) -> str:
 
 
 def _hook(hook: Hook) -> str:
-    action = hook.command if hook.args is None else shlex.join([hook.command, *hook.args])
-    return " ".join(filter(None, (hook.event, hook.matcher, hook.condition, f"{hook.type}:", action)))
+    return " ".join(filter(None, (hook.event, hook.matcher, hook.condition, f"{hook.type}:", hook.script)))

@@ -21,6 +21,15 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     #: The file that `line` is in, where that is not `path` itself.
     file: str | None = None
 
+    @property
+    def place(self) -> str:
+        return f"{self.plugin}: {self.path}" if self.plugin else self.path
+
+    @property
+    def advice(self) -> str:
+        """The reason, and the fix if there is one."""
+        return f"{self.reason} {self.fix or ''}".rstrip()
+
 
 class Violation(PluginInvalid):
     """A broken rule. It refuses the package, unless it arises within `Findings.isolating`."""

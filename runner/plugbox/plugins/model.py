@@ -75,9 +75,6 @@ class Command(Struct, frozen=True, kw_only=True):
     argument_hint: str = ""
     #: Names for the first arguments, which the prompt uses as `$name`.
     argument_names: tuple[str, ...] = ()
-    #: Tools that Claude Code would run without asking. This is no limit on the others.
-    allowed_tools: tuple[str, ...] = ()
-    model: str | None = None
 
 
 class Agent(Struct, frozen=True, kw_only=True):
@@ -88,7 +85,6 @@ class Agent(Struct, frozen=True, kw_only=True):
     path: str
     description: str = ""
     prompt: str
-    model: str | None = None
     #: The only tools that it may use, or None for all. The names are Claude Code's, whatever the layout:
     #: `Read`, `Bash(git:*)`, `mcp__SERVER__TOOL`, or `mcp__SERVER` for all tools of a server.
     tools: tuple[str, ...] | None = None
@@ -121,6 +117,13 @@ class Hook(Struct, frozen=True, kw_only=True):
     condition: str = ""
     #: The handler as the package wrote it, for the fields of the other types.
     fields: dict[str, Any] = {}
+
+    @property
+    def script(self) -> str:
+        """What it runs, as a line of shell."""
+        import shlex
+
+        return self.command if self.args is None else shlex.join([self.command, *self.args])
 
 
 class Option(Struct, frozen=True, kw_only=True):
@@ -197,6 +200,11 @@ class Plugin(Struct, frozen=True, kw_only=True):
 
     def with_package(self, package: Package) -> "Plugin":
         return replace(self, package=package, skills=tuple(replace(it, package=package) for it in self.skills))
+
+    @property
+    def digest_source(self) -> str:
+        """The source by which a grant names exactly this package."""
+        return f"sha256:{self.package.digest}"
 
     @property
     def is_usable(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Self
 from msgspec import Struct
 
 from plugbox.plugins.configuration.composition import Composition
-from plugbox.plugins.model import Plugin, StdioServer
+from plugbox.plugins.model import Plugin, Skill, StdioServer
 from plugbox.sandbox import layout
 
 
@@ -17,7 +17,7 @@ class PluginIdentity(Struct, frozen=True):
 
     @classmethod
     def of(cls, plugin: Plugin) -> Self:
-        return cls(plugin.name, layout.plugin_root(plugin.name, plugin.package.digest))
+        return cls(plugin.name, root_of(plugin))
 
 
 class AgentIdentity(Struct, frozen=True):
@@ -32,12 +32,10 @@ class AgentIdentity(Struct, frozen=True):
 
     @classmethod
     def of(cls, composition: Composition) -> Self:
-        in_plugins = {plugin.package.digest for plugin in composition.plugins}
-        lone = [it for it in composition.skills if not it.folder or it.package.digest not in in_plugins]
         return cls(
             tuple(PluginIdentity.of(plugin) for plugin in composition.plugins if _runs_programs(plugin)),
             tuple(PluginIdentity.of(plugin) for plugin in composition.plugins if not _runs_programs(plugin)),
-            tuple(layout.skill_root(skill.name, skill.package.digest) for skill in lone),
+            tuple(lone_skills(composition)),
         )
 
 
@@ -45,6 +43,17 @@ Identity = PluginIdentity | AgentIdentity
 
 #: The agent, where it does not matter which plugins it has.
 AGENT = AgentIdentity()
+
+
+def root_of(plugin: Plugin) -> str:
+    return layout.plugin_root(plugin.name, plugin.package.digest)
+
+
+def lone_skills(composition: Composition) -> dict[str, Skill]:
+    """The skills that lie in no plugin's root, by the folder that each gets instead."""
+    digests = {plugin.package.digest for plugin in composition.plugins}
+    lone = (it for it in composition.skills if not (it.plugin or it.folder) or it.package.digest not in digests)
+    return {layout.skill_root(skill.name, skill.package.digest): skill for skill in lone}
 
 
 def _runs_programs(plugin: Plugin) -> bool:

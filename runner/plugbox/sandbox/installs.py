@@ -7,18 +7,18 @@ its storage, so they move between the two ways, between versions of the install,
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 
-from plugbox.errors import FileTooLarge, JobFailed
+from plugbox.errors import FileTooLarge
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Backend, Install
 from plugbox.sandbox.guest import installs
+from plugbox.sandbox.process import job_deadline
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.state import private_folder, replacing, using_state
 
-_SECONDS = 900
+_SECONDS, _TOO_SLOW = 900, "An install was not copied within {}."
 _PIECE_BYTES = 1 << 20
 
 
@@ -71,18 +71,9 @@ def _archive(backend: Backend, install_id: str) -> Path:
     return backend.settings.home / "install-archives-v1" / f"{install_id}.tar"
 
 
-@asynccontextmanager
-async def _in_time() -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(_SECONDS):
-            yield
-    except TimeoutError:
-        raise JobFailed(f"An install was not copied within {_SECONDS} s.") from None
-
-
 async def _write_archive(backend: Backend, sandbox: Sandbox, install: Install) -> None:
     archive, limit = _archive(backend, install.id), backend.settings.limits.disk_bytes
-    async with _in_time():
+    async with job_deadline(_SECONDS, _TOO_SLOW):
         with using_state():
             private_folder(archive.parent)
             with replacing(archive) as file, await sandbox.job(installs.pack, install.changes) as job:
@@ -103,7 +94,7 @@ async def _copy(backend: Backend, sandbox: Sandbox, install: Install) -> bool:
             return False
         async with aclosing(await Sandbox.start(backend, install.id)) as reader:
             await _write_archive(backend, reader, install)
-    async with _in_time():
+    async with job_deadline(_SECONDS, _TOO_SLOW):
         job = await sandbox.job(installs.copy, install.changes, install.id)
         with job, using_state(), archive.open("rb") as file:
             with suppress(BrokenPipeError):  # The job has ended, and says why.

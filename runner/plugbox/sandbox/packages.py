@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 
-from plugbox.errors import JobFailed
 from plugbox.plugins.packages.package import Package
 from plugbox.sandbox import bundle
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.guest import packages
+from plugbox.sandbox.process import job_deadline
 from plugbox.sandbox.sandbox import Sandbox
 
 _BATCH_BYTES = 1 << 20
@@ -20,18 +20,15 @@ async def write_packages(sandbox: Sandbox, wanted: Mapping[str, Package], folder
     Returns the roots that may have outdated another: those that were written, and those that are not alone.
     """
     roots = list(wanted)
-    try:
-        async with asyncio.timeout(_STALL_SECONDS) as deadline:
-            with await sandbox.job(packages.write, roots, list(folders)) as job:
-                flags = b""
-                while len(flags) < len(roots) and (data := await job.stdio.read()):
-                    flags += data
-                states = dict(zip(roots, flags, strict=False))
-                if missing := [wanted[root] for root, state in states.items() if state == packages.MISSING]:
-                    await _send(job.stdio, _batches(missing), deadline)
-                await job.succeeded()
-    except TimeoutError:
-        raise JobFailed(f"The sandbox took no part of a package for {_STALL_SECONDS} s.") from None
+    async with job_deadline(_STALL_SECONDS, "The sandbox took no part of a package for {}.") as deadline:
+        with await sandbox.job(packages.write, roots, list(folders)) as job:
+            flags = b""
+            while len(flags) < len(roots) and (data := await job.stdio.read()):
+                flags += data
+            states = dict(zip(roots, flags, strict=False))
+            if missing := [wanted[root] for root, state in states.items() if state == packages.MISSING]:
+                await _send(job.stdio, _batches(missing), deadline)
+            await job.succeeded()
     return [root for root, state in states.items() if state != packages.ALONE]
 
 

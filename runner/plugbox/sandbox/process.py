@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import signal
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Self
 
 from plugbox.errors import JobFailed
@@ -12,6 +14,16 @@ from plugbox.sandbox.identity import Identity
 from plugbox.tasks import within
 
 _ERROR_BYTES = 4096
+
+
+@asynccontextmanager
+async def job_deadline(seconds: float, failure: str) -> AsyncIterator[asyncio.Timeout]:
+    """Bound a wait for a job. `failure` says what went wrong, and has `{}` in place of the time."""
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            yield deadline
+    except TimeoutError:
+        raise JobFailed(failure.format(f"{seconds:g} s")) from None
 
 
 class Process:

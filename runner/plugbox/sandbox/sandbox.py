@@ -21,7 +21,7 @@ from plugbox.sandbox.listener import (
     Listener,
     StreamListener,
 )
-from plugbox.sandbox.process import Process
+from plugbox.sandbox.process import Process, job_deadline
 from plugbox.settings import Limits
 from plugbox.tasks import Tasks, uninterrupted
 
@@ -32,6 +32,7 @@ L = TypeVar("L", bound=Listener)
 #: For one pass over all of a session's data.
 PASS_SECONDS = 1800
 
+_TOO_SLOW = "File work in the sandbox did not end within {}."
 _ENVIRONMENT = {
     "USER": "plugbox",
     "LOGNAME": "plugbox",
@@ -132,10 +133,9 @@ class Sandbox:
         try:
             arguments = layout.JOURNAL, None if self.workspace else layout.WORKSPACE
             job = "job", None, bundle.modules(migration.__name__), migration.recover.__name__, arguments
-            with await self._start(*job) as process:
-                await asyncio.wait_for(process.succeeded(), PASS_SECONDS)
-        except TimeoutError:
-            raise JobFailed(f"File work in the sandbox did not end within {PASS_SECONDS} s.") from None
+            async with job_deadline(PASS_SECONDS, _TOO_SLOW):
+                with await self._start(*job) as process:
+                    await process.succeeded()
         finally:
             self.unsettled = False
 
@@ -241,16 +241,13 @@ class Sandbox:
     ) -> bytes:
         """Run a job that takes no input, and return its output."""
         output = bytearray()
-        try:
-            async with asyncio.timeout(seconds):
-                with await self.job(job, *arguments, identity=identity) as process:
-                    async for data in process.stdio:
-                        output += data
-                        if len(output) > max_bytes:
-                            raise JobFailed(f"The sandbox answered with more than {max_bytes} bytes.")
-                    await process.succeeded()
-        except TimeoutError:
-            raise JobFailed(f"File work in the sandbox did not end within {seconds:g} s.") from None
+        async with job_deadline(seconds, _TOO_SLOW):
+            with await self.job(job, *arguments, identity=identity) as process:
+                async for data in process.stdio:
+                    output += data
+                    if len(output) > max_bytes:
+                        raise JobFailed(f"The sandbox answered with more than {max_bytes} bytes.")
+                await process.succeeded()
         return bytes(output)
 
     async def _start(self, operation: str, identity: Identity | None, *arguments: Any) -> Process:

@@ -7,7 +7,7 @@ from plugbox.plugins.configuration.composition import EffectiveServer, NetworkRe
 from plugbox.plugins.formats.placeholders import RESERVED, Places, fill_remote, launch_server
 from plugbox.plugins.model import RemoteServer, StdioServer
 from plugbox.sandbox import layout
-from plugbox.sandbox.identity import PluginIdentity
+from plugbox.sandbox.identity import PluginIdentity, root_of
 
 
 class Launch(Struct, frozen=True):
@@ -47,8 +47,7 @@ def plan(
     spec, plugin, granted = server.spec, server.plugin, permissions.env.get(server.spec.name, {})
     if isinstance(spec, StdioServer):
         assert plugin
-        root = layout.plugin_root(plugin.name, plugin.package.digest)
-        data, home = layout.plugin_data(plugin.name), layout.plugin_home(plugin.name)
+        root, data, home = root_of(plugin), layout.plugin_data(plugin.name), layout.plugin_home(plugin.name)
         places = Places(root=root, data=data, project=layout.WORKSPACE, home=home)
         ready, within = launch_server(spec, plugin, places, granted, shares_project=shares_project)
         env = ready.env | {name: value for name, value in granted.items() if name not in RESERVED}

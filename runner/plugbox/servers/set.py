@@ -182,9 +182,6 @@ class ServerSet:
         else:
             self._switch(change)
 
-    async def apply(self, composition: Composition) -> None:
-        await self.commit(await self.prepare(composition))
-
     def attach(self, sandbox: Sandbox) -> None:
         """Start the servers in this sandbox, without waiting for them."""
         if sandbox is not self.sandbox:

@@ -19,7 +19,7 @@ from plugbox.relay.local import LocalPrompt, LocalTool, text_result
 from plugbox.sandbox import layout
 from plugbox.sandbox.identity import AgentIdentity, Identity, PluginIdentity
 from plugbox.sessions.commands import run_command
-from plugbox.sessions.placement import skill_path
+from plugbox.sessions.placement import places_of
 from plugbox.sessions.session import Session
 
 COMMAND_SECONDS = 600
@@ -129,12 +129,7 @@ class _Components:
         return self._skills[name]
 
     def _places(self, source: Command | Skill) -> Places:
-        if plugin := self._composition.plugin_named(source.plugin):
-            root, data = PluginIdentity.of(plugin).root, layout.plugin_data(plugin.name)
-        else:
-            assert isinstance(source, Skill)
-            root, data = skill_path(source, self._composition).removesuffix(source.folder).rstrip("/"), layout.HOME
-        return Places(root=root, data=data, project=layout.WORKSPACE)
+        return places_of(self._composition.plugin_named(source.plugin) or self._skills[source.name], self._composition)
 
 
 def _schema(required: dict[str, Any], optional: dict[str, Any]) -> dict[str, Any]:

@@ -80,10 +80,6 @@ class Session:
         self._users = 0
         self._last_used = time.monotonic()
 
-    @property
-    def lifecycle(self) -> Session:
-        return self
-
     @cached_property
     def servers(self) -> ServerSet:
         """The MCP servers, and their gate. Clients stay connected while the sandbox is stopped."""

@@ -12,15 +12,8 @@ from plugbox.agents.events import ToolCall
 _OWN = frozenset(
     {
         *("run_shell_command", "list_background_processes", "read_background_output", "list_directory", "glob"),
-        *(
-            "read_file",
-            "grep_search",
-            "replace",
-            "write_file",
-            "write_todos",
-            "list_mcp_resources",
-            "read_mcp_resource",
-        ),
+        *("read_file", "grep_search", "replace", "write_file", "write_todos"),
+        *("list_mcp_resources", "read_mcp_resource"),
     }
 )
 #: The provider would search and fetch from its own network, past the session's policy.

@@ -3,8 +3,8 @@
 import json
 from collections.abc import AsyncGenerator
 
-from plugbox.agents.adapter import Adapter, ClientStreams, ConversationLost, Launch, Setup
-from plugbox.agents.clients.pi import API_NAMES, ask, model_entry, model_url, prompt_events
+from plugbox.agents.adapter import Adapter, ClientStreams, Launch, Setup
+from plugbox.agents.clients.pi import API_NAMES, check_conversation, model_entry, model_url, prompt_events
 from plugbox.agents.events import Event
 from plugbox.sandbox import layout
 
@@ -73,14 +73,8 @@ class Omp(Adapter):
         own = ",".join(sorted(_OWN - setup.blocked))
         return Launch(
             argv=(
-                *(
-                    "env",
-                    "bun",
-                    f"--preload={folder}/preload.js",
-                    setup.program,
-                    "--mode=rpc",
-                    f"--cwd={layout.WORKSPACE}",
-                ),
+                *("env", "bun", f"--preload={folder}/preload.js", setup.program, "--mode=rpc"),
+                f"--cwd={layout.WORKSPACE}",
                 *(f"--config={folder}/settings.yml", f"--append-system-prompt={folder}/instructions.md"),
                 *("--no-extensions", f"--extension={folder}/extension.js", "--no-skills", "--no-rules", "--no-title"),
                 *("--no-lsp", "--no-pty", "--auto-approve", f"--tools={own}" if own else "--no-tools"),
@@ -102,8 +96,6 @@ class Omp(Adapter):
 
     async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         if not client.warm:
-            match await ask(client, "get_state"):
-                case {"data": {"messageCount": 0}} if setup.resume:
-                    raise ConversationLost
+            await check_conversation(setup, client)
         async for event in prompt_events(setup, prompt, client, "agent_end", joint="_"):
             yield event

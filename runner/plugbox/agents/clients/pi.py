@@ -60,9 +60,7 @@ class Pi(Adapter):
 
     async def converse(self, setup: Setup, prompt: str, client: ClientStreams) -> AsyncGenerator[Event, None]:
         if not client.warm:
-            match await ask(client, "get_state"):
-                case {"data": {"messageCount": 0}} if setup.resume:
-                    raise ConversationLost
+            await check_conversation(setup, client)
             # Unlike `--model`, this takes the name as it is, and never a similar one.
             for provider in filter(None, (_CATALOGUES.get(setup.model.api), "plugbox")):
                 answer = await ask(client, "set_model", provider=provider, modelId=setup.model.name)
@@ -72,6 +70,13 @@ class Pi(Adapter):
                 yield Finished.failed(f"Pi refused the model: {answer['error']}")
         async for event in prompt_events(setup, prompt, client, "agent_settled"):
             yield event
+
+
+async def check_conversation(setup: Setup, client: ClientStreams) -> None:
+    """Pi opens a conversation that it does not have as an empty one."""
+    match await ask(client, "get_state"):
+        case {"data": {"messageCount": 0}} if setup.resume:
+            raise ConversationLost
 
 
 async def prompt_events(

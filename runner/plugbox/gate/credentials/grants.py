@@ -49,7 +49,7 @@ def match_grants(grants: Grants, settings: Settings, environ: Mapping[str, str],
     servers = composition.servers
     for plugin in composition.plugins:
         for it in plugin.preferences.secrets:
-            source = plugin.source or _DIGEST + plugin.package.digest
+            source = plugin.source or plugin.digest_source
             grant = EnvGrant(source=source, server=it.server, variable=it.variable, read_from=it.secret, hosts=it.hosts)
             # They come first, so that a setting or a flag for the same variable wins.
             sources, values[grant] = {grant: source} | sources, store.get(it.secret) or ""
@@ -62,7 +62,7 @@ def match_grants(grants: Grants, settings: Settings, environ: Mapping[str, str],
         last = {grant.name.lower(): grant for grant in headers}
         granted.headers[name] = {grant.name: values[grant] for grant in last.values() if values[grant]}
         granted.env[name] = {}
-        own = (server.plugin.source, _DIGEST + server.plugin.package.digest) if server.plugin else ()
+        own = (server.plugin.source, server.plugin.digest_source) if server.plugin else ()
         for grant, source in sources.items():
             # A flag names the server as the user sees it. A setting may use its plugin's own name for it.
             if source in own and grant.server in (name, name if grant.expected else server.declared_name):
@@ -93,7 +93,7 @@ def _held_key(grant: EnvGrant, source: str, value: str, home: Path) -> HeldKey:
 
 def _lists(grant: EnvGrant, place: str) -> bool:
     origin = _origin_or_none(place)
-    return any(origin and it.has_host(origin.host) and it.has_port(origin.port) for it in map(parse_entry, grant.hosts))
+    return any(origin and it.covers(origin.host, origin.port) for it in map(parse_entry, grant.hosts))
 
 
 def _pin(pins: Path, grant: EnvGrant, source: str, place: str) -> Finding | None:
@@ -116,7 +116,7 @@ def _unused(grants: Grants, used: list[Grant], servers: Sequence[EffectiveServer
     for grant in grants.env:
         if (grant.server, grant.variable) not in given and (grant.expected or grant.server in present):
             if plugin := present.get(grant.server):
-                source = plugin.source or _DIGEST + plugin.package.digest
+                source = plugin.source or plugin.digest_source
                 cause, fix = "comes from another source", f"If you trust it, grant to the source {source}."
             else:
                 cause, fix = "is in no enabled plugin", "Check the server's name."

@@ -30,7 +30,7 @@ class HeldKey(NamedTuple):
     plugin: str | None = None
 
     def works_at(self, host: str, port: int) -> bool:
-        return any(entry.has_host(host) and entry.has_port(port) for entry in self.hosts)
+        return any(entry.covers(host, port) for entry in self.hosts)
 
 
 def placeholder_for(value: str, grant: str, secret: bytes) -> str:

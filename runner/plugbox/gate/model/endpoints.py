@@ -14,24 +14,20 @@ KEY_HEADERS: dict[Api, bytes] = {
     "gemini": b"x-goog-api-key",
 }
 
-Purpose = Literal["inference", "counting", "models"]
+Purpose = Literal["inference", "counting"]
 # No segment starts with a dot and nothing is percent-encoded, so that no server can read a path as another.
 _MODEL = r"[A-Za-z0-9][A-Za-z0-9._@-]*"
 _VERSION = r"(?:/v1(?:alpha|beta)?)?"
-_MODELS = rf"GET /models(?:/{_MODEL}(?::{_MODEL})?)?"
 _REQUESTS: dict[str, dict[Purpose, str]] = {
-    "openai": {"inference": r"POST /(?:responses|responses/compact|chat/completions)", "models": _MODELS},
-    "anthropic": {"inference": r"POST /messages", "counting": r"POST /messages/count_tokens", "models": _MODELS},
+    "openai": {"inference": r"POST /(?:responses|responses/compact|chat/completions)"},
+    "anthropic": {"inference": r"POST /messages", "counting": r"POST /messages/count_tokens"},
     "gemini": {
         "inference": rf"POST {_VERSION}/models/{_MODEL}:(?:generateContent|streamGenerateContent)",
         "counting": rf"POST {_VERSION}/models/{_MODEL}:countTokens",
-        "models": rf"GET {_VERSION}/models(?:/{_MODEL})?",
     },
 }
 #: What clients add to a query. Anything else is dropped: some servers take a method or a key from there.
-_PARAMETER = re.compile(
-    r"(?:alt|beta|limit|after_id|before_id|pageSize|pageToken|client_version|api-version)=[A-Za-z0-9._~%=-]*"
-)
+_PARAMETER = re.compile(r"(?:alt|beta|client_version|api-version)=[A-Za-z0-9._~%=-]*")
 
 
 class ApiCall(NamedTuple):

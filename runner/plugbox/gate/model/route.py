@@ -43,7 +43,7 @@ _JSON = [(b"Content-Type", b"application/json")]
 
 
 class Watcher(Protocol):
-    """Sees each inference request. Token counts and model lists pass unseen."""
+    """Sees each inference request. Token counts pass unseen."""
 
     async def admit(self) -> str | None:
         """Called before the request is sent on. Return a reason to refuse it."""
@@ -124,10 +124,9 @@ class CredentialRoute:
         api: Api,
         trusted: bool,
         watcher: Watcher | None,
-        list_models: bool,
     ) -> None:
         self._router, self._trust, self._redact = router, trust, redact
-        self._api, self._trusted, self._watcher, self._list_models = api, trusted, watcher, list_models
+        self._api, self._trusted, self._watcher = api, trusted, watcher
         try:
             self._remote, self._url = origin_of(base_url), urlsplit(base_url)
         except ValueError:
@@ -172,7 +171,7 @@ class CredentialRoute:
 
     async def _answer(self, client: _Caller, request: h11.Request) -> None:
         call = recognise(self._api, request.method.decode(), request.target.decode())
-        if call is None or (call.purpose == "models" and not self._list_models):
+        if call is None:
             return await _fail(client, 404, "Plugbox passes only inference requests on to the model's API.")
         if not self._has_placeholder(request):
             return await _fail(client, 401, "This is not the key that Plugbox gave to this turn.")

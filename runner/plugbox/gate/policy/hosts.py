@@ -84,6 +84,9 @@ class AllowedHost(NamedTuple):
         address = literal(host)
         return self.has_name(host) if address is None else self.has_address(address)
 
+    def covers(self, host: str, port: int | None) -> bool:
+        return self.has_port(port) and self.has_host(host)
+
 
 def parse_entry(text: str) -> AllowedHost:
     try:

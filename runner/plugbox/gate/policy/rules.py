@@ -64,7 +64,7 @@ class Policy:
 
 
 def _listed(entries: Iterable[AllowedHost], host: str, port: int | None) -> bool:
-    return any(entry.has_port(port) and entry.has_host(host) for entry in entries)
+    return any(entry.covers(host, port) for entry in entries)
 
 
 def _opens(entry: AllowedHost, host: str, kind: Kind) -> bool:

@@ -70,7 +70,7 @@ def _server_plugin(plugin_name: str, name: str, entry: object, limits: Limits) -
 
 def _checked(plugin: Plugin) -> Plugin:
     if plugin.skipped:
-        raise InvalidInput(f"{plugin.skipped[0].reason} {plugin.skipped[0].fix}")
+        raise InvalidInput(plugin.skipped[0].advice)
     return plugin
 
 

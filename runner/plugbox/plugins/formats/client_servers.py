@@ -16,7 +16,7 @@ from plugbox.plugins.formats.documents import Document, Pointer
 from plugbox.plugins.formats.mcp_json import Server, program_warnings
 from plugbox.plugins.formats.options import OptionValues, as_text, how_to_set, variable_name
 from plugbox.plugins.formats.placeholders import FOLDERS, RESERVED, fill, variables
-from plugbox.plugins.formats.server_rules import BadServer, check_process, check_remote, contained
+from plugbox.plugins.formats.server_rules import BadServer, check_bundled, check_process, check_remote, contained
 from plugbox.plugins.model import OAuthClient, Option, Preferences, RemoteServer, StdioServer
 from plugbox.plugins.packages.paths import CONTAINMENT
 from plugbox.plugins.packages.tree import Tree
@@ -71,19 +71,17 @@ class ServerReader:
             else:
                 server = self._remote(name, transport, fields, warnings)
         except BadServer as bad:
-            raise Violation(document.finding(at, bad.reason, bad.rule, bad.fix, near=(bad.field,))) from None
+            raise Violation(bad.finding(document, at)) from None
         warnings += (*program_warnings(server, self._tree, "${CLAUDE_PROJECT_DIR}"), *self._ungranted(server))
-        found = (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in warnings)
-        self._findings.warnings += dict.fromkeys(found)
+        self._findings.warnings += dict.fromkeys(it.finding(document, at) for it in warnings)
         return server
 
     def _stdio(self, name: str, fields: dict[str, Any], warnings: list[BadServer]) -> StdioServer:
         command = from_root(self._settled(_text(fields, "command"), "command", warnings))
         if "/" in command and not command.startswith(("/", "./", "${")):
             command = f"./{command}"
-        if command.startswith("./") and contained(command, self._tree) is None:
-            reason = f"The command {quoted(command)} leads outside the package."
-            raise BadServer("command", reason, "Put the program into the package.", CONTAINMENT)
+        if command.startswith("./"):
+            check_bundled(command, self._tree)
         if unset := next(iter(variables(command)), None):
             raise BadServer("command", f"${{{unset}}} in the command has no value.", self._how_to_set(unset))
         if not command or ("/" not in command and re.search(r"\s", command)):

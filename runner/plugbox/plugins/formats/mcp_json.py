@@ -50,9 +50,9 @@ def read_server(document: Document, at: Pointer, entry: object, tree: Tree, find
     try:
         server = _parse(at[-1], entry, tree)
     except BadServer as bad:
-        raise Violation(document.finding(at, bad.reason, bad.rule, bad.fix, near=(bad.field,))) from None
+        raise Violation(bad.finding(document, at)) from None
     warnings = [*program_warnings(server, tree, "./"), *_variable_warnings(server)]
-    findings.warnings += (document.finding(at, it.reason, it.rule, it.fix, near=(it.field,)) for it in warnings)
+    findings.warnings += (it.finding(document, at) for it in warnings)
     return server
 
 

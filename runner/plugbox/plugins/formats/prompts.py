@@ -43,8 +43,6 @@ class PromptReader:
             prompt=prompt,
             argument_hint=hint,
             argument_names=fields.words("arguments"),
-            allowed_tools=fields.words("allowed-tools"),
-            model=fields.text("model") or None,
         )
 
     def _agent(self, name: str, path: str, fields: Frontmatter, prompt: str) -> Agent:
@@ -58,7 +56,6 @@ class PromptReader:
             path=path,
             description=fields.text("description") or first_line(prompt),
             prompt=prompt,
-            model=None if fields.text("model") in ("", "inherit") else fields.text("model"),
             tools=claude_tool_names(fields.words("tools")) if limited else None,
             disallowed_tools=claude_tool_names(denied),
             max_turns=int(turns) if re.fullmatch("[1-9][0-9]{0,8}", turns) else None,

@@ -2,7 +2,8 @@
 
 import re
 
-from plugbox.plugins.findings import quoted
+from plugbox.plugins.findings import Finding, quoted
+from plugbox.plugins.formats.documents import Document, Pointer
 from plugbox.plugins.formats.placeholders import RESERVED
 from plugbox.plugins.model import RemoteServer, StdioServer
 from plugbox.plugins.packages.paths import CONTAINMENT
@@ -13,11 +14,14 @@ SERVER_RULE = "Agent Plugins §7.2.1"
 
 
 class BadServer(Exception):
-    """`field` of an entry breaks a rule. The caller knows where the entry stands, and what that costs."""
+    """A rule that `field` of a server's entry breaks. The caller knows where the entry stands, and what that costs."""
 
     def __init__(self, field: str, reason: str, fix: str, rule: str = SERVER_RULE) -> None:
         super().__init__(reason)
         self.field, self.reason, self.fix, self.rule = field, reason, fix, rule
+
+    def finding(self, document: Document, at: Pointer) -> Finding:
+        return document.finding(at, self.reason, self.rule, self.fix, near=(self.field,))
 
 
 def check_stdio(server: StdioServer, tree: Tree) -> None:
@@ -83,6 +87,12 @@ def contained(path: str, tree: Tree | None) -> str | None:
     return "/".join(parts)
 
 
+def check_bundled(command: str, tree: Tree) -> None:
+    if contained(command, tree) is None:
+        reason = f"The command {quoted(command)} leads outside the package."
+        raise BadServer("command", reason, "Put the program into the package.", CONTAINMENT)
+
+
 def _check_name(name: str) -> None:
     if not name or len(name) > 255 or re.search(r"[\x00-\x1f\x7f]", name):
         raise BadServer("name", "A server's name must be 1 to 255 characters, none a control character.", "Rename it.")
@@ -91,9 +101,7 @@ def _check_name(name: str) -> None:
 def _check_command(command: str, tree: Tree) -> None:
     shown = quoted(command)
     if command.startswith("./"):
-        if contained(command, tree) is None:
-            reason = f"The command {shown} leads outside the package."
-            raise BadServer("command", reason, "Put the program into the package.", CONTAINMENT)
+        check_bundled(command, tree)
     elif "${" in command:
         reason = f"The command {shown} has a placeholder, and commands are never expanded."
         raise BadServer("command", reason, "Name a bundled program as ./path/to/it.")

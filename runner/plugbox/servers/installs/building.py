@@ -145,7 +145,7 @@ class Build:
                 await process.wait()
                 status = await process.finish()
         if status:
-            refusals = "".join(f" {each.reason} {each.fix or ''}".rstrip() for each in self._gate.findings()[:3])
+            refusals = "".join(f" {each.advice}" for each in self._gate.findings()[:3])
             said = self._gate.redact(printable(stderr.result() or stdout.result())).strip()
             ended = await self._sandbox.explain_exit(status)
             raise InstallFailed(

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from plugbox.plugins.model import Plugin, StdioServer
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Install
+from plugbox.sandbox.identity import root_of
 from plugbox.servers.installs.jobs import COMPILE_CACHE, PROJECT, VENV, names_index
 from plugbox.servers.installs.launchers import npm_package, python_package, recognise_launcher
 from plugbox.servers.installs.recipes import PluginFiles, Recipe, Recognised, is_public, within
@@ -36,7 +37,7 @@ class InstallRequest(Struct, frozen=True):
 
     @property
     def plugin_root(self) -> str:
-        return layout.plugin_root(self.plugin.name, self.plugin.package.digest)
+        return root_of(self.plugin)
 
     def install(self, install_id: str) -> Install:
         return Install(self.plugin.name, self.name, install_id)
@@ -98,7 +99,7 @@ class InstallRequest(Struct, frozen=True):
 
 def request_for(launch: Launch, plugin: Plugin, pins: str | None = None) -> InstallRequest | None:
     """None for a launch that runs as it is written."""
-    root = layout.plugin_root(plugin.name, plugin.package.digest)
+    root = root_of(plugin)
     files, command = PluginFiles(plugin.package, root), recognise_launcher(launch.argv, root)
     if not command:
         from plugbox.servers.installs.projects import recognise_project

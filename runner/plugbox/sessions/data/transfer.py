@@ -1,12 +1,11 @@
 """Streams to and from a job, which may stall, lie or die at any moment."""
 
-import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from plugbox.errors import InvalidInput, JobFailed
-from plugbox.sandbox.process import Process
+from plugbox.sandbox.process import Process, job_deadline
 from plugbox.sandbox.sandbox import Job, Sandbox
 from plugbox.tasks import within
 
@@ -20,11 +19,8 @@ _TIDY_SECONDS = 2
 
 async def unless_stalled(step: Awaitable[T]) -> T:
     """Bound one wait for the sandbox. Waits for the caller's own source or reader are the caller's to bound."""
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            return await step
-    except TimeoutError:
-        raise JobFailed(f"File work in the sandbox made no progress for {STALL_SECONDS} s.") from None
+    async with job_deadline(STALL_SECONDS, "File work in the sandbox made no progress for {}."):
+        return await step
 
 
 def check_content(content: object, name: str = "content") -> None:

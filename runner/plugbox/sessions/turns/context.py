@@ -4,17 +4,18 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from plugbox.agents.adapter import Adapter, ModelEndpoint
 from plugbox.agents.model import ResolvedModel
 from plugbox.gate.model.route import CredentialRoute, Watcher
 from plugbox.plugins.configuration.composition import Composition
 from plugbox.plugins.formats.placeholders import Places
-from plugbox.plugins.model import Plugin
-from plugbox.sandbox import layout
+from plugbox.plugins.model import Plugin, Skill
 from plugbox.sessions.data.files import Files
 from plugbox.sessions.interface import SessionInterface
 from plugbox.sessions.live import Live
+from plugbox.sessions.placement import places_of
 from plugbox.sessions.turns.agent_home import AgentHome
 
 
@@ -39,11 +40,8 @@ class TurnContext(Struct, frozen=True, kw_only=True):
     #: More variables for the client.
     env: dict[str, str]
 
-    def places(self, plugin: Plugin) -> Places:
-        root = layout.plugin_root(plugin.name, plugin.package.digest)
-        return Places(
-            root=root, data=layout.plugin_data(plugin.name), project=layout.WORKSPACE, session=self.session_id
-        )
+    def places(self, owner: Plugin | Skill) -> Places:
+        return replace(places_of(owner, self.composition), session=self.session_id)
 
     def plugin(self, name: str) -> Plugin:
         return next(plugin for plugin in self.composition.plugins if plugin.name == name)
@@ -59,7 +57,6 @@ class TurnContext(Struct, frozen=True, kw_only=True):
             api=model.dialect,
             trusted=model.trusted,
             watcher=watcher,
-            list_models=False,
             reuse=reuse,
         )
 

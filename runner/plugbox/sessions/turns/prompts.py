@@ -85,9 +85,5 @@ def _skill_text(context: TurnContext, command: Command) -> str:
 
 
 def _owner(context: TurnContext, command: Command) -> tuple[Plugin | None, Places]:
-    if command.plugin:
-        plugin = context.plugin(command.plugin)
-        return plugin, context.places(plugin)
-    skill = next(skill for skill in context.composition.skills if skill.name == command.name)
-    root = skill_path(skill, context.composition).removesuffix(skill.folder).rstrip("/")
-    return None, Places(root=root, data=layout.HOME, project=layout.WORKSPACE, session=context.session_id)
+    plugin = context.composition.plugin_named(command.plugin)
+    return plugin, context.places(plugin or next(it for it in context.composition.skills if it.name == command.name))

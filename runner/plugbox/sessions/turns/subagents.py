@@ -31,13 +31,8 @@ class Subagents:
     def __init__(
         self, context: TurnContext, progress: TurnProgress, watcher: ModelWatcher, hooks: Hooks, servers: TurnServers
     ) -> None:
-        self._context, self._progress, self._watcher, self._hooks, self._servers = (
-            context,
-            progress,
-            watcher,
-            hooks,
-            servers,
-        )
+        self._context, self._progress, self._watcher = context, progress, watcher
+        self._hooks, self._servers = hooks, servers
         self._tasks, self._numbers = Tasks(), count(1)
         self._closed = False
         self._room = asyncio.Semaphore(_AT_ONCE)

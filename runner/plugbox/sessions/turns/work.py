@@ -17,8 +17,7 @@ from plugbox.errors import InvalidInput
 from plugbox.plugins.configuration.composition import Composition
 from plugbox.plugins.configuration.invocation import find_agent, find_command
 from plugbox.plugins.model import Command, Finding
-from plugbox.sandbox import layout
-from plugbox.sandbox.identity import AGENT, AgentIdentity
+from plugbox.sandbox.identity import AGENT, AgentIdentity, root_of
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.turns.agent_home import AgentHome
 from plugbox.sessions.turns.context import TurnContext, TurnSession
@@ -174,14 +173,13 @@ class TurnWork(ABC):
 
 def _with_programs(env: Mapping[str, str], composition: Composition, sandbox: Sandbox) -> dict[str, str]:
     """`env` with the plugins' `bin` folders on its PATH. They come last, so that none replaces a program."""
-    folders = [f"{layout.plugin_root(it.name, it.package.digest)}/{it.bin}" for it in composition.plugins if it.bin]
+    folders = [f"{root_of(it)}/{it.bin}" for it in composition.plugins if it.bin]
     path = env.get("PATH") or sandbox.environment_of(AGENT)["PATH"]
     return {**env, "PATH": ":".join([path, *folders])} if folders else dict(env)
 
 
 def _skipped(skipped: Sequence[Finding]) -> Iterator[Notice]:
     for finding in skipped[:_MOST_NOTICES]:
-        where = f"{finding.plugin}: {finding.path}" if finding.plugin else finding.path
-        yield Notice(f"{where} was skipped: {finding.reason}")
+        yield Notice(f"{finding.place} was skipped: {finding.reason}")
     if len(skipped) > _MOST_NOTICES:
         yield Notice(f"{len(skipped) - _MOST_NOTICES} more were skipped; the session's report lists them.")
