@@ -74,6 +74,7 @@ class Pool:
         # A locked file stands for each storage that no session owns, so that a dead runner's can be found.
         self._marks = backend.settings.home / "pool" / backend.settings.sandbox
         self._locks: dict[str, FileLock] = {}
+        self._taken: dict[str, FileLock] = {}
         self._spares: list[Spare] = []
         # One spare stays empty, for a plan that has not been seen before.
         self._demands: deque[Demand] = deque(maxlen=max(1, size - 1))
@@ -88,14 +89,20 @@ class Pool:
         return empty, len(self._spares) - empty
 
     def take(self, demand: Demand, *, or_empty: bool) -> Spare | None:
-        """Hand over a spare that was made for this demand, or else an empty one."""
+        """Hand over a spare that was made for this demand, or else an empty one. Call `let_go` with its storage."""
         running = [spare for spare in self._spares if spare.sandbox.cause is None]
         keys = (demand.key, None) if or_empty else (demand.key,)
         found = next((spare for key in keys for spare in running if spare.key == key), None)
         if found:
             self._spares.remove(found)
-            self._unmark(found.sandbox.storage)
+            self._taken[found.sandbox.storage] = self._locks.pop(found.sandbox.storage)
         return found
+
+    def let_go(self, storage: str, *, owned: bool) -> None:
+        """Unless a session's record now names a taken storage, its mark stays for the next `collect`."""
+        with self._taken.pop(storage), suppress(FileNotFoundError):
+            if owned:
+                (self._marks / storage).unlink()
 
     def expect(self, demand: Demand, settled: Callable[[], Awaitable[None]]) -> None:
         """Have a spare ready for the next session like the one that has just started."""
@@ -120,13 +127,15 @@ class Pool:
             if spare.live:
                 await spare.live.servers.settled()
 
-    async def collect(self) -> None:
-        """Remove the storage of a dead runner's spares."""
+    async def collect(self, is_owned: Callable[[str], Awaitable[bool]]) -> None:
+        """Remove the storage of a dead runner's spares. It may have died just after a session took one."""
         for mark in list(self._marks.glob("*")):
             # Never made anew: a mark that has just gone stands for storage that a session now owns.
             if lock := FileLock.take(mark, create=False):
-                self._locks[mark.name] = lock
-                await self._discard(mark.name)
+                with lock, suppress(SandboxError):
+                    if not await is_owned(mark.name):
+                        await self._backend.remove(mark.name)
+                    mark.unlink(missing_ok=True)
 
     async def aclose(self) -> None:
         await self._tasks.aclose()

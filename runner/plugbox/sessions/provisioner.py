@@ -16,6 +16,7 @@ from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.lock import SessionLock
 from plugbox.sessions.pool import Demand, Pool, Spare
 from plugbox.sessions.records import FORMAT, Record, Registry, new_record
+from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
     from plugbox.servers.installs.installs import Installs
@@ -82,9 +83,14 @@ class Provisioner:
             if spare:
                 self._watchdog.forget(spare.sandbox)
                 await spare.aclose()
+                self.pool.let_go(spare.sandbox.storage, owned=False)
+                with suppress(PlugboxError, OSError):
+                    await uninterrupted(self.pool.collect(self._is_owned))
             if lock:
                 lock.end()
             raise
+        if spare:
+            self.pool.let_go(spare.sandbox.storage, owned=True)
         if not (spare and spare.live):
             self._watchdog.watch(sandbox)
         return Lease(sandbox, lock, record, not found, spare)
@@ -135,7 +141,7 @@ class Provisioner:
         """Clear up after runners that died."""
         try:
             await self.backend.collect()
-            await self.pool.collect()
+            await self.pool.collect(self._is_owned)
             await self.registry.collect()
             async for record in self.registry.condemned():
                 await self._erase(record)
@@ -148,6 +154,9 @@ class Provisioner:
         await self.pool.aclose()
         await self.installs.aclose()
         await self.backend.aclose()
+
+    async def _is_owned(self, storage: str) -> bool:
+        return any(record.storage == storage for record in await self.registry.all())
 
     async def _erase(self, record: Record) -> None:
         for name in record.backends:
