@@ -17,7 +17,7 @@ class Started(Struct, frozen=True, tag="started"):
 
 
 class ServerStatus(Struct, frozen=True, tag="server"):
-    """One for each server as the turn begins, and one more whenever its state changes."""
+    """A server's state. There is one for each as the turn begins, and one more at each change."""
 
     name: str
     state: Literal["starting", "ready", "failed", "needs_login"]

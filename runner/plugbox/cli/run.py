@@ -122,7 +122,7 @@ async def _pieces(file: BinaryIO) -> AsyncIterator[bytes]:
 
 
 async def _run(options: argparse.Namespace, prompt: str, turn_options: TurnOptions) -> int:
-    show = _print_line if options.json else _Transcript().show
+    show = _print_line if options.json else _Printer().show
     async with open_session(options) as session, Turn(session, prompt, **turn_options) as turn:
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, turn.cancel)
         async for event in turn:
@@ -140,8 +140,8 @@ def _write(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-class _Transcript:
-    """The answer goes to stdout, and all else to stderr.
+class _Printer:
+    """Prints a turn: the answer on stdout, and all else on stderr.
 
     An answer that breaks off is taken back. A terminal can erase it, and so gets text as it comes. A pipe or a file
     gets each of the model's answers once it is whole.

@@ -23,7 +23,7 @@ _RESERVED = ("bin", "dev", "etc", "lib", "lib32", "lib64", "nix", "proc", "sbin"
 
 
 class Mount(NamedTuple):
-    """Even a writable one protects, since a mount point cannot be renamed."""
+    """One path of the user's to mount. Even a writable one protects, since a mount point cannot be renamed."""
 
     #: A folder of the host that no sandbox can replace, and a path in it that must be reached through no link.
     base: Path

@@ -12,7 +12,7 @@ from plugbox.errors import AtCapacity
 _START_SECONDS = 0.5
 
 
-class Member(Protocol):
+class RunningSession(Protocol):
     """A session, as far as its place among the running ones goes."""
 
     @property
@@ -30,9 +30,9 @@ class Capacity:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._starting = asyncio.Semaphore(max(2, os.cpu_count() or 1))
-        self.members: set[Member] = set()
+        self.members: set[RunningSession] = set()
         #: Those whose place a newcomer waits for.
-        self._awaited: set[Member] = set()
+        self._awaited: set[RunningSession] = set()
 
     async def turn_to_start(self) -> Callable[[], None]:
         """Wait until few sandboxes are starting, so that a burst leaves the running ones their share of the CPU.
@@ -49,7 +49,7 @@ class Capacity:
         timer = asyncio.get_running_loop().call_later(_START_SECONDS, end)
         return end
 
-    async def admit(self, newcomer: Member) -> None:
+    async def admit(self, newcomer: RunningSession) -> None:
         """Make room by waiting for a session that is stopping, or else by stopping the one idle for longest."""
         while len(self.members) >= self._limit:
             idle = {

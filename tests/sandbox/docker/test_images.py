@@ -8,7 +8,7 @@ import pytest
 
 from plugbox.sandbox.backend import open_backend
 from plugbox.sandbox.docker import recipes
-from plugbox.sandbox.docker.recipes import Recipe
+from plugbox.sandbox.docker.recipes import ImageRecipe
 from tests.sandbox.docker.conftest import build, with_docker
 from tests.support.docker import containers, refusal, started
 from tests.support.sandboxes import eventually, python, run
@@ -102,7 +102,7 @@ async def test_a_name_that_no_image_can_have_is_refused(settings):
 async def test_a_missing_default_image_is_built_with_progress(settings, docker_client, image_name, monkeypatch, capsys):
     def use(step):
         dockerfile = f"ARG BASE\nFROM $BASE\nUSER 0\nRUN {json.dumps(['sh', '-c', step])}\n# {image_name}"
-        recipe = Recipe("test", {"Dockerfile": dockerfile.encode()}, recipes.sandbox())
+        recipe = ImageRecipe("test", {"Dockerfile": dockerfile.encode()}, recipes.sandbox())
         monkeypatch.setattr(recipes, "agents", lambda: recipe)
         return recipe
 

@@ -19,7 +19,7 @@ from plugbox.gate.model.endpoints import KEY_HEADERS, PREFIX, Api, ApiCall, reco
 from plugbox.gate.model.flat_tools import FlatTools
 from plugbox.gate.policy.hosts import origin_of
 from plugbox.gate.policy.router import Router
-from plugbox.gate.proxy.messages import Client, Headers, Server, end_to_end, exchange
+from plugbox.gate.proxy.messages import Headers, HttpClient, HttpServer, end_to_end, exchange
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.listener import ConnectionHandler, Listener
 from plugbox.sandbox.sandbox import Sandbox
@@ -83,7 +83,7 @@ class _Address:
             await self.handler(channel)
 
 
-class _Caller(Client):
+class _ModelClient(HttpClient):
     """A program in the sandbox, whose request's body can be replaced once it has been read."""
 
     replacement: bytes | None = None
@@ -140,7 +140,7 @@ class CredentialRoute:
         self._tasks = Tasks()
         #: The turn's, with its span. A connection arrives in that of whatever started the sandbox.
         self._context = copy_context()
-        self._idle: list[Server] = []
+        self._idle: list[HttpServer] = []
 
     async def open(self, sandbox: Sandbox, reuse: "CredentialRoute | None") -> None:
         if reuse:
@@ -162,14 +162,14 @@ class CredentialRoute:
             await self._idle.pop().aclose()
 
     async def _accept(self, channel: Channel) -> None:
-        await asyncio.wait([self._context.run(self._tasks.start, self._serve(_Caller(channel)))])
+        await asyncio.wait([self._context.run(self._tasks.start, self._serve(_ModelClient(channel)))])
 
-    async def _serve(self, client: _Caller) -> None:
+    async def _serve(self, client: _ModelClient) -> None:
         with suppress(OSError, h11.RemoteProtocolError):
             async for request in client.requests():
                 await self._answer(client, request)
 
-    async def _answer(self, client: _Caller, request: h11.Request) -> None:
+    async def _answer(self, client: _ModelClient, request: h11.Request) -> None:
         call = recognise(self._api, request.method.decode(), request.target.decode())
         if call is None:
             return await _fail(client, 404, "Plugbox passes only inference requests on to the model's API.")
@@ -197,7 +197,9 @@ class CredentialRoute:
         given += [each[4:] for each in request.target.partition(b"?")[2].split(b"&") if each.startswith(b"key=")]
         return any(compare_digest(each, self.placeholder.encode()) for each in given)
 
-    async def _forward(self, client: _Caller, request: h11.Request, call: ApiCall, watcher: Watcher | None) -> None:
+    async def _forward(
+        self, client: _ModelClient, request: h11.Request, call: ApiCall, watcher: Watcher | None
+    ) -> None:
         tools = FlatTools()
         if self._api == "openai-flat" and call.purpose == "inference":
             request = await client.rewrite(request, tools.request)
@@ -230,7 +232,7 @@ class CredentialRoute:
             names = [KEY_HEADERS.get(self._api, b"authorization")]
         return [(name, (b"Bearer " if name == b"authorization" else b"") + self._key) for name in names]
 
-    async def _server(self) -> Server:
+    async def _server(self) -> HttpServer:
         while self._idle:
             if (server := self._idle.pop()).reusable:
                 return server
@@ -238,10 +240,10 @@ class CredentialRoute:
         _, host, port = self._remote
         permit = self._router.passage(host, port, "model", tls=self._tls, trusted=self._trusted)
         check = (lambda: None) if self._trusted else partial(self._router.check, host, port, "model")
-        return await Server.open(permit, self._trust, tls=self._tls, check=check)
+        return await HttpServer.open(permit, self._trust, tls=self._tls, check=check)
 
     async def _respond(
-        self, client: Client, server: Server, watcher: Watcher | None, tools: FlatTools, response: h11.Response
+        self, client: HttpClient, server: HttpServer, watcher: Watcher | None, tools: FlatTools, response: h11.Response
     ) -> None:
         status = response.status_code
         hidden = [b"set-cookie", b"location"]
@@ -272,7 +274,9 @@ class CredentialRoute:
         )
 
 
-async def _stream(client: Client, server: Server, tools: FlatTools, reader: Callable[[bytes], None] | None) -> None:
+async def _stream(
+    client: HttpClient, server: HttpServer, tools: FlatTools, reader: Callable[[bytes], None] | None
+) -> None:
     """Pass on a good answer's body, each piece as it comes."""
 
     async def send(data: bytes) -> None:
@@ -287,7 +291,7 @@ async def _stream(client: Client, server: Server, tools: FlatTools, reader: Call
     await client.send(h11.EndOfMessage())
 
 
-async def _fail(client: Client, status: int, message: str) -> None:
+async def _fail(client: HttpClient, status: int, message: str) -> None:
     """The three APIs all keep an error's text in `error.message`."""
     body = {"type": "error", "error": {"type": "invalid_request_error", "code": status, "message": message}}
     await client.reply(status, msgspec.json.encode(body), _JSON)

@@ -23,7 +23,7 @@ def system_lookup(name: str) -> list[str]:
 
 
 class Resolver:
-    """A lookup cannot be cancelled, so on the loop's shared pool one session's slow names would starve the rest."""
+    """Looks names up and caches them. A lookup cannot be cancelled, so on a shared pool slow ones would starve others."""
 
     def __init__(self, lookup: Lookup | None = None) -> None:
         self._lookup = system_lookup if lookup is None else lookup

@@ -71,7 +71,7 @@ class HttpPeer:
         return reusable
 
 
-class Client(HttpPeer):
+class HttpClient(HttpPeer):
     """A program in the sandbox."""
 
     _is_head = False
@@ -116,7 +116,7 @@ def _phrase(status: int) -> str:
     return HTTPStatus(status).phrase if status in HTTPStatus.__members__.values() else ""
 
 
-class Server(HttpPeer):
+class HttpServer(HttpPeer):
     """A host outside. Closing it ends its permit."""
 
     def __init__(self, wire: Wire, permit: Permit, lifetime: AsyncExitStack) -> None:
@@ -131,7 +131,7 @@ class Server(HttpPeer):
         *,
         tls: bool,
         check: Callable[[], None],
-    ) -> "Server":
+    ) -> "HttpServer":
         """`check` is asked once more after the dial, during which the policy may have changed."""
         async with AsyncExitStack() as stack:
             permit = await stack.enter_async_context(permitting)
@@ -161,7 +161,7 @@ class Server(HttpPeer):
 
 
 async def exchange(
-    client: Client, server: Server, request: h11.Request, respond: Callable[[h11.Response], Awaitable[None]]
+    client: HttpClient, server: HttpServer, request: h11.Request, respond: Callable[[h11.Response], Awaitable[None]]
 ) -> None:
     """Send the request with the client's body, and meanwhile hand the response to `respond`."""
 
@@ -190,7 +190,9 @@ async def exchange(
         raise errors.exceptions[0] from None
 
 
-async def pass_on(client: Client, server: Server, response: h11.Response, without: Iterable[bytes] = ()) -> None:
+async def pass_on(
+    client: HttpClient, server: HttpServer, response: h11.Response, without: Iterable[bytes] = ()
+) -> None:
     """Stream a response, each piece as it comes."""
     headers = end_to_end(response, without)
     await client.send(h11.Response(status_code=response.status_code, headers=headers, reason=response.reason))

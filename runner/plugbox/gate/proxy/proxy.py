@@ -16,7 +16,7 @@ from plugbox.gate.credentials.held_keys import HeldKey, Mask, swap_header, swap_
 from plugbox.gate.credentials.trust import Trust
 from plugbox.gate.policy.hosts import canonical_host, is_localhost, literal, origin_of, split_port
 from plugbox.gate.policy.router import Router
-from plugbox.gate.proxy.messages import Client, Server, end_to_end, exchange, pass_on
+from plugbox.gate.proxy.messages import HttpClient, HttpServer, end_to_end, exchange, pass_on
 from plugbox.gate.proxy.tls import TlsChannel
 from plugbox.gate.proxy.tunnel import tunnel
 from plugbox.sandbox.channel import Channel
@@ -39,11 +39,11 @@ class Proxy:
         self._router, self._trust, self._keys, self._home = router, trust, keys, home
         self._contexts: dict[str, ssl.SSLContext] = {}
         #: Connections to the hosts of held keys that no program is using, each with an event for when one takes it.
-        self._idle: dict[Server, tuple[Origin, asyncio.Event]] = {}
+        self._idle: dict[HttpServer, tuple[Origin, asyncio.Event]] = {}
 
     async def serve(self, channel: Channel) -> None:
         """Serve a program that has connected to the proxy's own port."""
-        await self._serve(Client(channel), "proxy", None)
+        await self._serve(HttpClient(channel), "proxy", None)
 
     async def connect(
         self, channel: Channel, host: str, port: int, via: str, greeting: bytes = b"", early: bytes = b""
@@ -59,7 +59,7 @@ class Proxy:
                 await self._serve_tls(channel, Origin("https", host, port), via, early)
                 return
             if early.startswith(_METHODS) and self.keys_for(plain := Origin("http", host, port)):
-                (client := Client(channel)).state.receive_data(early)
+                (client := HttpClient(channel)).state.receive_data(early)
                 await self._serve(client, via, plain)
                 return
             greeting = b""
@@ -81,16 +81,16 @@ class Proxy:
             self._contexts[origin.host] = await asyncio.to_thread(server_context, self._home, origin.host)
         secured = TlsChannel(channel, self._contexts[origin.host], hello)
 
-        async def finish(server: Server | None) -> bool:
+        async def finish(server: HttpServer | None) -> bool:
             secured.finish()
             await channel.drain()
             channel.close()
             return bool(server and server.reusable and await self._offer(server, origin))
 
-        await self._serve(Client(secured), via, origin, finish)
+        await self._serve(HttpClient(secured), via, origin, finish)
         secured.flush()
 
-    async def _offer(self, server: Server, origin: Origin) -> bool:
+    async def _offer(self, server: HttpServer, origin: Origin) -> bool:
         """Keep a connection for a moment, to spare the next program a second handshake. Returns whether one took it."""
         if len(self._idle) >= _MOST_IDLE:
             return False
@@ -103,16 +103,16 @@ class Proxy:
 
     async def _serve(
         self,
-        client: Client,
+        client: HttpClient,
         via: str,
         only: Origin | None,
-        finish: Callable[[Server | None], Awaitable[bool]] | None = None,
+        finish: Callable[[HttpServer | None], Awaitable[bool]] | None = None,
     ) -> None:
         """Forward each request: to `only`, or else to the URL that it names.
 
         If all end in order, `finish` gets the last connection, and says whether it has handed that on.
         """
-        server: Server | None = None
+        server: HttpServer | None = None
         origin = None
         try:
             async for request in client.requests():
@@ -151,13 +151,13 @@ class Proxy:
             if server:
                 await server.aclose()
 
-    def _take_idle(self, origin: Origin) -> Server | None:
+    def _take_idle(self, origin: Origin) -> HttpServer | None:
         server = next((it for it, (its, _) in self._idle.items() if its == origin and it.reusable), None)
         if server:
             self._idle.pop(server)[1].set()
         return server
 
-    async def _open_tunnel(self, client: Client, channel: Channel, request: h11.Request) -> None:
+    async def _open_tunnel(self, client: HttpClient, channel: Channel, request: h11.Request) -> None:
         try:
             host, port = split_port(request.target.decode())
             host = canonical_host(host)
@@ -167,13 +167,15 @@ class Proxy:
             raise BadRequest("CONNECT needs HOST:PORT, and no body.")
         await self.connect(channel, host, port, "proxy", _ESTABLISHED, client.state.trailing_data[0])
 
-    async def _dial(self, origin: Origin, via: str) -> Server:
+    async def _dial(self, origin: Origin, via: str) -> HttpServer:
         tls = origin.scheme == "https"
         permitting = self._router.passage(origin.host, origin.port, via, tls=tls)
         check = partial(self._router.check, origin.host, origin.port, via)
-        return await Server.open(permitting, self._trust, tls=tls, check=check)
+        return await HttpServer.open(permitting, self._trust, tls=tls, check=check)
 
-    async def _forward(self, client: Client, server: Server, request: h11.Request, origin: Origin, path: bytes) -> None:
+    async def _forward(
+        self, client: HttpClient, server: HttpServer, request: h11.Request, origin: Origin, path: bytes
+    ) -> None:
         respond = partial(pass_on, client, server)
         if keys := self.keys_for(origin):
             # A key in a compressed answer could not be hidden.
@@ -200,7 +202,7 @@ def _destination(request: h11.Request, only: Origin | None) -> tuple[Origin, byt
     return only or origin, (url.path or b"/") + (b"?" + url.query if url.query else b"")
 
 
-async def _pass_on_masked(client: Client, server: Server, mask: Mask, response: h11.Response) -> None:
+async def _pass_on_masked(client: HttpClient, server: HttpServer, mask: Mask, response: h11.Response) -> None:
     if any(name == b"content-encoding" and value.lower() != b"identity" for name, value in response.headers):
         raise PlugboxError(f"{server.permit.host} compressed its answer unasked, so a key in it could not be hidden.")
     headers = [(name, mask.hide(value)) for name, value in end_to_end(response) if mask.hide(name) == name]

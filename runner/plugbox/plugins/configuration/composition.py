@@ -69,7 +69,7 @@ class EffectiveServer(Struct, frozen=True):
 
 
 class Composition(Struct, frozen=True, kw_only=True):
-    """Only what is enabled, with every name unique."""
+    """What a session runs: the enabled parts of a configuration, with every name unique."""
 
     plugins: tuple[Plugin, ...] = ()
     servers: tuple[EffectiveServer, ...] = ()

@@ -14,7 +14,7 @@ from plugbox.log import log
 from plugbox.sandbox.docker import recipes
 from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import Engine
-from plugbox.sandbox.docker.recipes import Recipe
+from plugbox.sandbox.docker.recipes import ImageRecipe
 from plugbox.settings import Docker
 
 if TYPE_CHECKING:
@@ -70,11 +70,11 @@ class Images:
                 return None
             raise
 
-    async def _ensure(self, source: str | Recipe) -> Details:
+    async def _ensure(self, source: str | ImageRecipe) -> Details:
         name = _name(source)
         if details := await self.inspect(name):
             return details
-        if isinstance(source, Recipe) and source.base:
+        if isinstance(source, ImageRecipe) and source.base:
             await self._ensure(source.base)
         async with self._making:
             if not await self.inspect(name):
@@ -87,7 +87,7 @@ class Images:
     async def _pull(self, name: str) -> None:
         await self._follow("pull", name, lambda client: client.pull(name, stream=True, decode=True), quiet=False)
 
-    async def _build(self, recipe: Recipe) -> None:
+    async def _build(self, recipe: ImageRecipe) -> None:
         fitting = recipe.owner is not None
 
         def build(client: "APIClient") -> Iterable[Any]:
@@ -154,7 +154,7 @@ class _Failed(SandboxError):
         super().__init__(f"The Docker engine could not {verb} the image {name}: {self.cause}.")
 
 
-def _name(source: str | Recipe) -> str:
+def _name(source: str | ImageRecipe) -> str:
     return source if isinstance(source, str) else source.tag
 
 

@@ -18,14 +18,14 @@ _FIT = (_HERE / "fit.py").read_text()
 _FOLDERS = (layout.WORKSPACE, layout.STATE)
 
 
-class Recipe(Struct, frozen=True):
+class ImageRecipe(Struct, frozen=True):
     """All the inputs of one image build."""
 
     kind: str
     #: The build's context, with its `Dockerfile`.
     files: Mapping[str, bytes]
     #: The recipe of the image that `BASE` names.
-    base: "Recipe | None" = None
+    base: "ImageRecipe | None" = None
     #: If set, the context also holds `folders.tar`: the lasting folders, which belong to this user.
     owner: User | None = None
 
@@ -62,16 +62,16 @@ def _source(path: str) -> bytes:
     return (packed if packed.exists() else _HERE.parents[3] / path).read_bytes()
 
 
-def sandbox() -> Recipe:
-    return Recipe("sandbox", {"Dockerfile": _source("images/sandbox/Dockerfile")})
+def sandbox() -> ImageRecipe:
+    return ImageRecipe("sandbox", {"Dockerfile": _source("images/sandbox/Dockerfile")})
 
 
-def agents() -> Recipe:
+def agents() -> ImageRecipe:
     pins = "scripts/tools/agents/package.json"
-    return Recipe("agents", {"Dockerfile": _source("images/agents/Dockerfile"), pins: _source(pins)}, sandbox())
+    return ImageRecipe("agents", {"Dockerfile": _source("images/agents/Dockerfile"), pins: _source(pins)}, sandbox())
 
 
-def fitted(image_id: str, user: User, links: Mapping[str, str] | None = None) -> Recipe:
+def fitted(image_id: str, user: User, links: Mapping[str, str] | None = None) -> ImageRecipe:
     """A thin layer on any image. A new volume takes its owner from the image's folder, so no sandbox needs root."""
     additions = msgspec.json.encode([WRAPPERS, links or {}]).decode()
     command = [
@@ -88,4 +88,4 @@ def fitted(image_id: str, user: User, links: Mapping[str, str] | None = None) ->
     ]
     # ADD, since what RUN does under a folder that the image declares a volume is lost.
     lines = [f"FROM {image_id}", "USER 0:0", f"RUN {msgspec.json.encode(command).decode()}", "ADD folders.tar /"]
-    return Recipe("fitted", {"Dockerfile": "\n".join(lines).encode()}, owner=user)
+    return ImageRecipe("fitted", {"Dockerfile": "\n".join(lines).encode()}, owner=user)

@@ -49,7 +49,7 @@ class Reviewed(Struct, frozen=True):
 
 
 class Installs:
-    """One for each runner. Runners on the same state folder share what it makes."""
+    """Finds, makes and shows one runner's installs. Runners on the same state folder share what it makes."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.settings = backend, backend.settings

@@ -22,7 +22,7 @@ class ClientInputs(Struct, frozen=True):
 
 
 class AgentSlot:
-    """Lasts as long as the sandbox."""
+    """Keeps a client and its cached work between turns, for as long as the sandbox runs."""
 
     def __init__(self) -> None:
         #: Closed. The next turn's route takes over its address and placeholder, which a kept client has.
