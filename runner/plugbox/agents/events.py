@@ -69,6 +69,11 @@ class ToolCall(Struct, frozen=True, tag="tool_call"):
     #: The MCP server, by its configured name. None for a tool of the client's own.
     server: str | None = None
 
+    @property
+    def dotted_name(self) -> str:
+        """`SERVER.TOOL`, for a protocol that has no field for the server."""
+        return f"{self.server}.{self.name}" if self.server else self.name
+
 
 class ToolResult(Struct, frozen=True, tag="tool_result"):
     """The result of the `ToolCall` with the same id."""

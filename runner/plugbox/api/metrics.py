@@ -13,7 +13,7 @@ _TURN_SECONDS = (1, 5, 15, 60, 300, 1800, 7200)
 
 
 class Metrics:
-    """No label holds what a caller wrote, so their number is bounded."""
+    """Counts requests and turns. No label holds what a caller wrote, so their number is bounded."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()

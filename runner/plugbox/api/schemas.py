@@ -72,7 +72,7 @@ class Envelope(BaseModel):
 
 
 class PackageFile(BaseModel):
-    """Text goes in `content`, and other bytes in `content_b64`."""
+    """One file of a package. Text goes in `content`, and other bytes in `content_b64`."""
 
     path: str
     content: str = ""
@@ -89,7 +89,7 @@ class Package(BaseModel):
 
 
 class Configuration(Body, extra="allow"):
-    """As in a UHP harness. The package loader checks the entries, since UHP has error codes for their faults."""
+    """A configuration, as in a UHP harness. The package loader checks its entries, and gives UHP's error codes."""
 
     plugins: list[SkipValidation[Package]] | None = None
     mcpServers: list[Library[RemoteServer]] | None = None
@@ -109,7 +109,7 @@ class SessionRequest(Configuration):
 
 
 class SessionReport(Report, frozen=True, kw_only=True):
-    """A session that is not `running` lists no servers. Its next use starts them."""
+    """A session's report. One that is not `running` lists no servers; its next use starts them."""
 
     id: str
     running: bool
@@ -118,7 +118,7 @@ class SessionReport(Report, frozen=True, kw_only=True):
 
 
 class SessionEntry(BaseModel):
-    """Times are Unix seconds."""
+    """One session of a list. Times are Unix seconds."""
 
     id: str
     running: bool
@@ -140,7 +140,7 @@ class Deleted(BaseModel):
 
 
 class ModelChoice(Body, extra="forbid"):
-    """A `base_url` needs its own `key`, and must pass the network policy."""
+    """The model for a turn. A `base_url` needs its own `key`, and must pass the network policy."""
 
     name: str | None = None
     api: Api | None = None
@@ -149,7 +149,7 @@ class ModelChoice(Body, extra="forbid"):
 
 
 class TurnRequest(Body, extra="forbid"):
-    """Without `configuration` or `harness`, the session keeps the one it has. A harness gives the other defaults."""
+    """A turn to start. Without `configuration` or `harness`, the session keeps its own. A harness gives defaults."""
 
     prompt: str
     agent: str | None = None
@@ -177,7 +177,7 @@ class TurnList(BaseModel):
 
 
 class UsageReport(BaseModel):
-    """A limit that is null is no limit. The operator's `principal` is null."""
+    """The caller's limits and usage. A limit that is null is no limit. The operator's `principal` is null."""
 
     principal: str | None
     limits: dict[str, int | None]
@@ -185,7 +185,7 @@ class UsageReport(BaseModel):
 
 
 class ExecRequest(Body, extra="forbid"):
-    """No shell reads the command."""
+    """A command to run. No shell reads it."""
 
     command: Items[str]
     stdin: str = ""
@@ -196,7 +196,7 @@ class ExecRequest(Body, extra="forbid"):
 
 
 class ExecResult(BaseModel):
-    """`status` is negative for a signal. Output that is not UTF-8 shows as U+FFFD."""
+    """How a command ended. `status` is negative for a signal. Output that is not UTF-8 shows as U+FFFD."""
 
     status: int
     stdout: str
@@ -219,7 +219,7 @@ class FileWritten(BaseModel):
 
 
 class PluginObject(Package):
-    """UHP Plugins §2."""
+    """A plugin with its components (UHP Plugins §2)."""
 
     manifest: dict[str, Any]
     mcpServers: list[dict[str, Any]]
@@ -229,7 +229,7 @@ class PluginObject(Package):
 
 
 class HarnessRequest(Configuration):
-    """Each field may also be spelled in snake_case. A new harness needs its `base`, which is an agent's name."""
+    """A harness to store. A field may also be in snake_case. A new one needs its `base`, which is an agent's name."""
 
     name: str | None = None
     base: str | None = None
@@ -241,7 +241,7 @@ class HarnessRequest(Configuration):
 
 
 class HarnessObject(HarnessRequest):
-    """Its plugins are whole plugin objects. No `auth` is read back, and no value of a header or a URL's query."""
+    """A stored harness, with whole plugin objects. It has no `auth`, and no value of a header or a URL's query."""
 
     id: str
     object: Literal["harness"]

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 
 class LocalTool(Struct, frozen=True):
-    """`run` takes the arguments, which nobody has checked, and returns the MCP result."""
+    """A tool that the worker serves itself. `run` takes the unchecked arguments, and returns the MCP result."""
 
     name: str
     description: str
@@ -34,7 +34,7 @@ class LocalTool(Struct, frozen=True):
 
 
 class LocalPrompt(Struct, frozen=True):
-    """`arguments` are MCP's descriptions of them. `render` takes their values, and returns the user's message."""
+    """A prompt that the worker serves itself. `render` takes the values of `arguments`, and returns the message."""
 
     name: str
     description: str

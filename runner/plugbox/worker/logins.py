@@ -7,7 +7,7 @@ from plugbox.settings import Settings
 
 
 class Owner(NamedTuple):
-    """`id` is the one that the principal uses."""
+    """The session or harness that a login belongs to. `id` is the one that the principal uses."""
 
     kind: Literal["session", "harness"]
     principal: str

@@ -44,7 +44,7 @@ OPERATOR = Principal()
 
 
 class Principals:
-    """Every change counts from the next request on, also in a worker that is running."""
+    """Stores principals and tokens. Every change counts from the next request on, also in a worker that is running."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

@@ -12,7 +12,7 @@ from plugbox.worker.store.tables import usage
 
 
 class MonthlyUsage(Struct, frozen=True):
-    """`month` is as `2027-01`, in UTC. The input excludes what was read from or written to the provider's cache."""
+    """One model's use in a UTC month, such as `2027-01`. The input excludes the provider's cache reads and writes."""
 
     month: str
     model: str

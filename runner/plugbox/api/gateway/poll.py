@@ -66,8 +66,7 @@ def translate(event: Event, summary: TurnSummary, result: str) -> Json:
         case Reasoning(text):
             return _message("assistant", type="thinking", thinking=text)
         case ToolCall():
-            name = f"{event.server}.{event.name}" if event.server else event.name
-            return _message("assistant", type="tool_use", id=event.id, name=name, input=event.arguments)
+            return _message("assistant", type="tool_use", id=event.id, name=event.dotted_name, input=event.arguments)
         case ToolResult():
             fields = {"tool_use_id": event.id, "content": event.output, "is_error": event.is_error}
             return _message("user", type="tool_result", **fields)

@@ -7,11 +7,11 @@ import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
-from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from plugbox.errors import ForeignOrigin, InvalidCredential, InvalidInput, MissingCredential
+from plugbox.plugins.packages.sources import is_loopback
 from plugbox.settings import Settings
 from plugbox.state import private_folder, replacing, using_state
 from plugbox.worker.principals import OPERATOR, TOKEN_PREFIX
@@ -82,12 +82,6 @@ class Access:
             if token.startswith(TOKEN_PREFIX.encode()) and (principal := await self._worker.principals.by_token(token)):
                 return self._worker.tenant(principal)
         raise InvalidCredential("The token is not this worker's, or has been revoked.")
-
-
-def is_loopback(name: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(name).is_loopback
-    return name == "localhost"
 
 
 def _name(authority: str) -> str:

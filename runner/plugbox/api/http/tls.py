@@ -11,7 +11,7 @@ from plugbox.settings import Worker
 
 
 class Tls(NamedTuple):
-    """Workers are dialled by address, so each must show a certificate that is valid for `peer_name`."""
+    """The worker's TLS contexts. Peers are dialled by address, so each certificate must be valid for `peer_name`."""
 
     server: ssl.SSLContext
     client: ssl.SSLContext

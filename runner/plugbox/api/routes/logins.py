@@ -7,11 +7,12 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field
 
 from plugbox.api import routing
-from plugbox.api.http.access import CALLBACKS, is_loopback
+from plugbox.api.http.access import CALLBACKS
 from plugbox.api.schemas import Body, Library
 from plugbox.api.service import service_of, tenant_of
 from plugbox.errors import LoginFailed
 from plugbox.plugins.configuration.composition import Composition
+from plugbox.plugins.packages.sources import is_loopback
 from plugbox.servers.logins import LoggedIn, Logins
 from plugbox.worker.logins import Owner
 
@@ -28,7 +29,7 @@ class LoginRequest(Body, extra="forbid"):
 
 
 class LoginStarted(BaseModel):
-    """Show the user the origin, issuer and scopes, and send them to `url`. It lasts 30 minutes."""
+    """A login that waits for 30 minutes. Show the user the origin, issuer and scopes, and send them to `url`."""
 
     url: str
     origin: str

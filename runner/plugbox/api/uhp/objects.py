@@ -12,7 +12,7 @@ TaskStatus = Literal["in_progress"] | Status
 
 
 class TokenUsage(BaseModel):
-    """`input_tokens` includes those that were read from, or written to, the provider's cache."""
+    """A task's tokens. `input_tokens` includes those that were read from, or written to, the provider's cache."""
 
     input_tokens: int
     output_tokens: int
@@ -85,7 +85,7 @@ class ArtifactList(BaseModel):
 
 
 class SessionObject(BaseModel):
-    """Its `status` is that of its latest task."""
+    """A session of tasks. Its `status` is that of its latest task."""
 
     id: str
     object: Literal["session"] = "session"
@@ -123,7 +123,7 @@ class SessionTurns(BaseModel):
 
 
 class ShareLink(BaseModel):
-    """Whoever has `url`, which is relative to the worker's, can read the session's turns without a token."""
+    """A session's link. Whoever has `url`, which is relative to the worker's, can read its turns without a token."""
 
     id: str
     object: Literal["session.share"] = "session.share"

@@ -60,9 +60,9 @@ class Output:
                 yield from self._close("incomplete")
                 self._retract(characters)
             case events.ToolCall():
-                name = f"{event.server}.{event.name}" if event.server else event.name
                 arguments = msgspec.json.encode(event.arguments).decode()
-                yield from self._add("fc", type="function_call", call_id=event.id, name=name, arguments=arguments)
+                fields: Json = {"call_id": event.id, "name": event.dotted_name, "arguments": arguments}
+                yield from self._add("fc", type="function_call", **fields)
             case events.ToolResult():
                 fields = {"call_id": event.id, "output": event.output, "is_error": event.is_error}
                 yield from self._add("fco", type="function_call_output", **fields)

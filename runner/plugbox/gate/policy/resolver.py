@@ -23,7 +23,7 @@ def system_lookup(name: str) -> list[str]:
 
 
 class Resolver:
-    """Looks names up and caches them. A lookup cannot be cancelled, so on a shared pool slow ones would starve others."""
+    """Looks up and caches names. A lookup cannot be cancelled, so slow ones would starve a shared pool."""
 
     def __init__(self, lookup: Lookup | None = None) -> None:
         self._lookup = system_lookup if lookup is None else lookup

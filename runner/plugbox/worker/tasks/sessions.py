@@ -13,7 +13,7 @@ from plugbox.worker.transcript import TurnSummary
 
 
 class TaskSession(NamedTuple):
-    """`id` is the runner's, with the principal. `latest` is None once that task's response has been deleted."""
+    """A session of tasks. `id` includes the principal. `latest` is None once that task's response is deleted."""
 
     id: str
     harness: str
