@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from plugbox.errors import InvalidInput, SandboxError
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import Workspace, open_backend
+from plugbox.sandbox.backend import Mounts, Workspace, open_backend
 from plugbox.sandbox.bubblewrap import cgroups, toolchains
 from plugbox.sandbox.bubblewrap.diagnosis import namespace_fix
 from plugbox.sandbox.identity import PluginIdentity
@@ -166,7 +166,7 @@ async def test_a_link_planted_in_a_workspace_is_not_followed(start_sandbox, tmp_
 async def test_a_workspace_that_holds_the_state_folder_does_not_show_it(settings, tmp_path):
     home = script(tmp_path / "a/b/state/settings.toml").parent
     backend = open_backend(replace(settings, home=home))
-    sandbox = await Sandbox.start(backend, "s", Workspace(tmp_path))
+    sandbox = await Sandbox.start(backend, "s", Mounts(Workspace(tmp_path)))
     try:
         assert await run(sandbox, "ls", "a/b/state") == (0, "", "")
         for change in ("mv a z", "mv a/b a/z", "touch a/b/state/settings.toml"):
@@ -174,7 +174,7 @@ async def test_a_workspace_that_holds_the_state_folder_does_not_show_it(settings
     finally:
         await sandbox.aclose()
     with pytest.raises(InvalidInput, match="state folder"):
-        await Sandbox.start(backend, "s", Workspace(home / "storage"))
+        await Sandbox.start(backend, "s", Mounts(Workspace(home / "storage")))
 
 
 @pytest.mark.parametrize("with_cgroups", [True, False])

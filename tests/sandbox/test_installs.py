@@ -9,7 +9,7 @@ import pytest
 
 from plugbox.errors import JobFailed, SessionBusy
 from plugbox.sandbox import installs, layout
-from plugbox.sandbox.backend import Install, new_storage, open_backend
+from plugbox.sandbox.backend import Install, Mounts, new_storage, open_backend
 from plugbox.sandbox.bubblewrap.views import Views
 from plugbox.sandbox.guest import trees
 from plugbox.sandbox.identity import PluginIdentity
@@ -32,7 +32,7 @@ class Machine:
         self.backend, self.stack = backend, stack
 
     async def start(self, storage, known=()):
-        sandbox = await Sandbox.start(self.backend, storage, installs=known)
+        sandbox = await Sandbox.start(self.backend, storage, Mounts(installs=known))
         return await self.stack.enter_async_context(aclosing(sandbox))
 
     def storage(self):

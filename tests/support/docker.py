@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager, closing, suppress
 import pytest
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import new_storage, open_backend
+from plugbox.sandbox.backend import Mounts, new_storage, open_backend
 from plugbox.sandbox.docker import recipes
 from plugbox.sandbox.docker.container import HOME_LABEL
 from plugbox.sandbox.docker.engine import Engine
@@ -71,7 +71,7 @@ def docker_settings(docker_client, home):
 async def started(settings, storage=None, workspace=None):
     """A sandbox on a back end of its own. Its storage stays."""
     async with aclosing(open_backend(settings)) as backend:
-        sandbox = await Sandbox.start(backend, storage or new_storage(), workspace)
+        sandbox = await Sandbox.start(backend, storage or new_storage(), Mounts(workspace))
         async with aclosing(sandbox):
             yield sandbox
 

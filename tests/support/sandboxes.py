@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 import pytest
 
-from plugbox.sandbox.backend import new_storage, open_backend
+from plugbox.sandbox.backend import Mounts, new_storage, open_backend
 from plugbox.sandbox.guest.trees import remove
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Settings
@@ -98,7 +98,7 @@ async def start_sandbox(settings):
 
     async def start(storage=None, workspace=None, folders=(), **limits):
         backend = open_backend(with_limits(settings, **limits))
-        sandbox = await Sandbox.start(backend, storage or new_storage(), workspace, folders=folders)
+        sandbox = await Sandbox.start(backend, storage or new_storage(), Mounts(workspace, folders))
         started.append((backend, sandbox))
         return sandbox
 

@@ -93,6 +93,18 @@ class Install(Struct, frozen=True):
         return SessionBusy(f"This session is running another version of {self.name}; try again once it has stopped.")
 
 
+class Mounts(Struct, frozen=True):
+    """What a sandbox is given at its start, beside its storage."""
+
+    workspace: Workspace | None = None
+    folders: Sequence[PluginFolder] = ()
+    #: Those that it is expected to be shown.
+    installs: Sequence[Install] = ()
+
+
+NO_MOUNTS = Mounts()
+
+
 class Check(Struct, frozen=True):
     """One line of `plugbox doctor`."""
 
@@ -205,17 +217,8 @@ class Backend(ABC):
         """Raise `SandboxError` if the engine is out of reach, before a session is noted as having storage there."""
 
     @abstractmethod
-    async def start(
-        self,
-        storage: str,
-        workspace: Workspace | None = None,
-        installs: Sequence[Install] = (),
-        folders: Sequence[PluginFolder] = (),
-    ) -> Instance:
-        """Start a guest, making the storage if it is new. Raises `SandboxError` with the cause.
-
-        `installs` are those that the sandbox is expected to be shown.
-        """
+    async def start(self, storage: str, mounts: Mounts) -> Instance:
+        """Start a guest, making the storage if it is new. Raises `SandboxError` with the cause."""
 
     @abstractmethod
     async def toolchain(self) -> str:

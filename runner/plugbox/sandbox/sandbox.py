@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from plugbox.errors import JobFailed, Refused, SandboxError, SpawnFailed
 from plugbox.sandbox import bundle, confinement, layout
-from plugbox.sandbox.backend import Backend, Install, Instance, PluginFolder, Workspace, out_of_memory
+from plugbox.sandbox.backend import NO_MOUNTS, Backend, Instance, Mounts, Workspace, out_of_memory
 from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.connection import Connection
 from plugbox.sandbox.guest.wire import NEEDS_HANDING_OUT, NEEDS_RECOVERY, OPERATOR
@@ -75,29 +75,13 @@ class Sandbox:
         self._life = asyncio.create_task(self._live())
 
     @classmethod
-    async def launch(
-        cls,
-        backend: Backend,
-        storage: str,
-        workspace: Workspace | None = None,
-        installs: Sequence[Install] = (),
-        folders: Sequence[PluginFolder] = (),
-    ) -> Self:
+    async def launch(cls, backend: Backend, storage: str, mounts: Mounts = NO_MOUNTS) -> Self:
         """Begin a start that `ready` completes. The guest boots meanwhile."""
-        return cls(
-            await backend.start(storage, workspace, installs, folders), storage, backend.settings.limits, workspace
-        )
+        return cls(await backend.start(storage, mounts), storage, backend.settings.limits, mounts.workspace)
 
     @classmethod
-    async def start(
-        cls,
-        backend: Backend,
-        storage: str,
-        workspace: Workspace | None = None,
-        installs: Sequence[Install] = (),
-        folders: Sequence[PluginFolder] = (),
-    ) -> Self:
-        return await (await cls.launch(backend, storage, workspace, installs, folders)).ready()
+    async def start(cls, backend: Backend, storage: str, mounts: Mounts = NO_MOUNTS) -> Self:
+        return await (await cls.launch(backend, storage, mounts)).ready()
 
     async def ready(self) -> Self:
         """Wait until the guest takes requests. If it never does, the sandbox is closed."""

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from plugbox.errors import PlugboxError, SandboxError
 from plugbox.locks import FileLock
 from plugbox.log import Log, log
-from plugbox.sandbox.backend import Backend, new_storage
+from plugbox.sandbox.backend import Backend, Mounts, new_storage
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.plan import Plan
@@ -196,7 +196,7 @@ class Pool:
             servers = ServerSet(backend.settings, None, own_log, lambda: None, demand.principal, self._installs())
             await servers.commit(change := await servers.prepare(demand.composition))
             installs = [] if backend.mounts_late else await servers.installs_of(change)
-            spare = Spare(await Sandbox.start(backend, storage, None, installs), own_log)
+            spare = Spare(await Sandbox.start(backend, storage, Mounts(installs=installs)), own_log)
             spare.key, spare.live = demand.key, Live(spare.sandbox, servers, new_storage=True)
             self._watchdog.watch(spare.sandbox)
             await servers.gate.attach(spare.sandbox)

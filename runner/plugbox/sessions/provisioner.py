@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from plugbox.errors import DamagedRecord, PlugboxError, SandboxError, SessionNotFound
 from plugbox.log import log
-from plugbox.sandbox.backend import Backend, Install, PluginFolder, Workspace, new_storage, open_backend
+from plugbox.sandbox.backend import Backend, Mounts, new_storage, open_backend
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.sessions.lock import SessionLock
@@ -20,14 +20,6 @@ from plugbox.tasks import uninterrupted
 
 if TYPE_CHECKING:
     from plugbox.servers.installs.installs import Installs
-
-
-class Mounts(NamedTuple):
-    """What a sandbox must be given at its start."""
-
-    workspace: Workspace | None
-    folders: list[PluginFolder]
-    installs: list[Install]
 
 
 class Lease(NamedTuple):
@@ -72,13 +64,7 @@ class Provisioner:
                 elif name not in record.backends or record.format != FORMAT:
                     record = replace(record, format=FORMAT, backends=tuple(dict.fromkeys((*record.backends, name))))
                 await (self.registry.touch(session_id) if record is found else self.registry.save(record))
-            sandbox = (
-                spare.sandbox
-                if spare
-                else await Sandbox.launch(
-                    self.backend, record.storage, mounts.workspace, mounts.installs, mounts.folders
-                )
-            )
+            sandbox = spare.sandbox if spare else await Sandbox.launch(self.backend, record.storage, mounts)
         except BaseException:
             if spare:
                 self._watchdog.forget(spare.sandbox)

@@ -14,12 +14,12 @@ from plugbox.errors import InvalidInput, PlugboxError, PluginNotFound, SessionBu
 from plugbox.locks import FileLock
 from plugbox.log import Log
 from plugbox.sandbox import layout
-from plugbox.sandbox.backend import Workspace
+from plugbox.sandbox.backend import Mounts, Workspace
 from plugbox.sessions.activity import ActivityLog
 from plugbox.sessions.capacity import Capacity
 from plugbox.sessions.plan import Plan, composed
 from plugbox.sessions.pool import Demand
-from plugbox.sessions.provisioner import Lease, Mounts, Provisioner
+from plugbox.sessions.provisioner import Lease, Provisioner
 from plugbox.sessions.records import LOGS, principal_of
 from plugbox.state import private_folder
 from plugbox.tasks import Tasks, in_spare_thread, uninterrupted, within

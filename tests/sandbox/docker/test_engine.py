@@ -16,7 +16,7 @@ import pytest
 import trustme
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import new_storage, open_backend
+from plugbox.sandbox.backend import Mounts, new_storage, open_backend
 from plugbox.sandbox.docker.engine import Engine
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.settings import Docker, Settings
@@ -48,7 +48,7 @@ async def complaint(home):
     """What a start says. `plugbox doctor` must say the same."""
     async with aclosing(open_backend(Settings(home=home, sandbox="docker"))) as backend:
         with pytest.raises(SandboxError) as raised:
-            await backend.start(new_storage())
+            await backend.start(new_storage(), Mounts())
         [check] = await backend.diagnose()
     assert not check.ok and check.detail in raised.value.message
     return raised.value.message

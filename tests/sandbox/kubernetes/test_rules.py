@@ -10,7 +10,7 @@ import pytest
 from kubernetes_asyncio.client import models
 
 from plugbox.errors import InvalidInput, SandboxError
-from plugbox.sandbox.backend import PluginFolder, Workspace, new_storage, open_backend
+from plugbox.sandbox.backend import Mounts, PluginFolder, Workspace, new_storage, open_backend
 from plugbox.sandbox.kubernetes import cluster, heartbeat, isolation, objects, reasons
 from plugbox.settings import Kubernetes, Settings
 from tests.support.kubernetes import kubectl, manifests
@@ -222,11 +222,11 @@ async def test_what_the_back_end_lacks_is_named(home, tmp_path):
     table = Kubernetes(kubeconfig=str(tmp_path / "missing"), image="x")
     backend = open_backend(Settings(home=home, sandbox="kubernetes", kubernetes=table))
     with pytest.raises(InvalidInput, match="leave out --workspace"):
-        await backend.start(new_storage(), Workspace(tmp_path))
+        await backend.start(new_storage(), Mounts(Workspace(tmp_path)))
     with pytest.raises(InvalidInput, match="a folder of plugin `notes`"):
-        await backend.start(new_storage(), folders=[PluginFolder("notes", tmp_path)])
+        await backend.start(new_storage(), Mounts(folders=[PluginFolder("notes", tmp_path)]))
     with pytest.raises(SandboxError, match="No Kubernetes cluster is configured"):
-        await backend.start(new_storage())
+        await backend.start(new_storage(), Mounts())
     [check] = await backend.diagnose()
     assert not check.ok and "KUBECONFIG" in check.fix
     await backend.aclose()

@@ -3,23 +3,14 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from plugbox.errors import SandboxError
-from plugbox.sandbox.backend import (
-    Backend,
-    Check,
-    Install,
-    Instance,
-    PluginFolder,
-    SocketInstance,
-    Workspace,
-    out_of_memory,
-)
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, Mounts, SocketInstance, out_of_memory
 from plugbox.sandbox.bubblewrap import arguments, toolchains
 from plugbox.sandbox.bubblewrap.cgroups import Hierarchy
 from plugbox.sandbox.bubblewrap.launch import OUTDATED, Launcher
@@ -49,20 +40,14 @@ class Bubblewrap(Backend):
     def _storages(self) -> Path:
         return self.settings.home / "storage"
 
-    async def start(
-        self,
-        storage: str,
-        workspace: Workspace | None = None,
-        installs: Sequence[Install] = (),
-        folders: Sequence[PluginFolder] = (),
-    ) -> Instance:
+    async def start(self, storage: str, mounts: Mounts) -> Instance:
         launch = Launcher(self.settings, self.tools, self.hierarchy)
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
 
         def run() -> None:
             try:
-                launch.run(self._storages / storage, workspace, folders)
+                launch.run(self._storages / storage, mounts.workspace, mounts.folders)
                 done.set_result(None)
             except OSError as error:
                 done.set_exception(SandboxError(f"The sandbox did not start: {error}."))

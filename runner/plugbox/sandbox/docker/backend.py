@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from plugbox.errors import EngineRefused, InvalidInput, SandboxError
 from plugbox.log import log
 from plugbox.sandbox import bundle, layout, seccomp
-from plugbox.sandbox.backend import Backend, Check, Install, Instance, PluginFolder, Workspace, time_zone
+from plugbox.sandbox.backend import Backend, Check, Install, Instance, Mounts, PluginFolder, Workspace, time_zone
 from plugbox.sandbox.docker import container, leases, views
 from plugbox.sandbox.docker.container import User
 from plugbox.sandbox.docker.engine import CALLS, Engine
@@ -43,19 +43,13 @@ class DockerBackend(Backend):
     async def connect(self) -> None:
         await self.engine.client()
 
-    async def start(
-        self,
-        storage: str,
-        workspace: Workspace | None = None,
-        installs: Sequence[Install] = (),
-        folders: Sequence[PluginFolder] = (),
-    ) -> Instance:
-        if not workspace and not folders:
-            return await self._start(storage, None, installs)
+    async def start(self, storage: str, mounts: Mounts) -> Instance:
+        if not mounts.workspace and not mounts.folders:
+            return await self._start(storage, None, mounts.installs)
         async with AsyncExitStack() as stack:
-            host = await uninterrupted(self._share(workspace, folders, stack))
+            host = await uninterrupted(self._share(mounts.workspace, mounts.folders, stack))
             try:
-                instance = await self._start(storage, host, installs)
+                instance = await self._start(storage, host, mounts.installs)
             except SandboxError as error:
                 if "bind source path does not exist" not in error.message:
                     raise

@@ -1,13 +1,13 @@
 """Starts and removes pods and their claims."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 
 from plugbox.errors import InvalidInput, SandboxError, SessionBusy
 from plugbox.log import log
 from plugbox.sandbox import bundle, seccomp
-from plugbox.sandbox.backend import Backend, Check, Install, Instance, PluginFolder, Workspace
+from plugbox.sandbox.backend import Backend, Check, Instance, Mounts
 from plugbox.sandbox.kubernetes import objects, reasons
 from plugbox.sandbox.kubernetes.cluster import CLAIMS, EVENTS, PODS, Cluster, Object, tolerating
 from plugbox.sandbox.kubernetes.heartbeat import Heartbeat
@@ -37,16 +37,10 @@ class KubernetesBackend(Backend):
         self._isolation = Isolation(self.cluster)
         self.heartbeat.on_lapse.append(lambda: self._pods.end_all("its worker was silent, and was taken for dead"))
 
-    async def start(
-        self,
-        storage: str,
-        workspace: Workspace | None = None,
-        installs: Sequence[Install] = (),
-        folders: Sequence[PluginFolder] = (),
-    ) -> Instance:
-        if workspace:
+    async def start(self, storage: str, mounts: Mounts) -> Instance:
+        if mounts.workspace:
             raise InvalidInput("A pod cannot see a folder of this machine; leave out --workspace.", param="workspace")
-        if folders:
+        if folders := mounts.folders:
             plugin, path = folders[0].plugin, folders[0].path
             raise InvalidInput(f"A pod cannot see {path}, a folder of plugin `{plugin}`; use another --sandbox.")
         if not self.settings.kubernetes.image:

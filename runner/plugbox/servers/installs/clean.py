@@ -10,7 +10,7 @@ from plugbox.locks import FileLock
 from plugbox.log import log
 from plugbox.plugins.configuration.composition import Composition, NetworkRequest
 from plugbox.sandbox import installs
-from plugbox.sandbox.backend import Backend, Install, new_storage
+from plugbox.sandbox.backend import Backend, Install, Mounts, new_storage
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sandbox.watchdog import Watchdog
 from plugbox.servers.installs.store import InstallStore
@@ -54,7 +54,7 @@ class CleanSandboxes:
             stack.push_async_callback(lambda: uninterrupted(discard()))
             gate = Gate(self.backend.settings, log)
             await gate.configure(Composition(network=network))
-            sandbox = await Sandbox.start(self.backend, draft.name, installs=shown)
+            sandbox = await Sandbox.start(self.backend, draft.name, Mounts(installs=shown))
             stack.push_async_callback(sandbox.aclose)
             self._watchdog.watch(sandbox)
             stack.callback(self._watchdog.forget, sandbox)

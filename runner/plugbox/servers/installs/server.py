@@ -17,6 +17,7 @@ from plugbox.plugins.configuration.composition import NetworkRequest
 from plugbox.plugins.model import Plugin
 from plugbox.sandbox import layout
 from plugbox.sandbox.backend import Install
+from plugbox.sandbox.identity import root_of
 from plugbox.sandbox.packages import write_packages
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.servers.installs import jobs
@@ -184,8 +185,7 @@ class PreparedServer:
         plugin, install = self.plugin, await self.known()
         twin = PreparedServer(self._installs, self._name, self._clean_launch, plugin, self._network)
         async with self._installs.clean.open(NO_NETWORK, [install] if install else []) as clean:
-            root = layout.plugin_root(plugin.name, plugin.package.digest)
-            await write_packages(clean.sandbox, {root: plugin.package}, [layout.plugin_data(plugin.name)])
+            await write_packages(clean.sandbox, {root_of(plugin): plugin.package}, [layout.plugin_data(plugin.name)])
             launch = await twin.prepared(clean.sandbox) if install else self._clean_launch
             listing = await list_server(clean, self._name, launch)
         label = install.id if install else "-"
