@@ -115,6 +115,7 @@ task_sessions = Table(
     _required("turn", Text),
     Column("share", Text, unique=True),
     Index("ix_task_sessions_listing", "principal", "created"),
+    Index("ix_task_sessions_of_harness", "principal", "harness", "created"),
 )
 
 #: A response that has been deleted keeps its row without its `document`, so that its idempotency key stays used.

@@ -24,6 +24,7 @@ def upgrade(home: Path | None) -> None:
         *_required(principal=sa.Text, harness=sa.Text, title=sa.Text, created=sa.Double, turn=sa.Text),
         sa.Column("share", sa.Text, unique=True),
         sa.Index("ix_task_sessions_listing", "principal", "created"),
+        sa.Index("ix_task_sessions_of_harness", "principal", "harness", "created"),
     )
     op.create_table(
         "responses",
