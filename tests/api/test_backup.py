@@ -10,6 +10,7 @@ import pytest
 
 from plugbox.settings import Limits
 from tests.api.conftest import WITH_NOTES, S, call
+from tests.api.test_tls import certified  # noqa: F401
 from tests.support.messages import tool_call
 from tests.support.postgres import KEY, environment_for
 from tests.support.sessions import PLUGBOX, text_of
@@ -79,8 +80,8 @@ def test_a_running_deployment_is_restored_whole_on_another(start_worker, postgre
     assert acme.get(f"{S}/files/größe").content == b"file"
 
 
-def test_a_session_that_fails_costs_only_itself_and_a_bad_backup_changes_nothing(start_worker):
-    old, new = start_worker(limits=Limits(disk_bytes=1 << 24)), start_worker()
+def test_a_session_that_fails_costs_only_itself_and_a_bad_backup_changes_nothing(start_worker, certified):  # noqa: F811
+    old, new = start_worker(limits=Limits(disk_bytes=1 << 24), worker=certified("plugbox.example")), start_worker()
     for name in "s", "t", "huge":
         ok(old.http.put(f"{SESSIONS}/{name}", json=WITH_NOTES))
     call(old, "notes", "add", text="kept")
