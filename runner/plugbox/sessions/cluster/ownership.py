@@ -65,6 +65,15 @@ class Ownership:
             await self._heartbeat.ensure()
         return None
 
+    async def take_new(self, session_id: str) -> None:
+        """Own a session that has no Lease, in one request where `take` needs two. If it has one, this does nothing."""
+        await self._heartbeat.ensure()
+        if not (lock := self._locks.setdefault(session_id, asyncio.Lock())).locked():
+            async with lock:
+                held = self._held
+                with tolerating(409):
+                    held[session_id] = (await self._write(session_id, None))["metadata"]["resourceVersion"]
+
     async def release(self, session_id: str) -> None:
         """Give up a session that is stopped, or does not exist."""
         async with self._locks.setdefault(session_id, asyncio.Lock()):

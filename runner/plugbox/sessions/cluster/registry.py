@@ -41,6 +41,7 @@ class ClusterRegistry(Registry):
 
     async def save(self, record: Record) -> None:
         if not self.ownership.holds(record.id):
+            await self.ownership.take_new(record.id)
             await self._own(record.id)
             if (found := await self.find(record.id)) and found.storage != record.storage:
                 raise SessionBusy(f"Session `{record.id}` has just been made by another command or worker; try again.")
