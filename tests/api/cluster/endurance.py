@@ -3,7 +3,6 @@
 scripts/test-kubernetes -s tests/api/cluster/endurance.py
 """
 
-import os
 import re
 import threading
 import time
@@ -19,7 +18,7 @@ from tests.support.kubernetes import until
 from tests.support.model import Say, Shell
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.timeout(4 * 3600)]
-SESSIONS, KILLS = int(os.environ.get("ENDURANCE_SESSIONS", 50)), int(os.environ.get("ENDURANCE_KILLS", 20))
+SESSIONS, KILLS = 50, 20
 #: Tasks that are under way at any time, and that complete between two disruptions.
 AT_ONCE = 10
 TASK = re.compile(r"task-\d+-\d+")
