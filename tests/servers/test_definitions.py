@@ -38,6 +38,12 @@ def test_any_entry_becomes_a_tool_that_the_sdk_and_a_model_take_or_a_warning(ent
         assert repaired(tool) == ([tool], [])
 
 
+def test_an_icon_or_an_execution_that_a_client_would_refuse_is_left_out():
+    tool, good = {"name": "t", "inputSchema": {"type": "object"}}, {"src": "a.png", "sizes": ["any"]}
+    icons = [{}, good | {"sizes": "48x48"}, good | {"theme": "auto"}, good]
+    assert repaired(tool | {"icons": icons, "execution": {"taskSupport": True}}) == ([tool | {"icons": [good]}], [])
+
+
 def of_kind(kind, **properties):
     return {"properties": {"kind": {"const": kind}} | properties, "required": ["kind", *properties]}
 

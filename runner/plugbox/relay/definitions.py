@@ -54,6 +54,21 @@ class _SoundHints(Struct, gc=False, rename="camel"):
     open_world_hint: bool = False
 
 
+class _SoundIcon(Struct, gc=False, rename="camel"):
+    """An icon that clients take."""
+
+    src: str
+    mime_type: str = ""
+    sizes: list[str] = []
+    theme: Literal["light", "dark"] = "light"
+
+
+class _SoundExecution(Struct, gc=False, rename="camel"):
+    """A tool's `execution` that clients take."""
+
+    task_support: Literal["forbidden", "optional", "required"] = "forbidden"
+
+
 class _SoundTool(Struct, gc=False, rename="camel"):
     """The shape of a definition that needs no repair."""
 
@@ -63,8 +78,8 @@ class _SoundTool(Struct, gc=False, rename="camel"):
     description: str = ""
     title: str = ""
     annotations: _SoundHints | UnsetType = UNSET
-    icons: list[_Object] = []
-    execution: _Object | UnsetType = UNSET
+    icons: list[_SoundIcon] = []
+    execution: _SoundExecution | UnsetType = UNSET
     meta: _Object | UnsetType = field(default=UNSET, name="_meta")
 
 
@@ -111,7 +126,9 @@ def _repaired(entry: Raw, number: int) -> tuple[str, Raw]:
         hints = tool["annotations"].items()
         tool["annotations"] = {key: it for key, it in hints if jsonrpc.read(jsonrpc.raw({key: it}), _SoundHints)}
     if "icons" in tool:
-        tool["icons"] = [icon for icon in tool["icons"] if isinstance(icon, dict)]
+        tool["icons"] = [icon for icon in tool["icons"] if jsonrpc.read(jsonrpc.raw(icon), _SoundIcon)]
+    if not jsonrpc.read(jsonrpc.raw(tool.get("execution", {})), _SoundExecution):
+        del tool["execution"]
     schema = tool.get("inputSchema") or {}
     if isinstance(schema, str):
         schema = jsonrpc.read(schema.encode(), Json)
