@@ -156,7 +156,7 @@ async def test_a_spare_that_a_full_disk_keeps_from_its_session_is_not_left_behin
     worker = start_on_small_disk(pool_size=1)
     url, home = f"{SESSIONS}/s", home_of(worker)
     ok(worker.http.put(url, json=WITH_NOTES))
-    for what, room in rooms(chance, [("inodes", 2)], {"bytes": 20, "inodes": 12}):
+    for what, room in rooms(chance, [("inodes", 3), ("inodes", 4)], {"bytes": 20, "inodes": 12}):
         await eventually(is_pool_full)
         remove_sessions(worker)
         with nearly_full(worker, what, room):

@@ -155,14 +155,13 @@ def test_a_damaged_grant_is_refused_or_matched_and_no_message_shows_its_value(ta
 @given(damaged_text(GIT_CONFIG, PIECES + ("\r", "\\\n", "[core]", "\x0b", "\x0c", "pager = evil\n") * 8))
 def test_git_reads_only_harmless_settings_from_a_config_that_was_disarmed(text):
     with scratch() as root:
-        before = git.find(root, root / "home")
         for name in "objects", "refs":
             (root / ".git" / name).mkdir(parents=True)
         (root / ".git/HEAD").write_text("ref: refs/heads/main\n")
         (root / ".git/config").write_text(text)
         git.identity(root)
         git.trusted_paths(root, git.find(root, root / "home"))
-        git.disarm(root, before, set(), root / "home")
+        git.disarm(root, git.Protected(set(), []), root / "home")
         listing = ["git", "config", "--file", root / ".git/config", "--name-only", "--list", "-z"]
         names = subprocess.run(listing, cwd=os.sep, capture_output=True).stdout.split(b"\0")[:-1]
     assert {name.rpartition(b".")[2] for name in names} <= {b"repositoryformatversion", b"bare", b"url", b"name"}
