@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import shutil
+import socket
 import subprocess
 import threading
 
@@ -49,6 +51,18 @@ def test_processes_that_start_together_migrate_once(settings, database_url):
     assert [it.wait() for it in commands] == [0] * 3
     [principal] = json.loads(subprocess.check_output([PLUGBOX, "tokens", "list", "--json"], env=env))["principals"]
     assert len(principal["tokens"]) == 3
+
+
+def test_a_worker_that_is_still_starting_handles_sigterm(settings):
+    """As process 1 of a container it would otherwise ignore the signal, and stay for its whole grace period."""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(120)
+        env = environment_for(f"postgresql://127.0.0.1:{silent.getsockname()[1]}/a")
+        command = [PLUGBOX, "serve", "--port", "0"]
+        env |= {"PLUGBOX_HOME": str(settings.home), "PLUGBOX_POOL_SIZE": "0", "PATH": os.environ["PATH"]}
+        with subprocess.Popen(command, env=env) as worker, silent.accept()[0]:
+            worker.terminate()
+            assert worker.wait(60) == 143
 
 
 def test_what_sqlite_holds_moves_over_with_its_packages_and_its_secrets_encrypted(

@@ -5,6 +5,7 @@ import asyncio
 import gc
 import os
 import resource
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
@@ -67,6 +68,8 @@ def _settings(options: argparse.Namespace) -> Settings:
 
 
 def run(options: argparse.Namespace) -> int:
+    # Until the server drains on it. Process 1 of a container ignores a signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     settings = _settings(options)
     log.configure(settings.log_level or "info", json=True)
     # Each sandbox and each connection takes descriptors, and the usual soft limit is 1024.
