@@ -2,14 +2,15 @@
 
 from hypothesis import HealthCheck, settings
 
-from tests.soak.conftest import times
-
-FACTOR = times(1, 20)
+FACTOR = 20
 
 
 def pytest_collection_modifyitems(items):
+    from tests.soak.conftest import times  # Not before pytest has loaded the fixtures that it imports.
+
+    factor = times(1, FACTOR)
     for test in {item.function for item in items}:
         # A profile would not do, since a test's own settings win over it.
         if usual := getattr(test, "_hypothesis_internal_use_settings", None):
-            more = settings(usual, max_examples=FACTOR * usual.max_examples, suppress_health_check=list(HealthCheck))
+            more = settings(usual, max_examples=factor * usual.max_examples, suppress_health_check=list(HealthCheck))
             test._hypothesis_internal_use_settings = more
