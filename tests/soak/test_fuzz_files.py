@@ -19,6 +19,7 @@ from ruamel.yaml import YAML
 
 from plugbox import Configuration, compose
 from plugbox.cli import network
+from plugbox.editors import jsonc
 from plugbox.editors.clients import CLIENTS
 from plugbox.editors.connection import Connection
 from plugbox.errors import PlugboxError
@@ -165,3 +166,15 @@ def test_git_reads_only_harmless_settings_from_a_config_that_was_disarmed(text):
         listing = ["git", "config", "--file", root / ".git/config", "--name-only", "--list", "-z"]
         names = subprocess.run(listing, cwd=os.sep, capture_output=True).stdout.split(b"\0")[:-1]
     assert {name.rpartition(b".")[2] for name in names} <= {b"repositoryformatversion", b"bare", b"url", b"name"}
+
+
+def test_a_string_that_never_ends_is_refused_and_does_not_hang():
+    with pytest.raises(ValueError, match="Unterminated string"):
+        jsonc.loads('"\\' * 500_000)
+
+
+def test_a_git_config_of_blank_lines_does_not_hang(tmp_path):
+    (tmp_path / "repository").mkdir()
+    (tmp_path / ".git").write_text("gitdir: repository")
+    (tmp_path / "repository/config").write_text("\n" * 1_000_000 + "[core]\n\tworktree = ..\n")
+    assert git.linked_repository(tmp_path) == tmp_path / "repository"

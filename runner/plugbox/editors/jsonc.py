@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-_STRING, _COMMENT = r'"(?:[^"\\\n]++|\\.)*+"', r"//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+_STRING, _COMMENT = r'"(?:[^"\\\n]++|\\.)*+"?', r"//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 _NAME, _COMMA = re.compile(rf"\s*+({_STRING})\s*+:\s*+"), re.compile(r"\s*+,")
 
 

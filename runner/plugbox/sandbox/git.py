@@ -163,7 +163,7 @@ def linked_repository(tree: Path) -> Path | None:
         return None
     if folder.parent.name == "worktrees" and _real(folder / _read(folder / "gitdir")) == tree / ".git":
         return folder.parents[1]
-    own_tree = re.search(r"(?m)^\s*worktree = (.+)$", _read(folder / "config"))
+    own_tree = re.search(r"(?m)^[ \t]*+worktree = (.+)$", _read(folder / "config"))
     return folder if own_tree and _real(folder / own_tree[1]) == tree else None
 
 
