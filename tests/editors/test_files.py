@@ -126,3 +126,8 @@ def test_any_members_can_be_removed_and_put_wherever_comments_and_commas_stand(s
     assert jsonc.loads(new) == wanted
     if not comma and " // " not in text and "/* " not in text:
         assert json.loads(new) == wanted
+
+
+def test_a_long_string_that_never_closes_is_refused():
+    with pytest.raises(ValueError, match="Unterminated string"):
+        jsonc.loads('{"a": "' + '\\"' * 500_000)
