@@ -340,7 +340,7 @@ async def test_an_answer_that_is_unfinished_or_filtered_fails_the_turn(turn, mod
     assert events[-1] == Finished.failed("The model's answer broke off.", "provider_error")
 
 
-@pytest.mark.parametrize("size", ["0", "'<301'", "-9"], ids=["empty", "start", "end"])
+@pytest.mark.parametrize("size", ["0", "'<293'", "-9"], ids=["empty", "start", "end"])
 async def test_a_damaged_conversation_is_reported_and_the_next_turns_work(turn, session, agent, model, size):
     await turn(prompt="Remember the walrus.")
     await session.stop()

@@ -1,5 +1,7 @@
 """A relay answers from a snapshot while its server starts."""
 
+import json
+
 import pytest
 
 from tests.servers.conftest import LATEST, STATELESS, mock, shell
@@ -49,6 +51,17 @@ async def test_handshake_and_lists_do_not_wait_for_the_start_and_a_call_does(ben
     await eventually(lambda: reported)
     await host.call("echo")
     assert (reported, host.inbox) == ([relay_of(bench, "mock").snapshot()], [])
+
+
+async def test_a_list_that_the_server_does_not_offer_does_not_wait_either(bench):
+    await recalled(bench)
+    relay = relay_of(bench, "slow")
+    snapshot = json.loads(await relay_of(bench, "mock").full_snapshot())
+    del snapshot["greeting"]["capabilities"]["prompts"], snapshot["pages"]["prompts/list"]
+    relay.recall(json.dumps(snapshot).encode())
+    host = await bench.host(server="slow")
+    assert (await host.request("prompts/list"))["error"]["code"] == -32601
+    assert bench.servers.status("slow").state == "starting"
 
 
 async def test_lists_that_turn_out_different_are_announced(bench):

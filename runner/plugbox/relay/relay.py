@@ -169,7 +169,12 @@ class Relay:
             case "logging/setLevel" if jsonrpc.read(call.params.get("level"), str) in revisions.LEVELS:
                 self.fanout.set_level(call)
                 return jsonrpc.success({})
-        return Message(result=page) if (page := (self._pages or {}).get(call.method)) else None
+        if page := (self._pages or {}).get(call.method):
+            return Message(result=page)
+        # Some clients ask for every list, and use no tool until each has its answer.
+        if call.method in OTHER_LISTS and OTHER_LISTS[call.method][0] not in greeting.capabilities:
+            return jsonrpc.failure(jsonrpc.METHOD_NOT_FOUND, f"The server does not offer {call.method}.")
+        return None
 
     # The server's side
 
