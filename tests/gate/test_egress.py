@@ -9,12 +9,14 @@ import socket
 import subprocess
 import sys
 import threading
+from ipaddress import ip_address
 
 import h11
 import pytest
 
 from plugbox.errors import EgressRefused, Unreachable
 from plugbox.gate.gate import Gate
+from plugbox.gate.policy.addresses import classify
 from plugbox.gate.policy.route import Route
 from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
 from plugbox.plugins.model import StdioServer
@@ -23,6 +25,7 @@ from tests.support.sandboxes import eventually, every_backend, python, run
 from tests.support.steps import calls_per_step
 
 FETCH = "fetch(process.argv[1]).then(r => r.text()).then(console.log, e => console.log(e.cause.code))"
+LOOK_UP = "import socket; print(socket.gethostbyname('web.test'))"
 RAW = """
 import os, socket, sys, urllib.parse
 proxy = urllib.parse.urlsplit(os.environ["http_proxy"])
@@ -62,6 +65,36 @@ async def test_by_default_a_public_host_needs_no_entry(open_gate, sandbox, web, 
     gate = await open_gate()
     assert await run(sandbox, "curl", "-sS", f"http://web.test:{web.port}/") == (0, "hello", "")
     assert gate.findings() == []
+
+
+@pytest.fixture
+def loopback_counts_as_public(monkeypatch):
+    """All else is refused, so that no fault can make the gate dial another address."""
+    monkeypatch.setattr("plugbox.gate.policy.router.locate", lambda it: "public" if it.is_loopback else "reserved")
+
+
+async def test_a_program_that_checks_addresses_finds_a_public_host_public(
+    open_gate, sandbox, web, loopback_counts_as_public
+):
+    await open_gate(f"web.test:{web.port}")
+    address = ip_address(await python(sandbox, LOOK_UP))
+    assert address.is_global
+    for host in "web.test", address:
+        for arguments in ways(f"http://{host}:{web.port}/"):
+            assert await run(sandbox, "curl", "-sS", *arguments) == (0, "hello", "")
+    assert classify(address) == "reserved"
+
+
+@every_backend
+async def test_it_finds_a_private_host_private(open_gate, sandbox):
+    await open_gate("web.test")
+    assert not ip_address(await python(sandbox, LOOK_UP)).is_global
+
+
+@every_backend
+async def test_a_public_host_is_reached_without_a_proxy(open_gate, sandbox, web, loopback_counts_as_public):
+    await open_gate(f"web.test:{web.port}")
+    assert (await run(sandbox, "node", "-e", FETCH, f"http://web.test:{web.port}/")).stdout == "hello\n"
 
 
 async def test_a_refusal_names_the_host_and_the_flag_everywhere_once(open_gate, sandbox, audit):

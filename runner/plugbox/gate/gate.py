@@ -217,8 +217,12 @@ class Gate:
             return [key for key in self.permissions.keys if plugin in (None, key.plugin)]
 
         if plugin not in self._proxies:
-            self._proxies[plugin] = Proxy(self._router(plugin), self._trust, keys, self.settings.home)
+            self._proxies[plugin] = Proxy(self._router(plugin), self._trust, keys, self.settings.home, self._real_host)
         return self._proxies[plugin]
+
+    def _real_host(self, host: str) -> str:
+        """A program that has checked an address often asks for that very address, and not for the name."""
+        return (self._fake_addresses and self._fake_addresses.host_at(host)) or host
 
     def _fake_addresses_of(self, sandbox: Sandbox) -> FakeAddresses:
         from plugbox.gate.dns.fake_addresses import FakeAddresses

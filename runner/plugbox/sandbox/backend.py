@@ -170,6 +170,10 @@ class Instance(ABC):
     async def hide_processes(self) -> None:  # noqa: B027
         """If it can, show in `/proc` only what the reader may inspect, and all in `layout.ALL_PROCESSES`."""
 
+    async def route_to_loopback(self, network: str) -> bool:
+        """Make every address of an IPv4 network one of the sandbox's own. False if that cannot be had."""
+        return False
+
     async def memory_kills(self) -> int:
         """How many of the sandbox's processes the kernel has killed for lack of memory, where that is known."""
         return 0

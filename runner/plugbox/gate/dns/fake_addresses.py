@@ -1,13 +1,17 @@
-"""For programs that ignore proxy variables: addresses on the sandbox's loopback that stand for hosts outside."""
+"""For programs that ignore proxy variables: addresses on the sandbox's loopback that stand for hosts outside.
+
+Many programs look a name up first, and refuse an address that is not public. So a public host gets one that passes.
+"""
 
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from ipaddress import IPv4Address
+from ipaddress import IPv4Network
 
 from plugbox.errors import Refused
+from plugbox.gate.policy.addresses import FAKE_PUBLIC
 from plugbox.gate.policy.hosts import LOOPBACK, AllowedHost, is_localhost, parse_entry
 from plugbox.gate.policy.machine import listening_ports
 from plugbox.gate.policy.router import Router
@@ -16,8 +20,7 @@ from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.listener import Listener
 from plugbox.sandbox.sandbox import Sandbox
 
-_FIRST_ADDRESS = IPv4Address("127.64.0.1")
-_ADDRESSES = 1 << 21
+_PUBLIC, _OTHER = IPv4Network(FAKE_PUBLIC), IPv4Network("127.64.0.0/11")
 _MOST_NAMES = 256
 _MOST_NAMED_PORTS = 32
 _WEB_PORTS = (80, 443)
@@ -69,6 +72,8 @@ class FakeAddresses:
         self._mirrors: dict[tuple[str, str], _FakeAddress] = {}
         self._mirrored: set[str] = set()
         self._issued = 0
+        self._routing = asyncio.Lock()
+        self._has_public_route: bool | None = None
 
     async def mirror_loopback(self, hosts: Iterable[str]) -> None:
         """Show each port of the host's loopback that `hosts` open at the same address."""
@@ -84,8 +89,9 @@ class FakeAddresses:
 
     async def address_for(self, router: Router, name: str) -> str:
         """Raises `EgressRefused` or `Unreachable`. Each connection is judged again, with its port."""
-        await router.plan(name, None, "dns")
-        fake = self._names.pop(name, None) or self._issue(name)
+        permit = await router.plan(name, None, "dns")
+        network = _PUBLIC if permit.is_public and await self._route_public() else _OTHER
+        fake = self._names.pop(name, None) or self._issue(name, network)
         self._names[name] = fake
         if len(self._names) > _MOST_NAMES:
             self._names.pop(next(iter(self._names))).close()
@@ -101,6 +107,9 @@ class FakeAddresses:
             fake.close()
         return fake.address
 
+    def host_at(self, address: str) -> str | None:
+        return next((fake.host for fake in self._names.values() if fake.address == address), None)
+
     def close(self) -> None:
         for fake in (*self._names.values(), *self._mirrors.values()):
             fake.close()
@@ -112,9 +121,16 @@ class FakeAddresses:
         mentioned = [int(port) for text in self._texts() for port in mention.findall(text)]
         return [port for port in dict.fromkeys([*listed, *mentioned]) if 0 < port < 65536]
 
-    def _issue(self, name: str) -> _FakeAddress:
-        self._issued += 1
-        return _FakeAddress(str(_FIRST_ADDRESS + (self._issued - 1) % _ADDRESSES), name)
+    async def _route_public(self) -> bool:
+        """That takes a process, so it waits for the first public name."""
+        async with self._routing:
+            if self._has_public_route is None:
+                self._has_public_route = await self._sandbox.instance.route_to_loopback(FAKE_PUBLIC)
+            return self._has_public_route
+
+    def _issue(self, name: str, network: IPv4Network) -> _FakeAddress:
+        self._issued = self._issued % (network.num_addresses - 2) + 1
+        return _FakeAddress(str(network[self._issued]), name)
 
     async def _open(self, fake: _FakeAddress, ports: set[int]) -> None:
         async def listen(port: int) -> None:

@@ -33,6 +33,11 @@ class Permit:
         self.dialled: str | None = None
         self.link: Wire | None = None
 
+    @property
+    def is_public(self) -> bool:
+        """Also true for a name that only the upstream proxy resolves."""
+        return all(locate(ip_address(address)) == "public" for address in self.addresses)
+
 
 class Router:
     """Judges each connection of one plugin or of the agent, and keeps track of those that are open."""

@@ -35,8 +35,17 @@ _MOST_CONTEXTS, _MOST_IDLE, _IDLE_SECONDS = 64, 4, 2
 class Proxy:
     """Carries one session's connections out. Only at the hosts of its held keys does it look inside TLS."""
 
-    def __init__(self, router: Router, trust: Trust | None, keys: Callable[[], Sequence[HeldKey]], home: Path) -> None:
+    def __init__(
+        self,
+        router: Router,
+        trust: Trust | None,
+        keys: Callable[[], Sequence[HeldKey]],
+        home: Path,
+        real_host: Callable[[str], str] = str,
+    ) -> None:
         self._router, self._trust, self._keys, self._home = router, trust, keys, home
+        #: Turns a fake address back into its name.
+        self._real_host = real_host
         self._contexts: dict[str, ssl.SSLContext] = {}
         #: Connections to the hosts of held keys that no program is using, each with an event for when one takes it.
         self._idle: dict[HttpServer, tuple[Origin, asyncio.Event]] = {}
@@ -120,6 +129,7 @@ class Proxy:
                     await self._open_tunnel(client, client.stream, request)
                     continue
                 wanted, target = _destination(request, only)
+                wanted = wanted._replace(host=self._real_host(wanted.host))
                 if not server and (server := self._take_idle(wanted)):
                     origin = wanted
                 last = server
@@ -160,7 +170,7 @@ class Proxy:
     async def _open_tunnel(self, client: HttpClient, channel: Channel, request: h11.Request) -> None:
         try:
             host, port = split_port(request.target.decode())
-            host = canonical_host(host)
+            host = self._real_host(canonical_host(host))
         except ValueError:
             port = None
         if port is None or not isinstance(await client.next(), h11.EndOfMessage):

@@ -144,6 +144,11 @@ class _Instance(SocketInstance):
         with suppress(OSError):  # It has just ended.
             await uninterrupted(in_spare_thread(self._views.hide_processes))
 
+    async def route_to_loopback(self, network: str) -> bool:
+        with suppress(OSError):  # It has just ended.
+            return await uninterrupted(in_spare_thread(self._views.route_to_loopback, network))
+        return False
+
     async def mount(self, install: Install) -> bool:
         return await self._mount(self._views.mount, install)
 

@@ -1,21 +1,25 @@
-"""A program that mounts the view of an install into a running sandbox. `views.py` starts it.
+"""A program that changes a running sandbox from outside: its mounts, and its routes. `views.py` starts it.
 
 It needs no privilege: whoever made a user namespace has every capability on entering it. The sandbox's own processes
 have none, and never see this one. It imports nothing once it has entered a sandbox, and follows no link in there.
 
-Its arguments are an action, the descriptor of the sandbox's mount namespace, the mount point, and the action's own.
+Its arguments are an action, the descriptor of a namespace, the mount point or network, and the action's own.
 """
 
 import _socket
 import ctypes
 import fcntl
 import os
+import struct
 import sys
 
-_CLONE_NEWNS, _CLONE_NEWUSER, _NS_GET_USERNS = 0x20000, 0x10000000, 0xB701
+_CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET, _NS_GET_USERNS = 0x20000, 0x10000000, 0x40000000, 0xB701
 _OPEN_TREE, _MOVE_MOUNT = 428, 429
 _OPEN_TREE_CLONE, _AT_EMPTY_PATH, _MOVE_MOUNT_BY_DESCRIPTORS = 1, 0x1000, 0x44
 _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT, _MNT_DETACH = 2, 4, 8, 32, 2
+# From linux/rtnetlink.h: a request's header, the route, and its attributes RTA_DST and RTA_OIF.
+_ROUTE_REQUEST, _NEW_ROUTE, _CREATE_OR_REPLACE_AND_ANSWER = struct.Struct("=IHH8x BBxx4s4x HH4s HHI"), 24, 0x505
+_LOCAL_ROUTE = bytes([255, 4, 254, 2])  # RT_TABLE_LOCAL, RTPROT_STATIC, RT_SCOPE_HOST, RTN_LOCAL
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -26,7 +30,7 @@ def _checked(result: int) -> int:
 
 
 def _become_owner(namespace: int) -> None:
-    """Enter the user namespace that owns a mount namespace, as the one user that it maps."""
+    """Enter the user namespace that owns another namespace, as the one user that it maps."""
     if not os.geteuid():
         os.setgroups([])
     _checked(_libc.setns(fcntl.ioctl(namespace, _NS_GET_USERNS), _CLONE_NEWUSER))
@@ -106,14 +110,25 @@ def hide(namespace: int, proc: str) -> None:
     _checked(_libc.mount(None, proc.encode(), None, flags, b"hidepid=ptraceable"))
 
 
+def route(namespace: int, network: str) -> None:
+    """Do as `ip route replace local NETWORK dev lo`, in a network namespace."""
+    address, length = network.split("/")
+    _become_owner(namespace)
+    _checked(_libc.setns(namespace, _CLONE_NEWNET))
+    kernel = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _socket.NETLINK_ROUTE)
+    header = _ROUTE_REQUEST.size, _NEW_ROUTE, _CREATE_OR_REPLACE_AND_ANSWER
+    destination, device = (8, 1, _socket.inet_aton(address)), (8, 4, _socket.if_nametoindex("lo"))
+    kernel.send(_ROUTE_REQUEST.pack(*header, _socket.AF_INET, int(length), _LOCAL_ROUTE, *destination, *device))
+    if error := -struct.unpack_from("=16xi", kernel.recv(4096))[0]:
+        raise OSError(error, os.strerror(error))
+
+
 def main(action: str, descriptor: str, root: str, *arguments: str) -> None:
-    if action == "hide":
-        return hide(int(descriptor), root)
-    mount = globals()[action](namespace := int(descriptor), root, *arguments)
-    _enter(namespace)
-    os.fchdir(_folder(root))
-    _libc.umount2(b".", _MNT_DETACH)  # An earlier version, if there is one.
-    return _attach(mount, root)
+    if (mount := globals()[action](namespace := int(descriptor), root, *arguments)) is not None:
+        _enter(namespace)
+        os.fchdir(_folder(root))
+        _libc.umount2(b".", _MNT_DETACH)  # An earlier version, if there is one.
+        _attach(mount, root)
 
 
 if __name__ == "__main__":

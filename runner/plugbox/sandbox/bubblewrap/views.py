@@ -1,4 +1,4 @@
-"""Changes the mounts of one running sandbox, above all to show it installs.
+"""Changes what one running sandbox sees, above all to show it installs.
 
 Two overlays on one folder of changes would not see each other's writes. So when commands overlap on a session, the
 later sandbox takes the mount of the earlier one, which it finds by a locked file beside the storage.
@@ -31,7 +31,7 @@ def install_folder(storages: Path, install: Install) -> Path:
 
 
 class Views:
-    """The methods block, and say whether the mount was made."""
+    """The methods block, and say whether the change was made."""
 
     def __init__(self, storage: Path, guest: int, namespace: int, sandbox_uid: int) -> None:
         self._storage, self._sandbox_uid = storage, sandbox_uid
@@ -63,6 +63,11 @@ class Views:
         if cause := self._run_mounter("hide", "/proc"):
             log.warning("command_lines_not_hidden", cause=cause)
 
+    def route_to_loopback(self, network: str) -> bool:
+        if cause := self._run_mounter("route", network, kind="net"):
+            log.info("route_not_added", network=network, cause=cause)
+        return not cause
+
     def release(self) -> None:
         while self._held:
             self._held.popitem()[1].release()
@@ -93,9 +98,9 @@ class Views:
             log.info("install_not_mounted", install=install.name, cause=cause)
         return not cause
 
-    def _run_mounter(self, action: str, *arguments: str, passed: tuple[int, ...] = ()) -> str | None:
+    def _run_mounter(self, action: str, *arguments: str, passed: tuple[int, ...] = (), kind: str = "mnt") -> str | None:
         """Return why it failed, if it did."""
-        with _open_namespace(self._guest, self._namespace) as namespace:
+        with _open_namespace(self._guest, self._namespace, kind) as namespace:
             done = subprocess.run(
                 [sys.executable, "-I", "-S", _MOUNTER, action, str(namespace.fileno()), *arguments],
                 stdin=subprocess.DEVNULL,
@@ -107,8 +112,9 @@ class Views:
 
 
 @contextmanager
-def _open_namespace(guest: int, inode: int) -> Iterator[BinaryIO]:
-    with open(f"/proc/{guest}/ns/mnt", "rb") as namespace:
-        if os.fstat(namespace.fileno()).st_ino != inode:
+def _open_namespace(guest: int, inode: int, kind: str = "mnt") -> Iterator[BinaryIO]:
+    """`inode` is that of the guest's mount namespace. It tells the guest from a later process with the same id."""
+    with open(f"/proc/{guest}/ns/{kind}", "rb") as namespace:
+        if os.stat(f"/proc/{guest}/ns/mnt").st_ino != inode:
             raise ProcessLookupError("the sandbox has ended")
         yield namespace
