@@ -58,6 +58,13 @@ def test_a_clean_listing_gets_no_secret(cli, make_plugin, home):
     assert "key plugbox-withholds" in stored.read_text() and "token-5f1d0c6e" not in stored.read_text()
 
 
+def test_a_server_that_looks_for_updates_as_it_starts_is_prepared_without_a_warning(cli, make_plugin, registry):
+    registry.publish_python("1.1", first=f"import os; os.system('curl --silent --output /dev/null {registry.url}')")
+    done = cli("prepare", "-p", make_plugin("p", {"memo": {"command": "uvx", "args": ["py-memo"]}}))
+    assert (done.stdout, "refused" in done.stderr) == ("server memo, from p: installed, 1 tool\n", False)
+    assert "/" not in [seen.target for seen in registry.web.seen]
+
+
 def test_prepare_reports_each_server_and_fails_only_for_an_install(cli, make_plugin):
     servers = {"memo": NPX, "absent": {"command": "uvx", "args": ["absent"]}, "mute": {"command": "true"}}
     found = cli.json("prepare", "-p", make_plugin("p", servers), status=1)["servers"]

@@ -9,7 +9,6 @@ import msgspec
 from msgspec import Struct
 
 from plugbox.errors import InstallFailed
-from plugbox.plugins.configuration.composition import Composition
 from plugbox.relay import revisions
 from plugbox.sandbox import installs, layout
 from plugbox.sandbox.channel import Channel
@@ -17,7 +16,7 @@ from plugbox.sandbox.identity import PluginIdentity
 from plugbox.sandbox.packages import write_packages
 from plugbox.sandbox.sandbox import Job
 from plugbox.servers.installs import jobs
-from plugbox.servers.installs.clean import NO_NETWORK, CleanSandbox
+from plugbox.servers.installs.clean import CleanSandbox
 from plugbox.servers.installs.installers import ROOT_IN_PINS, Steps, install_steps, installer_environment, resolve_steps
 from plugbox.servers.installs.jobs import DOWNLOADS, PROJECT
 from plugbox.servers.installs.request import InstallRequest
@@ -60,6 +59,7 @@ class Build:
 
     def __init__(self, clean: CleanSandbox, request: InstallRequest) -> None:
         self._sandbox, self._gate, self._request, self._recipe = clean.sandbox, clean.gate, request, request.recipe
+        self._go_offline = clean.go_offline
         self.install = request.install(clean.sandbox.storage)
         self._root = self.install.root
         self._identity = PluginIdentity.of(request.plugin)
@@ -75,7 +75,7 @@ class Build:
         finally:
             self.was_refused = bool(self._gate.findings())
         if program:
-            await self._gate.configure(Composition(network=NO_NETWORK))
+            await self._go_offline()
             await self._try_out(program)
         await self._ask(jobs.tidy, self._root)
         return InstallRecord(id=self.install.id, program=program, fingerprint=outcome.fingerprint, checked=time.time())

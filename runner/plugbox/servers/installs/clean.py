@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plugbox.gate.gate import Gate
 from plugbox.locks import FileLock
-from plugbox.log import log
+from plugbox.log import Level, Log, log
 from plugbox.plugins.configuration.composition import Composition, NetworkRequest
 from plugbox.sandbox import installs
 from plugbox.sandbox.backend import Backend, Install, Mounts, new_storage
@@ -17,9 +17,18 @@ from plugbox.servers.installs.store import InstallStore
 from plugbox.state import private_folder
 from plugbox.tasks import uninterrupted
 
-NO_NETWORK = NetworkRequest("none")
 #: How many one runner has at once. They do not count as sessions, so this bounds their memory.
 _AT_ONCE = 6
+
+
+class _GateLog(Log):
+    """Passes a gate's lines on, unless it is muted."""
+
+    muted = False
+
+    def several(self, level: Level, event: str, rows: list[dict[str, Any]]) -> None:
+        if not self.muted:
+            super().several(level, event, rows)
 
 
 class CleanSandbox(NamedTuple):
@@ -27,6 +36,12 @@ class CleanSandbox(NamedTuple):
 
     sandbox: Sandbox
     gate: Gate
+    gate_log: _GateLog
+
+    async def go_offline(self) -> None:
+        """Refuse all from now on, in silence: many servers look for updates, and no user's policy has refused them."""
+        self.gate_log.muted = True
+        await self.gate.configure(Composition(network=NetworkRequest("none")))
 
 
 class CleanSandboxes:
@@ -52,7 +67,7 @@ class CleanSandboxes:
                     draft.unlink()
 
             stack.push_async_callback(lambda: uninterrupted(discard()))
-            gate = Gate(self.backend.settings, log)
+            gate = Gate(self.backend.settings, gate_log := _GateLog(log))
             await gate.configure(Composition(network=network))
             sandbox = await Sandbox.start(self.backend, draft.name, Mounts(installs=shown))
             stack.push_async_callback(sandbox.aclose)
@@ -60,7 +75,7 @@ class CleanSandboxes:
             stack.callback(self._watchdog.forget, sandbox)
             stack.callback(gate.detach)
             await gate.attach(sandbox)
-            yield CleanSandbox(sandbox, gate)
+            yield CleanSandbox(sandbox, gate, gate_log)
 
     async def aclose(self) -> None:
         await self._watchdog.aclose()

@@ -179,12 +179,12 @@ class PreparedServer:
 
     async def list_cleanly(self) -> CleanListing:
         """List the server with no session's data, no secret and no network, and keep that for all sessions."""
-        from plugbox.servers.installs.clean import NO_NETWORK
         from plugbox.servers.installs.listing import list_server
 
         plugin, install = self.plugin, await self.known()
         twin = PreparedServer(self._installs, self._name, self._clean_launch, plugin, self._network)
-        async with self._installs.clean.open(NO_NETWORK, [install] if install else []) as clean:
+        async with self._installs.clean.open(None, [install] if install else []) as clean:
+            await clean.go_offline()
             await write_packages(clean.sandbox, {root_of(plugin): plugin.package}, [layout.plugin_data(plugin.name)])
             launch = await twin.prepared(clean.sandbox) if install else self._clean_launch
             listing = await list_server(clean, self._name, launch)
