@@ -21,6 +21,10 @@ def enable(tracer: Tracer | None) -> None:
     _tracer = tracer
 
 
+def is_enabled() -> bool:
+    return _tracer is not None
+
+
 def span(name: str, attributes: Attributes | None = None) -> AbstractContextManager[Span | None]:
     """Time a block, as a child of the current span. Tasks that it starts get this span as their parent."""
     return _span(_tracer, name, attributes) if _tracer else _NOTHING

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import product
+from itertools import groupby, product
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import asdict
@@ -67,9 +68,11 @@ class _Counters:
                 self._tokens.labels(turn.agent or "", field.removesuffix("_tokens")).inc(count)
 
     def logged(self, event: str, rows: list[dict[str, Any]]) -> None:
+        if event == "tool_call":
+            for labels, alike in groupby(rows, itemgetter("client", "outcome")):
+                self._calls(*labels).inc(len(list(alike)))
         for row in rows:
             if event == "tool_call":
-                self._calls(row["client"], row["outcome"]).inc()
                 self._call_seconds.observe(row["ms"] / 1000)
             elif event == "connection":
                 self._connections(row["via"], row["outcome"]).inc()

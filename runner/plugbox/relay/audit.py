@@ -32,8 +32,10 @@ class Audit:
 
     def begin(self, call: Call, server: str) -> None:
         """Start a tool call's span, under its caller's or under the turn of its agent."""
-        span, view = (f"tools/call {call.tool:.128}", {"server": server}), call.client.view
-        call.end_span = view.context.run(tracing.begin, *span) if view and call.client.agent else tracing.begin(*span)
+        if tracing.is_enabled():
+            span, view = (f"tools/call {call.tool:.128}", {"server": server}), call.client.view
+            context = view.context if view and call.client.agent else None
+            call.end_span = tracing.begin(*span) if context is None else context.run(tracing.begin, *span)
 
     def note(self, call: Call, answer: Message | None) -> None:
         """Log a call that has ended. `answer` is None if it was cancelled."""

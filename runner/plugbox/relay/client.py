@@ -143,18 +143,18 @@ class Client:
         self._changes: set[bytes] = set()
         self._end_requested = self._has_requested = False
 
-    def send(self, message: bytes | Oversized) -> None:
-        """Hand over a message. Whatever is wrong with it comes back as a JSON-RPC error."""
+    def send(self, message: bytes | Oversized, decoded: Message | None = None) -> None:
+        """Hand over a message, which the caller may have decoded. What is wrong with it comes back as an error."""
         if self.input_ended:
             return
         if isinstance(message, Oversized) or len(message) > self.limit:
             ends = jsonrpc.ends_of(message)
             reason = f"{ends.size} bytes long, over the limit of {self.limit} (message_bytes)"
             self._refuse(ends, Malformed(reason, jsonrpc.INVALID_REQUEST), None)
-        elif message[:64].lstrip().startswith(b"["):
+        elif not decoded and message[:64].lstrip().startswith(b"["):
             self._take_batch(message)
         else:
-            self._take(message, None)
+            self._take(message, None, decoded)
 
     async def drain(self) -> None:
         """Wait until the server has taken what was sent, and the client is not far behind in reading."""
@@ -253,9 +253,9 @@ class Client:
             self._take(part, batch)
         self._settle(batch)
 
-    def _take(self, line: bytes, batch: Batch | None) -> None:
+    def _take(self, line: bytes, batch: Batch | None, decoded: Message | None = None) -> None:
         try:
-            message = jsonrpc.decode(line.removeprefix(BOM_UTF8))
+            message = decoded or jsonrpc.decode(line.removeprefix(BOM_UTF8))
             if message.method is None:
                 self._endpoint.answered(self, message)
                 return

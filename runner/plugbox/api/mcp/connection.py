@@ -64,7 +64,7 @@ class Connection:
         for posted in messages:
             if posted.request is not None:
                 self._expect(posted, posted.request, stream)
-            client.send(posted.line)
+            client.send(posted.line, posted.message)
             self._undrained += len(posted.line)
             if posted.message.method == "notifications/cancelled":
                 self._settle_cancelled(client)
