@@ -104,8 +104,10 @@ def _output(json: bool) -> Callable[[Level, str, list[dict[str, Any]]], None]:
     def as_json_lines(level: Level, event: str, rows: list[dict[str, Any]]) -> None:
         """A worker logs each tool call, and a logger's chain for each would cost a twentieth of the call."""
         shared = {"event": event, "level": level, "timestamp": datetime.now(UTC)}
-        rows = [processors.format_exc_info(None, level, {**it}) if "exc_info" in it else it for it in rows]
-        _STDERR.write([as_json(fields | shared) for fields in rows])
+        lines = (fields | shared for fields in rows)
+        _STDERR.write(
+            [as_json(processors.format_exc_info(None, level, it) if "exc_info" in it else it) for it in lines]
+        )
 
     def through_logger(level: Level, event: str, rows: list[dict[str, Any]]) -> None:
         for fields in rows:
