@@ -1,6 +1,7 @@
 """Draws each ratio that has a target, on a log scale, as SVG."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from math import ceil, floor, log2
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -28,7 +29,7 @@ def chart(results: Sequence[Result]) -> str:
     draw("text", "Times better than the peer. A black mark is the target; orange missed it.", x=10, y=16, fill=_INK)
     for ratio in (2**power for power in range(low, high + 1)):
         draw("line", x1=x(ratio), x2=x(ratio), y1=_TOP - 4, y2=height - 10, stroke=_INK if ratio == 1 else _GRID)
-        draw("text", f"{ratio:g}", x=x(ratio), y=_TOP - 8, text_anchor="middle", fill=_INK)
+        draw("text", str(Fraction(ratio)), x=x(ratio), y=_TOP - 8, text_anchor="middle", fill=_INK)
     for index, (result, target) in enumerate(rows):
         y, (left, right) = _TOP + _ROW * index, sorted((x(1), x(result.ratio)))
         draw("text", result.name.replace("`", ""), x=_LABELS - 8, y=y + 12, text_anchor="end", fill=_INK)
