@@ -44,6 +44,8 @@ async def test_a_program_gets_its_arguments_and_environment_as_given(sandbox):
     assert await run(sandbox, "sh", "-c", "echo out; echo err >&2; exit 7") == (7, "out\n", "err\n")
     killed = await run(sandbox, "sh", "-c", "kill -SEGV $$")
     assert await sandbox.explain_exit(killed.status) == "was killed by SIGSEGV"
+    launched = await run(sandbox, "sh", "-c", "sh -c 'kill -SEGV $$'; exit")
+    assert (await sandbox.explain_exit(launched.status)).endswith("when its program is killed by SIGSEGV")
 
 
 async def test_a_program_that_cannot_start_names_the_cause(sandbox):

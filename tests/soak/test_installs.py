@@ -103,7 +103,8 @@ async def test_a_killed_install_is_never_used_and_the_next_one_succeeds(cli, pac
             said = command.communicate(timeout=120)[0]
         assert "Traceback" not in said
         if command.returncode > 0:
-            assert "killed" in said or "sandbox" in said, said
+            # An installer whose helper was killed says so in its own words.
+            assert "killed" in said or "sandbox" in said or (victim == "program" and "last output" in said), said
             counts["failures that named the kill"] += 1
         found = await package.installed(settings)
         assert found in ([package.version] if command.returncode == 0 else [before, package.version]), said

@@ -300,7 +300,9 @@ class Sandbox:
             seen, self._memory_kills = self._memory_kills, await self.instance.memory_kills()
             if self._memory_kills > seen:
                 return f"was killed (SIGKILL) when the sandbox {out_of_memory(self.limits)}"
+        names = {each.value: each.name for each in signal.Signals}
+        if name := names.get(status - 128):
+            return f"exited with status {status}, as a launcher does when its program is killed by {name}"
         if status >= 0:
             return f"exited with status {status}"
-        names = {each.value: each.name for each in signal.Signals}
         return f"was killed by {names.get(-status, f'signal {-status}')}"
