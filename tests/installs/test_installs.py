@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import time
 
 import pytest
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from plugbox import Configuration, NetworkRequest, Runner, load
 from plugbox.servers.installs import building
 from plugbox.servers.installs.store import DAY, InstallStore
+from tests.soak.census import descendants
 from tests.support.needs import tool
 from tests.support.sandboxes import eventually, every_backend
 from tests.support.sessions import text_of
@@ -146,6 +148,15 @@ def test_commands_that_want_one_install_wait_for_one_download(cli, make_plugin, 
     commands = [cli.start("call", "--session", f"s{number}", *call) for number in range(3)]
     assert [command.communicate()[0].strip() for command in commands] == ["1.0.0"] * 3
     assert len(registry.downloads) == 1
+
+
+async def test_a_sandbox_that_ends_in_the_trial_run_is_named(cli, make_plugin, registry, home):
+    registry.publish_npm("1.1.0", last="for (;;);")
+    with cli.start("prepare", "-p", make_plugin("p", {"memo": {"command": "npx", "args": ["-y", "memo"]}})) as command:
+        await eventually(lambda: list(home.glob("storage/*/state/installs/p/*/node_modules/memo/starts")))
+        os.kill(descendants(command.pid)[1], signal.SIGKILL)
+        said = command.communicate()[0]
+    assert command.returncode == 1 and "failed" in said and "it was killed" in said
 
 
 async def test_a_killed_install_leaves_nothing_half_made(cli, make_plugin, registry, store, home):

@@ -19,6 +19,7 @@ from plugbox.sandbox.layout import WORKSPACE
 from plugbox.sandbox.process import Process
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.commands import feed, run_command
+from plugbox.tasks import task_group
 from plugbox.text import printable
 
 
@@ -72,16 +73,14 @@ async def attach(
     """Connect a process to this one's input and output until it ends, and return its status."""
     with _raw_terminal(process) if terminal else nullcontext():
         try:
-            async with asyncio.TaskGroup() as group:
+            async with task_group() as group:
                 feeding = group.create_task(feed(process.stdio, b"" if background else keys or Stdio()))
                 group.create_task(_show(process.stdio, Stdio(sink=1), process))
                 group.create_task(_show(process.stderr, Stdio(sink=2), process))
                 await process.wait()
                 feeding.cancel()
                 return await process.finish()
-        except ExceptionGroup as failures:
-            if not isinstance(cause := failures.exceptions[0], OSError):
-                raise
+        except OSError as cause:
             raise PlugboxError(f"The command's input or output was lost: {cause}.") from None
 
 

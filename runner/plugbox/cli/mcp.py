@@ -21,6 +21,7 @@ from plugbox.cli.opening import (
 from plugbox.cli.stdio import Stdio
 from plugbox.errors import InvalidInput, PlugboxError, ServerFailed, SessionBusy
 from plugbox.sessions.session import Session
+from plugbox.tasks import task_group
 from plugbox.text import printable
 
 if TYPE_CHECKING:
@@ -132,7 +133,7 @@ async def _serve(options: argparse.Namespace) -> int:
             await caller.gone()
             client.close()
 
-        async with asyncio.TaskGroup() as group:
+        async with task_group() as group:
             tasks = [group.create_task(it) for it in (keep_running(), end_with_the_caller(), _report(session, name))]
             await pump(caller, client)
             for task in tasks:

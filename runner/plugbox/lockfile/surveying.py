@@ -1,6 +1,5 @@
 """Finds what a configuration's servers depend on and offer, by resolving and running them."""
 
-import asyncio
 import os
 import re
 from collections.abc import Coroutine, Mapping, Sequence
@@ -23,7 +22,7 @@ from plugbox.servers.installs.installs import Reviewed
 from plugbox.servers.installs.projects import read_manifest
 from plugbox.servers.installs.server import PreparedServer
 from plugbox.sessions.runner import Runner
-from plugbox.tasks import uninterrupted
+from plugbox.tasks import task_group, uninterrupted
 
 T = TypeVar("T")
 _DOWNLOADS = (
@@ -99,11 +98,8 @@ async def update_differences(runner: Runner, old: Plugin, new: Plugin) -> list[s
 
 async def _all(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Run all at once. The first failure ends the others, and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each) for each in work]
-    except* PlugboxError as errors:
-        raise errors.exceptions[0] from None
+    async with task_group() as group:
+        tasks = [group.create_task(each) for each in work]
     return [task.result() for task in tasks]
 
 

@@ -5,6 +5,7 @@ import asyncio
 from plugbox.pacing import Lines, Share
 from plugbox.relay.client import Client
 from plugbox.relay.link import Stream
+from plugbox.tasks import task_group
 
 #: Small messages go out together, up to this much. A larger one is not copied to have its line ending added.
 _WRITE_BYTES = 256 << 10
@@ -23,11 +24,11 @@ async def pump(stream: Stream, client: Client, *, linger: float | None = None) -
             client.close()
 
     try:
-        async with asyncio.TaskGroup() as group:
+        async with task_group() as group:
             reading = group.create_task(read())
             await _write(stream, client)
             reading.cancel()
-    except* ConnectionError:
+    except ConnectionError:
         pass
     finally:
         client.close()

@@ -24,7 +24,7 @@ from plugbox.relay.redaction import Redactor
 from plugbox.relay.snapshot import OTHER_LISTS, Snapshot, first_pages
 from plugbox.relay.tools import Tools
 from plugbox.relay.upstream import Greeting, Upstream
-from plugbox.tasks import Tasks
+from plugbox.tasks import Tasks, task_group
 from plugbox_bridge import jsonrpc
 from plugbox_bridge.jsonrpc import Malformed, Message
 
@@ -202,7 +202,7 @@ class Relay:
         server.watch(self.fanout.resources())
         server.set_level(self.fanout.level())
         self._server, self._serving = server, True
-        async with asyncio.TaskGroup() as group:
+        async with task_group() as group:
             following = self.tools.follow(server, partial(self.fanout.announce, _TOOLS_CHANGED))
             tasks = [group.create_task(it) for it in (following, server.maintain(), self._compare_pages())]
             try:

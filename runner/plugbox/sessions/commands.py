@@ -12,7 +12,7 @@ from plugbox.sandbox.channel import Channel
 from plugbox.sandbox.identity import Identity
 from plugbox.sandbox.sandbox import Sandbox
 from plugbox.sessions.data.transfer import check_content
-from plugbox.tasks import within
+from plugbox.tasks import task_group, within
 
 _LAST_OUTPUT_SECONDS = 5
 
@@ -47,7 +47,7 @@ async def run_command(
     check_content(stdin, "stdin")
     limit = sandbox.limits.message_bytes
     with await sandbox.spawn([*map(os.fspath, argv)], env=env, cwd=os.fspath(cwd), identity=identity) as process:
-        async with asyncio.TaskGroup() as group:
+        async with task_group() as group:
             feeding = group.create_task(feed(process.stdio, stdin))
             outputs = [group.create_task(_collect(channel, limit)) for channel in (process.stdio, process.stderr)]
             await within(seconds, process.wait())

@@ -15,6 +15,7 @@ from plugbox.gate.proxy.tls import TlsChannel
 from plugbox.gate.wire import Wire
 from plugbox.pacing import Share
 from plugbox.sandbox.channel import Channel
+from plugbox.tasks import task_group
 from plugbox_bridge.urls import authority
 
 Headers = list[tuple[bytes, bytes]]
@@ -181,13 +182,10 @@ async def exchange(
     async def download() -> None:
         await respond(await server.response())
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            uploading = group.create_task(upload())
-            await group.create_task(download())
-            uploading.cancel()
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    async with task_group() as group:
+        uploading = group.create_task(upload())
+        await group.create_task(download())
+        uploading.cancel()
 
 
 async def pass_on(

@@ -8,6 +8,7 @@ from plugbox.gate.policy.router import Router
 from plugbox.gate.proxy.dial import dial
 from plugbox.gate.wire import Wire
 from plugbox.sandbox.channel import Channel
+from plugbox.tasks import task_group
 
 #: How long a connection may stay silent once one side has finished. A peer that never closes would hold it for good.
 _HALF_OPEN_SECONDS = 60
@@ -61,7 +62,7 @@ async def splice(channel: Channel, wire: Wire) -> None:
             return not wire.closed
         return False
 
-    async with asyncio.TaskGroup() as group:
+    async with task_group() as group:
         up, down = group.create_task(upload()), group.create_task(download())
         await asyncio.wait((up, down), return_when=asyncio.FIRST_COMPLETED)
         other, seen = down if up.done() else up, -1

@@ -1,6 +1,5 @@
 """Prepares all servers of a configuration ahead of any session."""
 
-import asyncio
 from typing import Literal
 
 from msgspec import Struct
@@ -12,6 +11,7 @@ from plugbox.plugins.configuration.composition import Composition
 from plugbox.servers.installs.installs import Installs
 from plugbox.servers.installs.server import PreparedServer
 from plugbox.servers.plans import Launch, plan
+from plugbox.tasks import task_group
 
 
 class Preparation(Struct, kw_only=True):
@@ -33,7 +33,7 @@ async def prepare(
     installs: Installs, composition: Composition, report: list[Preparation], *, refresh: bool = False
 ) -> None:
     """Install and list each stdio server. `report` gets an entry for each, which changes as the work goes on."""
-    async with asyncio.TaskGroup() as group:
+    async with task_group() as group:
         for name, server in (await prepared_servers(installs, composition)).items():
             report.append(entry := Preparation(name=name, plugin=server.plugin.name))
             group.create_task(_prepare(server, entry, refresh))

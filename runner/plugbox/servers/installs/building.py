@@ -21,7 +21,7 @@ from plugbox.servers.installs.installers import ROOT_IN_PINS, Steps, install_ste
 from plugbox.servers.installs.jobs import DOWNLOADS, PROJECT
 from plugbox.servers.installs.request import InstallRequest
 from plugbox.servers.installs.store import InstallRecord
-from plugbox.tasks import within
+from plugbox.tasks import task_group, within
 from plugbox.text import printable
 from plugbox_bridge import jsonrpc
 
@@ -140,7 +140,7 @@ class Build:
         env = installer_environment(self._request, self._root)
         with await self._sandbox.spawn(argv, env=env, cwd=cwd, identity=self._identity) as process:
             process.stdio.write_eof()
-            async with asyncio.TaskGroup() as group:
+            async with task_group() as group:
                 stdout, stderr = group.create_task(_tail(process.stdio)), group.create_task(_tail(process.stderr))
                 await process.wait()
                 status = await process.finish()
@@ -166,7 +166,7 @@ class Build:
             # Node would leave at the end of its input, and the signal would then kill it while it writes its cache.
             if not self._recipe.is_node:
                 process.stdio.write_eof()
-            async with asyncio.TaskGroup() as group:
+            async with task_group() as group:
 
                 async def answer_and_exit() -> None:
                     await self._while_working(_tail(process.stdio, until="trial-ends"))

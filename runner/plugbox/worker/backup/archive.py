@@ -13,6 +13,7 @@ from msgspec import Struct
 from plugbox.errors import StateError
 from plugbox.locks import FileLock
 from plugbox.state import private_folder, using_state
+from plugbox.tasks import task_group
 
 T = TypeVar("T")
 FORMAT = 1
@@ -91,9 +92,6 @@ async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> 
         for item in waiting:
             await work(item)
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(_AT_ONCE):
-                group.create_task(take())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    async with task_group() as group:
+        for _ in range(_AT_ONCE):
+            group.create_task(take())
