@@ -13,7 +13,7 @@ from plugbox.lockfile.differences import plugin_differences, versions
 from plugbox.lockfile.entries import plugin_entry
 from tests.installs.registry import NODE_SERVER
 from tests.installs.test_installs import PYPROJECT, SERVE
-from tests.support.packages import write
+from tests.support.packages import skill, write
 from tests.support.sessions import Cli
 
 NPX = {"command": "npx", "args": ["-y", "memo"]}
@@ -101,6 +101,33 @@ def test_locked_refuses_a_changed_or_unknown_plugin_before_anything_runs(here, m
     (folder / "index.js").write_text("")
     assert "~ plugin p: files: changed" in here("tools", "--locked", status=1).stderr
     assert json.loads(here("sessions", "list", "--json").stdout)["sessions"] == []
+
+
+@pytest.mark.parametrize(
+    ("added", "line"),
+    [
+        ({"mcpServers": [{"name": "extra", "url": "http://127.0.0.1:9/mcp"}]}, "+ server extra"),
+        ({"skills": [{"name": "greet", "files": [{"path": "SKILL.md", "content": skill("greet")}]}]}, "+ skill greet"),
+        ({"network": {"allowHosts": ["extra.localhost"]}}, "~ network policy: changed"),
+    ],
+)
+def test_locked_refuses_what_was_added_to_the_configuration(here, make_plugin, tmp_path, added, line):
+    reviewed = {"plugins": [str(make_plugin("p", {"memo": BUNDLED}, FILES))]}
+    here("lock", "--config", write(tmp_path, {"team.json": reviewed}) / "team.json")
+    here("tools", "--locked")
+    write(tmp_path, {"team.json": reviewed | added})
+    assert line in here("tools", "--locked", status=1).stderr
+
+
+def test_a_bare_server_is_held_to_its_locked_command_and_hosts(here, elsewhere):
+    here("plugins", "add", "memo", "--", "npx", "-y", "memo")
+    here("lock")
+    assert here(*evaluate("version")).stdout == "1.0.0\n"
+    assert "plugins add" in elsewhere(*evaluate("version"), status=1).stderr
+    elsewhere("plugins", "add", "memo", "--", "uvx", "py-memo")
+    assert "+ server memo: uvx py-memo" in elsewhere(*evaluate("version"), status=1).stderr
+    here("plugins", "configure", "memo", "--allow-host", "extra.localhost")
+    assert "+ plugin memo: host extra.localhost" in here(*evaluate("version"), status=1).stderr
 
 
 def test_locked_withholds_a_tool_that_was_not_reviewed(here, make_plugin):

@@ -89,6 +89,15 @@ def test_a_namesake_neither_reads_nor_deletes_the_data_until_it_is_linked(cli, t
     assert notes(cli, "-p", other) == "milk"
 
 
+def test_uninstall_deletes_the_data_of_the_source_that_it_is_given_and_no_other(cli, tmp_path):
+    other = shutil.copytree(NOTES, tmp_path / "other")
+    for session, source in ("first", NOTES), ("second", other):
+        cli("call", "-p", source, "--session", session, "notes", "add", '{"text": "milk"}')
+    cli("plugins", "uninstall", "notes", "--yes", "--source", other)
+    assert notes(cli, "-p", NOTES, "--session", "first") == "milk"
+    assert notes(cli, "-p", other, "--session", "second") == "No notes yet."
+
+
 def test_a_package_with_nothing_usable_is_not_installed(cli, tmp_path, settings):
     root = write(tmp_path / "p", {"plugin.json": manifest(), "extensions/a/extension.mjs": ""})
     assert "UI extension" in cli("plugins", "install", NOTES, root, status=1).stderr
