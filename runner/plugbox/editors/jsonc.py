@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-_STRING, _COMMENT = r'"(?:[^"\\\n]++|\\.)*+"?', r"//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+_STRING, _COMMENT = r'"(?>[^"\\\n]++|\\.)*+"?', r"//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 _NAME, _COMMA = re.compile(rf"\s*+({_STRING})\s*+:\s*+"), re.compile(r"\s*+,")
 
 
@@ -22,11 +22,11 @@ class _Member(NamedTuple):
 
 def _without_comments(text: str) -> str:
     """Text of the same length and lines, so that positions and errors carry over."""
-    return re.sub(rf'((?:[^"/]++|{_STRING})++)|{_COMMENT}', lambda it: it[1] or re.sub(".", " ", it[0]), text)
+    return re.sub(rf'((?>[^"/]++|{_STRING})++)|{_COMMENT}', lambda it: it[1] or re.sub(".", " ", it[0]), text)
 
 
 def _without_trailing_commas(plain: str) -> str:
-    return re.sub(rf'((?:[^",]++|{_STRING}|,(?!\s*+[]}}]))++)|,', lambda it: it[1] or " ", plain)
+    return re.sub(rf'((?>[^",]++|{_STRING}|,(?!\s*+[]}}]))++)|,', lambda it: it[1] or " ", plain)
 
 
 def loads(text: str) -> Any:

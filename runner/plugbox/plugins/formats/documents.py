@@ -24,7 +24,7 @@ _KEY_LENGTH, _MAX_REPEATS = 255, 20
 #: Decoded, `{},` takes over twenty times its size, so a limit on bytes alone would not bound memory.
 MAX_VALUES = 2_000_000
 _JSON = "RFC 8259"
-_TOKEN = r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}\[\]\n]|NaN|Infinity'
+_TOKEN = r'("(?>[^"\\]++|\\.)*+")(\s*:)?|[{}\[\]\n]|NaN|Infinity'
 
 
 class DocumentTooLarge(Violation):

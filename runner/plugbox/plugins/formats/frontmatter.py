@@ -14,7 +14,7 @@ _RULE = "Agent Skills, frontmatter"
 _FIRST_LINE = 2  # The opening `---` has the line before.
 _MAX_LOOSE_KEYS, _BLANKS = 200, " \t\xa0"
 _OPENING = rb"(?:\xef\xbb\xbf)?---[ \t]*(?:\r\n?|\n)"
-_WORD = r"(?:[^\s,()\[\]'\"]|\([^()]*+\))++"
+_WORD = r"(?>[^\s,()\[\]'\"]|\([^()]*+\))++"
 _ITEM = r"\w[\w./-]*+|'[^']*+'|\"[^\"\\]*+\""
 #: Faults that an editor does not show, and that PyYAML would report without their line or cause.
 _INVISIBLE_FAULTS = (
@@ -117,9 +117,9 @@ def _inline(line: int, value: str) -> Field | None:
     """Plain words, quoted text, or a list of words in brackets."""
     if (value[:1].isalnum() or value[:1] == "<") and ": " not in value + " " and " #" not in value:
         return Field(line, value)
-    if re.fullmatch(r"'(?:[^']|'')*+'|\"[^\"\\]*+\"", value):
+    if re.fullmatch(r"'(?>[^']|'')*+'|\"[^\"\\]*+\"", value):
         return Field(line, value[1:-1].replace("''", "'") if value[0] == "'" else value[1:-1])
-    if re.fullmatch(rf"\[ *+(?:{_ITEM})(?:, *+(?:{_ITEM}))*+ *+\]", value):
+    if re.fullmatch(rf"\[ *+(?:{_ITEM})(?>, *+(?:{_ITEM}))*+ *+\]", value):
         return Field(line, None, tuple(it[1:-1] if it[0] in "'\"" else it for it in re.findall(_ITEM, value)))
     return None
 

@@ -12,7 +12,7 @@ from plugbox.plugins.model import Hook, Plugin, RemoteServer, StdioServer
 RESERVED = ("PLUGIN_ROOT", "PLUGIN_DATA")
 #: The placeholders that a server of a client's layout can use for folders, once it is loaded.
 FOLDERS = (*RESERVED, "CLAUDE_PROJECT_DIR", "HOME")
-_VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*+)(?::-((?:\$\{\w++\}|[^{}])*+))?\}")
+_VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*+)(?::-((?>\$\{\w++\}|[^{}])*+))?\}")
 
 
 class Places(Struct, frozen=True, kw_only=True):
