@@ -9,17 +9,19 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from ipaddress import ip_address
 
 import h11
 import pytest
 
-from plugbox.errors import EgressRefused, Unreachable
+from plugbox.errors import EgressRefused, SandboxError, Unreachable
 from plugbox.gate.gate import Gate
 from plugbox.gate.policy.addresses import classify
 from plugbox.gate.policy.route import Route
 from plugbox.plugins.configuration.composition import Composition, EffectiveServer, NetworkRequest
 from plugbox.plugins.model import StdioServer
+from plugbox.sandbox import layout
 from tests.support.needs import lacking
 from tests.support.sandboxes import eventually, every_backend, python, run
 from tests.support.steps import calls_per_step
@@ -144,6 +146,18 @@ async def test_only_the_permitted_answers_of_a_name_are_dialled(make_gate, names
     assert await gate.route("mixed.example", 8000) == Route(("127.0.0.1",))
     with pytest.raises(Unreachable, match="does not resolve"):
         await gate.route("unknown.example", 8000)
+
+
+async def test_a_lookup_whose_sandbox_ends_is_no_error_in_the_log(sandbox, capsys):
+    async def answer(datagram):
+        sandbox.abort("it was stopped")
+        await sandbox.peer(datagram)
+
+    await sandbox.listen_datagrams((layout.RESOLVER, 53), answer)
+    with suppress(SandboxError):
+        await run(sandbox, "getent", "hosts", "web.test")
+    await sandbox.ended()
+    assert "task_failed" not in capsys.readouterr().err
 
 
 async def test_a_redirect_is_judged_again(open_gate, sandbox, web):

@@ -88,5 +88,7 @@ class DatagramListener(Listener):
             if reply := await self._handler(datagram):
                 self._connection.stream.write(wire.frame(wire.DATAGRAM, self.number, datagram.sender + reply))
                 await self._connection.stream.drain()
+        except SandboxError:
+            pass  # The sandbox has ended.
         finally:
             self._waiting -= 1
