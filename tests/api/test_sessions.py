@@ -96,7 +96,8 @@ def test_a_refused_request_names_its_cause_and_changes_nothing(start_worker):
 
     (worker.home / "sessions" / "broken" / "session.json").mkdir(parents=True)
     failure = worker.http.get(f"{SESSIONS}/broken")
-    assert refusal(failure, 500, "plugbox_error")["detail"]["correlation_id"] in worker.log
+    correlation_id = refusal(failure, 500, "plugbox_error")["detail"]["correlation_id"]
+    asyncio.run(eventually(lambda: correlation_id in worker.log))  # A long line is written by a thread.
     assert str(worker.home) not in failure.text and "IsADirectoryError" in worker.log
     assert all(json.loads(line)["level"] for line in worker.log.splitlines())
 
