@@ -62,8 +62,7 @@ async def test_by_default_the_hosts_loopback_sees_no_connection(open_gate, sandb
     assert web.connections == 0
 
 
-async def test_by_default_a_public_host_needs_no_entry(open_gate, sandbox, web, monkeypatch):
-    monkeypatch.setattr("plugbox.gate.policy.router.locate", lambda address: "public")
+async def test_by_default_a_public_host_needs_no_entry(open_gate, sandbox, web, loopback_counts_as_public):
     gate = await open_gate()
     assert await run(sandbox, "curl", "-sS", f"http://web.test:{web.port}/") == (0, "hello", "")
     assert gate.findings() == []

@@ -90,8 +90,8 @@ class FakeAddresses:
     async def address_for(self, router: Router, name: str) -> str:
         """Raises `EgressRefused` or `Unreachable`. Each connection is judged again, with its port."""
         permit = await router.plan(name, None, "dns")
-        network = _PUBLIC if permit.is_public and await self._route_public() else _OTHER
-        fake = self._names.pop(name, None) or self._issue(name, network)
+        needs_public = name not in self._names and permit.is_public and await self._route_public()
+        fake = self._names.pop(name, None) or self._issue(name, _PUBLIC if needs_public else _OTHER)
         self._names[name] = fake
         if len(self._names) > _MOST_NAMES:
             self._names.pop(next(iter(self._names))).close()
