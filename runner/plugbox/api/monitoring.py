@@ -71,12 +71,13 @@ class _Counters:
         if event == "tool_call":
             for labels, alike in groupby(rows, itemgetter("client", "outcome")):
                 self._calls(*labels).inc(len(list(alike)))
-        for row in rows:
-            if event == "tool_call":
+            for row in rows:
                 self._call_seconds.observe(row["ms"] / 1000)
-            elif event == "connection":
+        elif event == "connection":
+            for row in rows:
                 self._connections(row["via"], row["outcome"]).inc()
-            elif event == "session_started":
+        elif event == "session_started":
+            for row in rows:
                 self._starts("true" if row["spare"] else "false").inc()
-            elif event in _FAILURES:
-                self._failures(event).inc()
+        elif event in _FAILURES:
+            self._failures(event).inc(len(rows))
